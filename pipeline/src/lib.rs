@@ -1,0 +1,1 @@
+//! Tensor messages, pipeline stages and batch queues between processes.

@@ -1,0 +1,1 @@
+//! The Sparsewire parameter server and the sparsewire command.

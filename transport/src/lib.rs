@@ -1,0 +1,1 @@
+//! Low-latency messages between processes over shared memory, RDMA and TCP.
