@@ -1,0 +1,165 @@
+//! Every vector path that this CPU has gives the bits of the scalar one.
+
+use std::io::Write;
+
+use super::simd::Isa;
+use super::{Optimizer, kernels, vector};
+
+/// The sets present, scalar first. Absent ones are reported past the test harness's capture.
+fn instruction_sets(test: &str) -> Vec<Isa> {
+    for name in Isa::all().filter_map(Result::err) {
+        writeln!(
+            std::io::stderr(),
+            "skipped: {test} on {name}, which this CPU lacks"
+        )
+        .unwrap();
+    }
+    let sets: Vec<_> = Isa::all().flatten().collect();
+    assert!(sets.len() >= 2);
+    sets
+}
+
+fn lengths() -> impl Iterator<Item = usize> {
+    (1..=67).chain([127, 128, 1001])
+}
+
+/// Mostly ordinary values, among zeros of both signs, subnormals and large ones.
+fn values(rng: &mut fastrand::Rng, len: usize) -> Vec<f32> {
+    let scales = [1.0, 1.0, 1.0, 1.0, 1e-3, 1e3, 1e-20, 1e-40, 0.0];
+    (0..len)
+        .map(|_| (rng.f32() - 0.5) * scales[rng.usize(..scales.len())])
+        .collect()
+}
+
+fn bits(values: &[f32]) -> Vec<u32> {
+    values.iter().map(|value| value.to_bits()).collect()
+}
+
+#[test]
+fn every_rule_has_the_same_bits_at_every_width() {
+    let plain = [
+        Optimizer::replace(),
+        Optimizer::sgd(0.1),
+        Optimizer::sgd(0.1).momentum(0.9),
+        Optimizer::sgd(0.1)
+            .momentum(0.9)
+            .nesterov(true)
+            .lr_in_momentum(true),
+        Optimizer::adagrad(0.1),
+        Optimizer::adagrad(0.1)
+            .eps_in_sqrt(true)
+            .initial_accumulator(0.1),
+        Optimizer::row_wise_adagrad(0.1),
+        Optimizer::adam(0.1),
+        Optimizer::lazy_adam(0.1),
+        Optimizer::adamw(0.1),
+        Optimizer::ftrl(0.1)
+            .l1(0.2)
+            .l2(0.3)
+            .initial_accumulator(0.0),
+        Optimizer::ftrl(0.1).lr_power(-0.3),
+        Optimizer::rmsprop(0.1),
+        Optimizer::rmsprop(0.1).centered(true),
+        Optimizer::rmsprop(0.1).momentum(0.5),
+        Optimizer::rmsprop(0.1)
+            .momentum(0.5)
+            .centered(true)
+            .eps_in_sqrt(true),
+        Optimizer::adadelta(1.0),
+        Optimizer::signum(0.1),
+        Optimizer::signum(0.1).momentum(0.0),
+    ];
+    let adjusted = plain.clone().map(|optimizer| match optimizer.name() {
+        "replace" => optimizer.rescale(0.7).clip(0.2),
+        _ => optimizer.rescale(0.7).clip(0.2).weight_decay(0.03),
+    });
+    let sets = instruction_sets("optimizers");
+    for optimizer in plain.iter().chain(&adjusted) {
+        optimizer.validate().unwrap();
+        for dim in lengths() {
+            let train = |isa| {
+                let rule = kernels::build(optimizer.builtin().unwrap(), optimizer, isa);
+                let mut rng = fastrand::Rng::with_seed(dim as u64);
+                let mut row = values(&mut rng, dim + rule.state_len(dim));
+                let (weights, state) = row.split_at_mut(dim);
+                rule.init_state(state);
+                for count in 1..=4 {
+                    rule.update(
+                        &rule.begin(count, 0.9),
+                        weights,
+                        state,
+                        &values(&mut rng, dim),
+                    );
+                }
+                assert!(row.iter().all(|value| value.is_finite()), "{optimizer}");
+                bits(&row)
+            };
+            let scalar = train(sets[0]);
+            for &isa in &sets[1..] {
+                assert_eq!(train(isa), scalar, "{optimizer}, dim {dim}, {isa:?}");
+            }
+        }
+    }
+}
+
+#[test]
+fn slice_arithmetic_equals_plain_loops_at_every_width() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    for isa in instruction_sets("slice arithmetic") {
+        for len in lengths().chain([0]) {
+            let (dst, src) = (values(&mut rng, len), values(&mut rng, len));
+            let check = |name, kernel: &dyn Fn(&mut [f32]), plain: fn(f32, f32) -> f32| {
+                let mut got = dst.clone();
+                kernel(&mut got);
+                let want: Vec<_> = dst.iter().zip(&src).map(|(&d, &s)| plain(d, s)).collect();
+                assert_eq!(bits(&got), bits(&want), "{name}, length {len}, {isa:?}");
+            };
+            let src = &src[..];
+            check("add", &|d| isa.run(vector::Add, d, src, ()), |d, s| d + s);
+            check(
+                "add_scaled",
+                &|d| isa.run(vector::AddScaled(0.3), d, src, ()),
+                |d, s| d + s * 0.3,
+            );
+            check(
+                "scaled",
+                &|d| isa.run(vector::Scaled(0.3), d, src, ()),
+                |_, s| s * 0.3,
+            );
+            check("max", &|d| isa.run(vector::Max, d, src, ()), |d, s| {
+                if s > d { s } else { d }
+            });
+            check(
+                "divide",
+                &|d| isa.run(vector::Divide(3.0), d, (), ()),
+                |d, _| d / 3.0,
+            );
+        }
+    }
+}
+
+#[test]
+fn one_non_finite_value_is_found_in_any_place_at_every_width() {
+    for isa in instruction_sets("the finiteness check") {
+        for len in 0..70 {
+            let finite = [f32::MAX, f32::MIN, -0.0, 1e-42].repeat(len)[..len].to_vec();
+            assert!(isa.run(vector::AllFinite, &finite[..], (), ()));
+            for place in 0..len {
+                for bad in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
+                    let mut values = finite.clone();
+                    values[place] = bad;
+                    assert!(
+                        !isa.run(vector::AllFinite, &values[..], (), ()),
+                        "{place} of {len}"
+                    );
+                }
+            }
+        }
+    }
+}
+
+#[test]
+#[should_panic(expected = "slices differ in length")]
+fn slices_of_unequal_length_are_refused() {
+    vector::add(&mut [0.0; 9], &[0.0; 8]);
+}

@@ -1,0 +1,124 @@
+//! Arithmetic on slices of any length, for checking, summing and pooling rows.
+//!
+//! The results have the same bits on every host. Two slices must be equally long.
+
+use super::simd::{Columnwise, Isa, Kernel, Lanes, zip};
+
+/// Whether no value is infinite or NaN.
+#[inline]
+pub(crate) fn all_finite(values: &[f32]) -> bool {
+    Isa::best().run(AllFinite, values, (), ())
+}
+
+/// `dst += src`.
+#[inline]
+pub(crate) fn add(dst: &mut [f32], src: &[f32]) {
+    Isa::best().run(Add, dst, src, ());
+}
+
+/// `dst += src * weight`, rounded twice.
+#[inline]
+pub(crate) fn add_scaled(dst: &mut [f32], src: &[f32], weight: f32) {
+    Isa::best().run(AddScaled(weight), dst, src, ());
+}
+
+/// `dst = src * weight`.
+#[inline]
+pub(crate) fn scaled(dst: &mut [f32], src: &[f32], weight: f32) {
+    Isa::best().run(Scaled(weight), dst, src, ());
+}
+
+/// `dst = src` wherever `src` is greater.
+#[inline]
+pub(crate) fn max(dst: &mut [f32], src: &[f32]) {
+    Isa::best().run(Max, dst, src, ());
+}
+
+/// `dst /= by`.
+#[inline]
+pub(crate) fn divide(dst: &mut [f32], by: f32) {
+    Isa::best().run(Divide(by), dst, (), ());
+}
+
+pub(super) struct Add;
+pub(super) struct AddScaled(pub(super) f32);
+pub(super) struct Scaled(pub(super) f32);
+pub(super) struct Max;
+pub(super) struct Divide(pub(super) f32);
+pub(super) struct AllFinite;
+
+impl Columnwise<1, 1> for Add {
+    #[inline(always)]
+    fn apply<V: Lanes>(&self, [dst]: &mut [V; 1], [src]: [V; 1]) {
+        *dst = *dst + src;
+    }
+}
+
+impl Columnwise<1, 1> for AddScaled {
+    #[inline(always)]
+    fn apply<V: Lanes>(&self, [dst]: &mut [V; 1], [src]: [V; 1]) {
+        *dst = *dst + src * V::splat(self.0);
+    }
+}
+
+impl Columnwise<1, 1> for Scaled {
+    #[inline(always)]
+    fn apply<V: Lanes>(&self, [dst]: &mut [V; 1], [src]: [V; 1]) {
+        *dst = src * V::splat(self.0);
+    }
+}
+
+impl Columnwise<1, 1> for Max {
+    #[inline(always)]
+    fn apply<V: Lanes>(&self, [dst]: &mut [V; 1], [src]: [V; 1]) {
+        *dst = src.at_least(*dst);
+    }
+}
+
+impl Columnwise<1, 0> for Divide {
+    #[inline(always)]
+    fn apply<V: Lanes>(&self, [dst]: &mut [V; 1], []: [V; 0]) {
+        *dst = *dst / V::splat(self.0);
+    }
+}
+
+impl<F: Columnwise<1, 1>> Kernel<&mut [f32], &[f32], ()> for F {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<V: Lanes>(self, dst: &mut [f32], src: &[f32], (): ()) {
+        zip::<V, 1, 1>(&self, [dst], [src]);
+    }
+}
+
+impl Kernel<&mut [f32], (), ()> for Divide {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<V: Lanes>(self, dst: &mut [f32], (): (), (): ()) {
+        zip::<V, 1, 0>(&self, [dst], []);
+    }
+}
+
+impl Kernel<&[f32], (), ()> for AllFinite {
+    type Output = bool;
+
+    #[inline(always)]
+    #[allow(
+        clippy::eq_op,
+        reason = "x - x is zero if x is finite, and NaN otherwise"
+    )]
+    fn run<V: Lanes>(self, values: &[f32], (): (), (): ()) -> bool {
+        let Some(last) = values.len().checked_sub(V::WIDTH) else {
+            return values.iter().all(|value| value.is_finite());
+        };
+        // The last vector overlaps the others, which leaves no tail.
+        let x = V::read(&values[last..]);
+        let mut seen = x - x;
+        for chunk in values.chunks_exact(V::WIDTH) {
+            let x = V::read(chunk);
+            seen = seen.or(x - x);
+        }
+        seen.is_zero()
+    }
+}
