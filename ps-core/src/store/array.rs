@@ -1,0 +1,117 @@
+//! The server's side of an array: a key is its row's id, and all rows exist from the start.
+
+use super::arena::Arena;
+use super::chunks::{ChunkList, Chunks, Geometry, load_counters, store_counters};
+use super::header::BlockRef;
+use super::read::stripe;
+use super::rows::UPDATE_AHEAD;
+use super::space::{Span, own};
+use super::{OutOfMemory, RowMut};
+
+/// Rows share at most this many versions: 16 KiB stay in cache, and writers seldom meet.
+const MAX_VERSIONS: u64 = 4096;
+
+pub(super) struct Array {
+    pub(super) arena: Arena,
+    pub(super) geometry: Geometry,
+    pub(super) len: u64,
+}
+
+impl Array {
+    pub(super) fn new(arena: Arena, geometry: Geometry, len: u64) -> Result<Self, OutOfMemory> {
+        let refusal = arena
+            .pool
+            .out_of_memory(len.saturating_mul(geometry.row_bytes()));
+        if refusal.needed_bytes > arena.pool.room_bytes() {
+            return Err(refusal);
+        }
+        let versions = len.min(MAX_VERSIONS).next_power_of_two();
+        let offset = arena.allocate_zeroed(4 * versions).map_err(|_| refusal)?;
+        arena
+            .header()
+            .set_index(BlockRef::new(offset, versions.ilog2()));
+        let mut chunks = ChunkList::new(&arena).map_err(|_| refusal)?;
+        for first in (0..len).step_by(geometry.chunk_rows() as usize) {
+            let rows = geometry.chunk_rows().min(len - first);
+            chunks
+                .push(&arena, &geometry, rows, Arena::allocate_zeroed)
+                .map_err(|_| refusal)?;
+        }
+        arena
+            .header()
+            .open(arena.address.generation, &geometry, 0, Some(len));
+        Ok(Self {
+            arena,
+            geometry,
+            len,
+        })
+    }
+
+    #[inline]
+    fn parts(&self) -> (Chunks<'_>, Span<'_>) {
+        let (space, header) = (self.arena.space(), self.arena.header());
+        (
+            own(Chunks::of(space, header)),
+            own(header.index().span(space, 4)),
+        )
+    }
+
+    #[inline(always)]
+    pub(super) fn check(&self, key: u64) {
+        assert!(
+            key < self.len,
+            "key {key} is out of range for an array of {} rows",
+            self.len
+        );
+    }
+
+    pub(super) fn read_locked(&self, key: u64, out: &mut [f32]) {
+        let (chunks, versions) = self.parts();
+        let _guard = stripe(versions, key).lock();
+        own(chunks.weights(key, out.len())).copy_to(out);
+    }
+
+    #[inline(always)]
+    fn prefetch(&self, chunks: &Chunks<'_>, versions: Span<'_>, key: u64) {
+        self.check(key);
+        stripe(versions, key).prefetch::<true>();
+        own(chunks.record(key, &self.geometry)).prefetch(&self.geometry);
+    }
+
+    /// Lends out the rows `key(0)` to `key(count - 1)` in turn, and calls `unlocked` after each.
+    #[inline(always)]
+    pub(super) fn visit<T>(
+        &self,
+        count: usize,
+        key: impl Fn(usize) -> u64,
+        context: &mut T,
+        mut locked: impl FnMut(&mut T, usize, RowMut<'_>),
+        mut unlocked: impl FnMut(&mut T, usize),
+    ) {
+        let ((chunks, versions), geometry) = (self.parts(), &self.geometry);
+        (0..count.min(UPDATE_AHEAD)).for_each(|i| self.prefetch(&chunks, versions, key(i)));
+        for i in 0..count {
+            if i + UPDATE_AHEAD < count {
+                self.prefetch(&chunks, versions, key(i + UPDATE_AHEAD));
+            }
+            let record = own(chunks.record(key(i), geometry));
+            let mut guard = stripe(versions, key(i)).lock();
+            record.edit(geometry, &mut guard, |weights, state, stored| {
+                let mut counters = load_counters(stored);
+                locked(
+                    context,
+                    i,
+                    RowMut {
+                        weights,
+                        state,
+                        counters: &mut counters,
+                        is_new: false,
+                    },
+                );
+                store_counters(stored, counters);
+            });
+            drop(guard);
+            unlocked(context, i);
+        }
+    }
+}

@@ -1,0 +1,237 @@
+//! Where rows lie: in chunks that never move, found through a shared list of their offsets.
+//!
+//! ```text
+//!                           chunk's offset
+//!                           v
+//! | ... | side 1 | side 0 | row 0 | row 1 | ... |      row id = chunk << shift | row in chunk
+//! ```
+//!
+//! A row is its weights followed by its state. State that would push the weights off their cache
+//! lines goes in the side record instead, and so do an array's counters.
+#![allow(unsafe_code)]
+
+use super::arena::Arena;
+use super::header::{BlockRef, Header};
+use super::pool::BLOCK_ALIGN;
+use super::space::{Floats, LINE_BYTES, Space, Span, own};
+use super::sync::{MODELLED, Relaxed};
+use super::version::Guard;
+use super::{Counters, Layout, OutOfMemory, ReadError};
+
+/// Small enough to fit the gaps that other tables leave, large enough to keep the list in cache.
+const MAX_CHUNK_BYTES: u64 = 1 << 20;
+/// A sparse table's first chunks are partly absent, which wastes at most this many bits of row id.
+const MAX_CHUNK_SHIFT: u32 = 16;
+const FIRST_LIST_LOG2: u32 = if MODELLED { 0 } else { 4 };
+/// An array's counters take the place of two floats.
+const COUNTERS_LEN: usize = 2;
+
+#[derive(Clone, Copy)]
+pub(super) struct Geometry {
+    pub(super) dim: usize,
+    pub(super) state_len: usize,
+    pub(super) stride_bytes: u64,
+    pub(super) chunk_shift: u32,
+    side_bytes: u64,
+    is_state_aside: bool,
+}
+
+impl Geometry {
+    pub(super) fn new(layout: Layout) -> Self {
+        let Layout {
+            dim,
+            state_len,
+            array_rows,
+        } = layout;
+        let fills_lines = |len: usize| (len * 4).is_multiple_of(LINE_BYTES);
+        let is_state_aside = fills_lines(dim) && !fills_lines(state_len);
+        let aside_len = if is_state_aside { state_len } else { 0 };
+        let stride_bytes = 4 * (dim + state_len - aside_len) as u64;
+        let side_bytes = 4 * (aside_len + array_rows.map_or(0, |_| COUNTERS_LEN)) as u64;
+        let chunk_rows = (MAX_CHUNK_BYTES / (stride_bytes + side_bytes)).max(1);
+        let chunk_shift = chunk_rows.ilog2().min(MAX_CHUNK_SHIFT);
+        Self {
+            dim,
+            state_len,
+            stride_bytes,
+            chunk_shift,
+            side_bytes,
+            is_state_aside,
+        }
+    }
+
+    pub(super) fn row_bytes(&self) -> u64 {
+        self.stride_bytes + self.side_bytes
+    }
+
+    pub(super) fn chunk_rows(&self) -> u64 {
+        1 << self.chunk_shift
+    }
+}
+
+/// Adds chunks to a table.
+pub(super) struct ChunkList {
+    list: BlockRef,
+    len: usize,
+}
+
+impl ChunkList {
+    pub(super) fn new(arena: &Arena) -> Result<Self, OutOfMemory> {
+        let list = BlockRef::new(arena.allocate(8 << FIRST_LIST_LOG2)?, FIRST_LIST_LOG2);
+        arena.header().set_chunks(list);
+        Ok(Self { list, len: 0 })
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Adds a chunk of `rows` rows. Readers learn of it through a version, or the generation.
+    pub(super) fn push(
+        &mut self,
+        arena: &Arena,
+        geometry: &Geometry,
+        rows: u64,
+        allocate: fn(&Arena, u64) -> Result<u64, OutOfMemory>,
+    ) -> Result<(), OutOfMemory> {
+        let entries = |list: BlockRef| own(list.span(arena.space(), 8));
+        if self.len == self.list.len() {
+            let longer = BlockRef::new(arena.allocate(16 * self.len as u64)?, self.list.log2() + 1);
+            let (from, to) = (entries(self.list), entries(longer));
+            (0..self.len).for_each(|i| to.u64(i).store(from.u64(i).load(Relaxed), Relaxed));
+            arena.header().set_chunks(longer);
+            self.list = longer;
+        }
+        let sides_bytes = (rows * geometry.side_bytes).next_multiple_of(BLOCK_ALIGN);
+        let start = allocate(arena, sides_bytes + rows * geometry.stride_bytes)?;
+        entries(self.list)
+            .u64(self.len)
+            .store(start + sides_bytes, Relaxed);
+        self.len += 1;
+        Ok(())
+    }
+}
+
+/// Finds rows by id, in the chunks that a table had when this was made.
+#[derive(Clone, Copy)]
+pub(super) struct Chunks<'a> {
+    space: &'a Space,
+    list: Span<'a>,
+    stride_bytes: u64,
+    shift: u32,
+}
+
+impl<'a> Chunks<'a> {
+    #[inline]
+    pub(super) fn of(space: &'a Space, header: Header<'a>) -> Result<Self, ReadError> {
+        let list = header.chunks().span(space, 8)?;
+        Ok(Self {
+            space,
+            list,
+            stride_bytes: header.stride_bytes(),
+            shift: header.chunk_shift(),
+        })
+    }
+
+    /// The offset of a row's chunk, and its place in it.
+    #[inline(always)]
+    fn locate(&self, id: u64) -> Result<(u64, u64), ReadError> {
+        let chunk = (id >> self.shift) as usize;
+        if chunk >= self.list.len_bytes() / 8 {
+            return Err(ReadError::Stale);
+        }
+        Ok((
+            self.list.u64(chunk).load(Relaxed),
+            id & ((1 << self.shift) - 1),
+        ))
+    }
+
+    #[inline(always)]
+    pub(super) fn weights(&self, id: u64, dim: usize) -> Result<Floats<'a>, ReadError> {
+        let (chunk, place) = self.locate(id)?;
+        self.space.floats(
+            chunk.wrapping_add(place.wrapping_mul(self.stride_bytes)),
+            dim as u32,
+        )
+    }
+
+    /// All of a row, for the server.
+    #[inline(always)]
+    pub(super) fn record(&self, id: u64, geometry: &Geometry) -> Result<Record<'a>, ReadError> {
+        let (chunk, place) = self.locate(id)?;
+        let Geometry {
+            stride_bytes,
+            side_bytes,
+            ..
+        } = *geometry;
+        Ok(Record {
+            row: self
+                .space
+                .floats(chunk + place * stride_bytes, (stride_bytes / 4) as u32)?,
+            side: self
+                .space
+                .floats(chunk - (place + 1) * side_bytes, (side_bytes / 4) as u32)?,
+        })
+    }
+}
+
+/// A row and its side record, in the server's own mapping.
+#[derive(Clone, Copy)]
+pub(super) struct Record<'a> {
+    row: Floats<'a>,
+    side: Floats<'a>,
+}
+
+impl Record<'_> {
+    #[inline(always)]
+    pub(super) fn prefetch(self, geometry: &Geometry) {
+        self.row
+            .prefetch::<true>(geometry.stride_bytes as usize / 4);
+        self.side.prefetch::<true>(geometry.side_bytes as usize / 4);
+    }
+
+    /// Lends out the weights, the state, and an array's counters. `_guard` is the row's lock.
+    #[inline(always)]
+    pub(super) fn edit(
+        self,
+        geometry: &Geometry,
+        _guard: &mut Guard<'_>,
+        edit: impl FnOnce(&mut [f32], &mut [f32], &mut [f32]),
+    ) {
+        let parts = |row: &mut [f32], side: &mut [f32]| {
+            let (weights, beside) = row.split_at_mut(geometry.dim);
+            let aside_len = if geometry.is_state_aside {
+                geometry.state_len
+            } else {
+                0
+            };
+            let (aside, counters) = side.split_at_mut(aside_len);
+            edit(
+                weights,
+                if geometry.is_state_aside {
+                    aside
+                } else {
+                    beside
+                },
+                counters,
+            );
+        };
+        // SAFETY: only the server makes records. A row has one lock, which is held and borrowed,
+        // and the row and its side record do not overlap.
+        unsafe { self.row.lend(|row| self.side.lend(|side| parts(row, side))) }
+    }
+}
+
+/// Reads the counters in an array's side record.
+#[inline(always)]
+pub(super) fn load_counters(stored: &[f32]) -> Counters {
+    Counters {
+        last_step: stored[0].to_bits(),
+        pushes: stored[1].to_bits(),
+    }
+}
+
+#[inline(always)]
+pub(super) fn store_counters(stored: &mut [f32], counters: Counters) {
+    stored.copy_from_slice(&[counters.last_step, counters.pushes].map(f32::from_bits));
+}

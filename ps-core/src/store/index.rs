@@ -1,0 +1,244 @@
+//! Looks keys up without a lock, in the server and in its clients alike.
+//!
+//! The top bits of a key's hash choose an entry of the directory, which names a page. The low bits
+//! choose the key's home bucket in that page. Probing goes on while buckets are marked overflowed.
+//! Nothing here trusts the memory: every offset is checked and every loop is bounded.
+
+use super::ReadError;
+use super::bucket::{Bucket, OVERFLOWED};
+use super::header::{BlockRef, Header};
+use super::space::{LINE_BYTES, Space, Span};
+use super::sync::{MODELLED, acquire, spin_loop};
+use super::version::Snapshot;
+
+/// A full page has `2^n` buckets. Splitting one takes tens of microseconds.
+pub(super) const PAGE_LOG2: u32 = if MODELLED { 1 } else { 10 };
+/// How often a reader tries one key. It outlasts a split, but not a writer that lost its core.
+pub(super) const TRIES: u32 = if MODELLED { 2 } else { 1 << 12 };
+/// How many keys lie between two stages of a batch: enough to cover a miss to memory.
+const LAG: usize = 10;
+const RING: usize = (3 * LAG + 1).next_power_of_two();
+
+/// The hash of the index.
+#[inline(always)]
+pub(super) fn hash(seed: u64, key: u64) -> u64 {
+    let mut x = key ^ seed;
+    x = (x ^ x >> 32).wrapping_mul(0xd6e8_feb8_6659_fd93);
+    x = (x ^ x >> 32).wrapping_mul(0xd6e8_feb8_6659_fd93);
+    x ^= x >> 32;
+    // With an even hash all pages would fill, and split, at the same time. Bending x in 0..1 to
+    // x - 11/32 x (1 - x) makes one end twice as dense as the other, so that splits come at a steady
+    // rate, and memory and time for a row do not depend on the size of the table.
+    let top = (x >> 32) as u32;
+    x - ((u64::from(top) * u64::from(!top)) >> 5) * 11
+}
+
+/// The first `depth` bits of a hash.
+#[inline(always)]
+pub(super) fn prefix(hash: u64, depth: u32) -> usize {
+    (hash >> 1 >> (63 - depth)) as usize
+}
+
+/// A position in a page.
+#[derive(Clone, Copy)]
+pub(super) struct Probe<'a> {
+    page: BlockRef,
+    buckets: Span<'a>,
+    at: usize,
+}
+
+impl<'a> Probe<'a> {
+    #[inline(always)]
+    pub(super) fn home(space: &'a Space, page: BlockRef, hash: u64) -> Result<Self, ReadError> {
+        let buckets = page.span(space, LINE_BYTES)?;
+        Ok(Self {
+            page,
+            buckets,
+            at: hash as usize & (buckets.len_bytes() / LINE_BYTES - 1),
+        })
+    }
+
+    #[inline(always)]
+    pub(super) fn bucket(self) -> Bucket<'a> {
+        Bucket(self.buckets.line(self.at))
+    }
+
+    /// The bucket's offset in the pool.
+    #[inline(always)]
+    pub(super) fn offset(self) -> u64 {
+        self.page.offset() + (self.at * LINE_BYTES) as u64
+    }
+
+    #[inline(always)]
+    pub(super) fn next(self) -> Self {
+        Self {
+            at: (self.at + 1) & (self.buckets.len_bytes() / LINE_BYTES - 1),
+            ..self
+        }
+    }
+
+    /// Looks in this bucket. A miss says whether the key may be in a later one.
+    #[inline(always)]
+    fn look(self, key: u64) -> Result<Hit<'a>, bool> {
+        let bucket = self.bucket();
+        let snapshot = bucket.version().snapshot();
+        match bucket.find_live(key, snapshot.flags()) {
+            Some(slot) => Ok(Hit {
+                snapshot,
+                hint: Hint {
+                    bucket: self.offset(),
+                    row: bucket.row(slot),
+                },
+            }),
+            None => Err(snapshot.flags() & OVERFLOWED != 0),
+        }
+    }
+
+    #[inline(always)]
+    fn search(mut self, key: u64) -> Option<Hit<'a>> {
+        for _ in 0..self.page.len().min(1 << PAGE_LOG2) {
+            match self.look(key) {
+                Ok(hit) => return Some(hit),
+                Err(true) => self = self.next(),
+                Err(false) => break,
+            }
+        }
+        None
+    }
+}
+
+/// Where a key was last seen. A split may have moved it since.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Hint {
+    pub(super) bucket: u64,
+    pub(super) row: u32,
+}
+
+/// A live key. It means nothing unless `snapshot` still holds after the row is read.
+#[derive(Clone, Copy)]
+pub(super) struct Hit<'a> {
+    pub(super) snapshot: Snapshot<'a>,
+    pub(super) hint: Hint,
+}
+
+/// Where a key of a batch has got to.
+#[derive(Clone, Copy)]
+enum Stage<'a, T> {
+    Probing(Probe<'a>),
+    Found(T),
+    Unknown,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Index<'a> {
+    space: &'a Space,
+    header: Header<'a>,
+    seed: u64,
+}
+
+impl<'a> Index<'a> {
+    #[inline]
+    pub(super) fn of(space: &'a Space, header: Header<'a>) -> Self {
+        Self {
+            space,
+            header,
+            seed: header.seed(),
+        }
+    }
+
+    /// The page that holds `hash` now.
+    #[inline]
+    fn page(&self, hash: u64) -> Result<BlockRef, ReadError> {
+        let directory = self.header.index();
+        let entries = directory.span(self.space, 8)?;
+        Ok(BlockRef(acquire(
+            entries.u64(prefix(hash, directory.log2())),
+        )))
+    }
+
+    /// Finds one key for certain. `read` may be called several times, and its last result is from
+    /// a moment at which the key was live.
+    #[inline]
+    pub(super) fn find<T>(
+        &self,
+        key: u64,
+        mut read: impl FnMut(Hit<'a>) -> Result<T, ReadError>,
+    ) -> Result<Option<T>, ReadError> {
+        let hash = hash(self.seed, key);
+        for _ in 0..TRIES {
+            let page = self.page(hash)?;
+            let home = Probe::home(self.space, page, hash)?;
+            let before = home.bucket().version().snapshot();
+            match home.search(key) {
+                Some(hit) if !hit.snapshot.is_locked() => {
+                    let result = read(hit);
+                    if hit.snapshot.holds() {
+                        return result.map(Some);
+                    }
+                }
+                // Keys move only while every bucket of their page is locked, and the directory
+                // changes before any is unlocked. So the home bucket vouches for the whole page.
+                None if before.holds() && self.page(hash)? == page => return Ok(None),
+                _ => spin_loop(),
+            }
+        }
+        Err(ReadError::Busy)
+    }
+
+    /// Looks up a batch with its cache misses overlapped. Each hit goes to `found`, which may start
+    /// prefetches, and some keys later to `finish`. That gets every key in order, with `None` where
+    /// only [`find`](Self::find) can tell.
+    #[inline(always)]
+    pub(super) fn pipeline<T: Copy>(
+        &self,
+        keys: &[u64],
+        found: impl Fn(Hit<'a>) -> Option<T>,
+        mut finish: impl FnMut(usize, Option<T>) -> Result<(), ReadError>,
+    ) -> Result<(), ReadError> {
+        if keys.len() == 1 {
+            return finish(0, None);
+        }
+        let directory = self.header.index();
+        let entries = directory.span(self.space, 8)?;
+        let settle = |hit| found(hit).map_or(Stage::Unknown, Stage::Found);
+        let mut ring = [Stage::Unknown; RING];
+        let lag = LAG.min(keys.len());
+        for step in 0..keys.len() + 3 * lag {
+            if let Some(&key) = keys.get(step) {
+                let hash = hash(self.seed, key);
+                let page = BlockRef(acquire(entries.u64(prefix(hash, directory.log2()))));
+                let home = Probe::home(self.space, page, hash)?;
+                home.bucket().version().prefetch::<false>();
+                ring[step % RING] = Stage::Probing(home);
+            }
+            let i = step.wrapping_sub(lag);
+            if let (Some(&key), &Stage::Probing(home)) = (keys.get(i), &ring[i % RING]) {
+                ring[i % RING] = match home.look(key) {
+                    Ok(hit) => settle(hit),
+                    Err(false) => Stage::Unknown,
+                    Err(true) => {
+                        home.next().bucket().version().prefetch::<false>();
+                        home.next().next().bucket().version().prefetch::<false>();
+                        Stage::Probing(home.next())
+                    }
+                };
+            }
+            let i = step.wrapping_sub(2 * lag);
+            if let (Some(&key), &Stage::Probing(next)) = (keys.get(i), &ring[i % RING]) {
+                ring[i % RING] = next.search(key).map_or(Stage::Unknown, settle);
+            }
+            let i = step.wrapping_sub(3 * lag);
+            if i < keys.len() {
+                finish(
+                    i,
+                    if let Stage::Found(found) = ring[i % RING] {
+                        Some(found)
+                    } else {
+                        None
+                    },
+                )?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,128 @@
+//! Reservations, which let an update run without any way to fail.
+//!
+//! Reserving gives every key of a batch a slot and a row, hidden if the key is absent. Removing a
+//! key only hides its slot. A plan holds a numbered ticket, and a hidden slot is swept only when
+//! every ticket that might count on it has been handed back.
+
+use std::fmt;
+use std::sync::Arc;
+
+use sparsewire_transport::fork::Origin;
+
+use super::index::Hint;
+use super::sync::Mutex;
+
+/// The tickets of one table. Its lock is taken last of all.
+pub(super) struct Tickets {
+    state: Mutex<State>,
+    origin: Origin,
+}
+
+#[derive(Default)]
+struct State {
+    newest: u64,
+    /// In rising order.
+    open: Vec<u64>,
+    /// Keys whose slots were left hidden, until their pages are told.
+    abandoned: Vec<u64>,
+}
+
+impl Tickets {
+    pub(super) fn new() -> Arc<Self> {
+        Arc::new(Self {
+            state: Mutex::new(State::default()),
+            origin: Origin::current(),
+        })
+    }
+
+    /// A hidden slot that is kept for an earlier ticket than this may be swept.
+    pub(super) fn oldest(&self) -> u64 {
+        let state = self.state.lock();
+        state.open.first().copied().unwrap_or(state.newest + 1)
+    }
+
+    /// Notes a removal, and returns the newest ticket whose plan may have seen the key live. The
+    /// caller has locked the key's bucket, so a later plan will find it locked or hidden.
+    pub(super) fn abandon(&self, key: u64) -> u64 {
+        let mut state = self.state.lock();
+        state.abandoned.push(key);
+        state.newest
+    }
+
+    pub(super) fn take_abandoned(&self) -> Vec<u64> {
+        std::mem::take(&mut self.state.lock().abandoned)
+    }
+}
+
+/// A reservation, from [`Rows::reserve`](super::Rows::reserve) until
+/// [`Rows::update`](super::Rows::update). Reuse it, and it stops allocating.
+///
+/// While it is outstanding, the table does not reuse the space of rows that are removed.
+#[derive(Default)]
+pub struct Plan {
+    tickets: Option<Arc<Tickets>>,
+    ticket: Option<u64>,
+    pub(super) hints: Vec<Hint>,
+    /// The indices of the keys that were not seen live.
+    pub(super) absent: Vec<usize>,
+    /// The keys whose slots would stay hidden if the plan were given up.
+    pub(super) claimed: Vec<u64>,
+}
+
+impl Plan {
+    /// Gives the reservation back, if there is one.
+    pub fn cancel(&mut self) {
+        if let (Some(tickets), Some(ticket)) = (&self.tickets, self.ticket.take())
+            && !tickets.origin.is_inherited()
+        {
+            let mut state = tickets.state.lock();
+            state.open.retain(|&open| open != ticket);
+            state.abandoned.append(&mut self.claimed);
+        }
+    }
+
+    pub(super) fn open(&mut self, tickets: &Arc<Tickets>) -> u64 {
+        self.cancel();
+        self.hints.clear();
+        self.absent.clear();
+        self.claimed.clear();
+        if !self.is_for(tickets) {
+            self.tickets = Some(tickets.clone());
+        }
+        let mut state = tickets.state.lock();
+        state.newest += 1;
+        let ticket = state.newest;
+        state.open.push(ticket);
+        *self.ticket.insert(ticket)
+    }
+
+    fn is_for(&self, tickets: &Arc<Tickets>) -> bool {
+        self.tickets
+            .as_ref()
+            .is_some_and(|own| Arc::ptr_eq(own, tickets))
+    }
+
+    pub(super) fn is_open_for(&self, tickets: &Arc<Tickets>) -> bool {
+        self.ticket.is_some() && self.is_for(tickets)
+    }
+
+    /// Ends a plan whose every key was written.
+    pub(super) fn complete(&mut self) {
+        self.claimed.clear();
+        self.cancel();
+    }
+}
+
+impl Drop for Plan {
+    fn drop(&mut self) {
+        self.cancel();
+    }
+}
+
+impl fmt::Debug for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Plan")
+            .field("ticket", &self.ticket)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,204 @@
+//! Copies a batch of rows out of a table. The server and its mapped clients both run this code.
+
+use super::ReadError;
+use super::chunks::Chunks;
+use super::header::Header;
+use super::index::{Index, TRIES};
+use super::space::{Floats, Space, Span};
+use super::sync::spin_loop;
+use super::version::{Snapshot, Version};
+
+/// How many rows of an array are on their way from memory at once.
+const ARRAY_AHEAD: usize = 16;
+
+/// Reads a key whose tries are used up, and says whether it is present.
+pub(super) type Insist<'a> = &'a dyn Fn(u64, &mut [f32]) -> Result<bool, ReadError>;
+
+pub(super) struct Batch<'a> {
+    pub(super) dim: usize,
+    pub(super) keys: &'a [u64],
+    /// The row of `out` for each key, if not its own index.
+    pub(super) positions: Option<&'a [u32]>,
+    pub(super) out: &'a mut [f32],
+    pub(super) missing: &'a mut dyn FnMut(usize, &mut [f32]),
+    pub(super) insist: Insist<'a>,
+}
+
+/// The version that covers an array's row. Rows share versions so that these stay in cache.
+#[inline(always)]
+pub(super) fn stripe(versions: Span<'_>, key: u64) -> Version<'_> {
+    Version(versions.u32(key as usize & (versions.len_bytes() / 4 - 1)))
+}
+
+#[inline(always)]
+fn out_row<'a>(
+    out: &'a mut [f32],
+    positions: Option<&[u32]>,
+    i: usize,
+    dim: usize,
+) -> &'a mut [f32] {
+    let position = positions.map_or(i, |positions| positions[i] as usize);
+    &mut out[position * dim..][..dim]
+}
+
+impl Batch<'_> {
+    /// Reads the batch. An array's key that is out of range gives `Stale`.
+    pub(super) fn read(self, space: &Space, header: Header<'_>) -> Result<(), ReadError> {
+        match self.positions {
+            Some(positions) => assert_eq!(positions.len(), self.keys.len(), "a position a key"),
+            None => assert_eq!(
+                self.out.len(),
+                self.keys.len() * self.dim,
+                "a row of output a key"
+            ),
+        }
+        match self.dim {
+            1 => self.read_rows::<1>(space, header),
+            8 => self.read_rows::<8>(space, header),
+            16 => self.read_rows::<16>(space, header),
+            32 => self.read_rows::<32>(space, header),
+            64 => self.read_rows::<64>(space, header),
+            128 => self.read_rows::<128>(space, header),
+            _ => self.read_rows::<0>(space, header),
+        }
+    }
+
+    /// `DIM` is the dimension, which unrolls the copies, or 0 for any other.
+    #[inline(always)]
+    fn read_rows<const DIM: usize>(
+        self,
+        space: &Space,
+        header: Header<'_>,
+    ) -> Result<(), ReadError> {
+        match header.array_rows() {
+            Some(rows) => self.read_array::<DIM>(space, header, rows),
+            None => self.read_sparse::<DIM>(space, header),
+        }
+    }
+
+    #[inline(never)]
+    fn read_sparse<const DIM: usize>(
+        self,
+        space: &Space,
+        header: Header<'_>,
+    ) -> Result<(), ReadError> {
+        let Self {
+            keys,
+            positions,
+            out,
+            missing,
+            insist,
+            ..
+        } = self;
+        let dim = if DIM == 0 { self.dim } else { DIM };
+        let chunks = Chunks::of(space, header)?;
+        Index::of(space, header).pipeline(
+            keys,
+            #[inline(always)]
+            |hit| {
+                let weights = chunks.weights(hit.hint.row.into(), dim).ok()?;
+                weights.prefetch::<false>(dim);
+                Some((hit.snapshot, weights))
+            },
+            #[inline(always)]
+            |i, found: Option<(Snapshot<'_>, Floats<'_>)>| {
+                let out = out_row(out, positions, i, dim);
+                if let Some((snapshot, weights)) = found {
+                    weights.copy_to(out);
+                    if snapshot.holds() {
+                        return Ok(());
+                    }
+                }
+                if !read_sparse_row(space, header, keys[i], out, insist)? {
+                    missing(i, out);
+                }
+                Ok(())
+            },
+        )
+    }
+
+    #[inline(never)]
+    fn read_array<const DIM: usize>(
+        self,
+        space: &Space,
+        header: Header<'_>,
+        rows: u64,
+    ) -> Result<(), ReadError> {
+        let Self {
+            keys,
+            positions,
+            out,
+            insist,
+            ..
+        } = self;
+        let dim = if DIM == 0 { self.dim } else { DIM };
+        let (chunks, versions) = (Chunks::of(space, header)?, header.index().span(space, 4)?);
+        let mut ring = [space.floats(0, 0)?; ARRAY_AHEAD];
+        let lag = ARRAY_AHEAD.min(keys.len());
+        for step in 0..keys.len() + lag {
+            let i = step.wrapping_sub(lag);
+            let weights = ring[i % ARRAY_AHEAD];
+            if let Some(&key) = keys.get(step) {
+                if key >= rows {
+                    return Err(ReadError::Stale);
+                }
+                let ahead = chunks.weights(key, dim)?;
+                ahead.prefetch::<false>(dim);
+                stripe(versions, key).prefetch::<false>();
+                ring[step % ARRAY_AHEAD] = ahead;
+            }
+            if let Some(&key) = keys.get(i) {
+                let (out, version) = (out_row(out, positions, i, dim), stripe(versions, key));
+                let snapshot = version.snapshot();
+                weights.copy_to(out);
+                if !snapshot.holds() && !retry_array_row(version, weights, out) {
+                    insist(key, out)?;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Reads one key from the start, and says whether it is present.
+#[inline(never)]
+fn read_sparse_row(
+    space: &Space,
+    header: Header<'_>,
+    key: u64,
+    out: &mut [f32],
+    insist: Insist<'_>,
+) -> Result<bool, ReadError> {
+    let found = Index::of(space, header).find(key, |hit| {
+        // The row may be in a chunk that is newer than the batch.
+        Chunks::of(space, header)?
+            .weights(hit.hint.row.into(), out.len())?
+            .copy_to(out);
+        Ok(())
+    });
+    match found {
+        Err(ReadError::Busy) => insist(key, out),
+        found => Ok(found?.is_some()),
+    }
+}
+
+#[cold]
+fn retry_array_row(version: Version<'_>, weights: Floats<'_>, out: &mut [f32]) -> bool {
+    // A try costs a copy, so long rows get fewer.
+    let cost = 1 + (out.len() / 64) as u32;
+    let mut spent = 0;
+    while spent < TRIES {
+        let snapshot = version.snapshot();
+        if snapshot.is_locked() {
+            spin_loop();
+            spent += 1;
+        } else {
+            weights.copy_to(out);
+            if snapshot.holds() {
+                return true;
+            }
+            spent += cost;
+        }
+    }
+    false
+}
