@@ -232,3 +232,48 @@ impl<T: AsRawFd> Drop for CloseOnFork<T> {
         }
     }
 }
+
+/// A value that only the process which made it drops.
+pub(crate) struct ForgetOnFork<T> {
+    inner: ManuallyDrop<T>,
+    origin: Origin,
+}
+
+impl<T> ForgetOnFork<T> {
+    pub fn new(inner: T) -> Self {
+        Self {
+            inner: ManuallyDrop::new(inner),
+            origin: Origin::current(),
+        }
+    }
+
+    #[inline]
+    pub fn origin(&self) -> Origin {
+        self.origin
+    }
+}
+
+impl<T> Deref for ForgetOnFork<T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        &self.inner
+    }
+}
+
+impl<T> DerefMut for ForgetOnFork<T> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.inner
+    }
+}
+
+impl<T> Drop for ForgetOnFork<T> {
+    fn drop(&mut self) {
+        if !self.origin.is_inherited() {
+            // SAFETY: this is the only place that drops it, and it is not used afterwards.
+            unsafe { ManuallyDrop::drop(&mut self.inner) };
+        }
+    }
+}

@@ -1,19 +1,53 @@
 //! Low-latency messages between processes over shared memory, RDMA and TCP.
+//!
+//! A [`Listener`] and [`connect`] agree on the fastest transport that works between two processes,
+//! and give each a [`Channel`]. A [`Poller`] serves many channels from one thread. [`backend`] is how
+//! to add a transport.
+//!
+//! ```
+//! use sparsewire_transport::{Config, Listener, connect};
+//!
+//! let config = Config::default();
+//! let listener = Listener::bind("127.0.0.1:0", &config)?;
+//! let mut client = connect(listener.local_addr(), &config)?;
+//! let mut server = listener.accept(config.get_timeout())?;
+//! assert_eq!(client.transport(), "shm");
+//!
+//! client.send(b"ping")?;
+//! assert_eq!(&*server.recv()?, b"ping");
+//! # Ok::<(), sparsewire_transport::Error>(())
+//! ```
 
 pub mod backend;
 mod buffer;
+mod channel;
 mod config;
 mod error;
 pub mod fork;
 mod handshake;
+mod listener;
+mod poller;
+mod shm;
+mod socket;
+mod spin;
 mod sys;
+mod tcp;
 
 use std::sync::Arc;
 
+pub use channel::{Channel, Message, Receiver, Reservation, Sender};
 pub use config::{Config, Spin};
 pub use error::{Error, ErrorKind, Result};
+pub use handshake::Skipped;
+pub use listener::{Acceptor, Listener};
+pub use poller::{ChannelId, Event, Poller, PollerHandle};
+pub use socket::connect;
 
 /// The backend that comes with the crate under this name.
-fn built_in(_name: &str) -> Option<Arc<dyn backend::Backend>> {
-    None
+fn built_in(name: &str) -> Option<Arc<dyn backend::Backend>> {
+    match name {
+        "shm" => Some(Arc::new(shm::Shm)),
+        "tcp" => Some(Arc::new(tcp::Tcp)),
+        _ => None,
+    }
 }

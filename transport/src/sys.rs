@@ -74,11 +74,15 @@ pub(crate) fn sent(result: rustix::io::Result<usize>) -> Result<Option<usize>> {
     }
 }
 
+pub(crate) fn ended() -> Error {
+    Error::new(ErrorKind::PeerDied, "the connection ended")
+}
+
 /// The bytes that a read gave, or `None` if it would block. The end of the stream is an error.
 #[inline]
 fn received(result: rustix::io::Result<usize>) -> Result<Option<usize>> {
     match result {
-        Ok(0) => Err(Error::new(ErrorKind::PeerDied, "the connection ended")),
+        Ok(0) => Err(ended()),
         Ok(count) => Ok(Some(count)),
         Err(Errno::AGAIN) => Ok(None),
         Err(cause) => Err(Error::io("cannot receive", cause)),
@@ -167,4 +171,31 @@ impl std::task::Wake for Bell {
     fn wake(self: Arc<Self>) {
         self.ring();
     }
+}
+
+/// The process at the other end of a Unix socket, if it is visible from this PID namespace.
+#[allow(unsafe_code)]
+pub(crate) fn peer_pid(socket: &Fd) -> Option<i32> {
+    use std::os::fd::AsRawFd;
+    // Not `rustix`'s call, whose result cannot hold the zero that stands for an invisible process.
+    let mut peer = libc::ucred {
+        pid: 0,
+        uid: 0,
+        gid: 0,
+    };
+    let mut len = size_of_val(&peer) as libc::socklen_t;
+    let (fd, out) = (socket.as_raw_fd(), (&raw mut peer).cast());
+    // SAFETY: `out` points to `len` writable bytes.
+    unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, out, &mut len) };
+    (peer.pid != 0).then_some(peer.pid)
+}
+
+/// How many bytes written to a TCP socket the peer's kernel has not acknowledged.
+#[allow(unsafe_code)]
+pub(crate) fn unacknowledged_bytes(socket: &Fd) -> usize {
+    use std::os::fd::AsRawFd;
+    let mut count: libc::c_int = 0;
+    // SAFETY: this request writes one `int`.
+    unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &mut count) };
+    count as usize
 }

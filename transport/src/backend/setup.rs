@@ -8,8 +8,8 @@ use std::time::Instant;
 use parking_lot::Mutex;
 
 use super::{Group, Notifier};
-use crate::handshake::{Control, Frame, MAX_STEP_BYTES};
-use crate::{Config, Error, ErrorKind};
+use crate::handshake::{Control, Frame, MAX_STEP_BYTES, unexpected};
+use crate::{Config, Error};
 
 /// Which end of the connection this is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -117,10 +117,7 @@ impl Setup<'_> {
                 Frame::Step(bytes) => return Ok(Some(bytes)),
                 Frame::Ready => Ok(()),
                 Frame::Decline(reason) => Err(reason),
-                _ => {
-                    let error = Error::new(ErrorKind::Protocol, "unexpected frame during set-up");
-                    return Err(self.control.fail(error));
-                }
+                frame => return Err(self.control.fail(unexpected(frame))),
             });
         }
         Ok(None)

@@ -64,9 +64,12 @@ impl Control {
             let bytes = frame.encode();
             let mut rest = &bytes[..];
             while !rest.is_empty() {
-                match sys::send_with_fds(this.socket.as_fd(), rest, fds)? {
-                    Some(sent) => (rest, fds) = (&rest[sent..], &[]),
-                    None => this.wait(PollFlags::OUT)?,
+                match sys::send_with_fds(this.socket.as_fd(), rest, fds) {
+                    Ok(Some(sent)) => (rest, fds) = (&rest[sent..], &[]),
+                    Ok(None) => this.wait(PollFlags::OUT)?,
+                    // The next read shows this too, after the reason that the peer may have left.
+                    Err(error) if error.kind() == ErrorKind::PeerDied => break,
+                    Err(error) => return Err(error),
                 }
             }
             Ok(())

@@ -1,0 +1,113 @@
+//! The listening socket.
+
+use std::net::SocketAddr;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::PathBuf;
+use std::time::Instant;
+use std::{fs, io};
+
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, sockopt};
+
+use crate::socket::{self, Address};
+use crate::sys::{self, Fd};
+use crate::{Config, Error, ErrorKind, Result};
+
+/// The kernel lowers this to `net.core.somaxconn`.
+const BACKLOG: i32 = 4096;
+
+pub(super) struct Bound {
+    pub socket: Fd,
+    pub addr: String,
+    /// A Unix socket's file and its inode, so that a successor's file is left alone.
+    file: Option<(PathBuf, u64)>,
+}
+
+impl Bound {
+    pub fn new(addr: &str, config: &Config) -> Result<Self> {
+        match Address::parse(addr, sys::deadline_after(config.get_timeout()))? {
+            Address::Unix(path) => Self::unix(path),
+            Address::Inet(addresses) => {
+                let socket = socket::first_success(&addresses, |address, _| inet(address, config))?;
+                let local = net::getsockname(&socket).and_then(SocketAddr::try_from);
+                Ok(Self {
+                    addr: local.map_err(os)?.to_string(),
+                    socket,
+                    file: None,
+                })
+            }
+        }
+    }
+
+    fn unix(path: &str) -> Result<Self> {
+        let address = socket::unix_address(path)?;
+        let socket = socket::open(AddressFamily::UNIX)?;
+        let mut bound = net::bind(&socket, &address);
+        if bound == Err(Errno::ADDRINUSE)
+            && fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket())
+            && socket::connect_unix(&address, Instant::now())
+                .is_err_and(|error| error.kind() == ErrorKind::Unreachable)
+        {
+            fs::remove_file(path)
+                .map_err(|cause| Error::io("cannot remove the stale socket", cause))?;
+            bound = net::bind(&socket, &address);
+        }
+        bound
+            .and_then(|()| net::listen(&socket, BACKLOG))
+            .map_err(os)?;
+        let file = std::path::absolute(path).map_err(os)?;
+        let inode = fs::symlink_metadata(&file).map_err(os)?.ino();
+        Ok(Self {
+            socket,
+            addr: format!("unix:{path}"),
+            file: Some((file, inode)),
+        })
+    }
+
+    /// The next waiting connection and its peer's name.
+    pub fn accept(&self) -> rustix::io::Result<(Fd, String)> {
+        let socket = Fd::create(|| net::accept_with(&self.socket, socket::FLAGS))?;
+        let peer = if self.file.is_some() {
+            // A process in another PID namespace has no number here.
+            match sys::peer_pid(&socket) {
+                Some(pid) => format!("process {pid} at {}", self.addr),
+                None => format!("a process at {}", self.addr),
+            }
+        } else {
+            socket::tune(&socket)?;
+            SocketAddr::try_from(net::getpeername(&socket)?.ok_or(Errno::NOTCONN)?)?.to_string()
+        };
+        Ok((socket, peer))
+    }
+}
+
+impl Drop for Bound {
+    fn drop(&mut self) {
+        if let Some((path, inode)) = &self.file
+            && fs::symlink_metadata(path).is_ok_and(|file| file.ino() == *inode)
+        {
+            let _ = fs::remove_file(path);
+        }
+        // Frees the port even while a child that is about to `exec` still holds the socket.
+        let _ = net::shutdown(&self.socket, net::Shutdown::Both);
+    }
+}
+
+fn inet(address: SocketAddr, config: &Config) -> Result<Fd> {
+    if !address.ip().to_canonical().is_loopback()
+        && config.get_token().is_none()
+        && !config.insecure
+    {
+        let message = "listening beyond loopback needs a token: set SPARSEWIRE_TOKEN, or allow anyone with --insecure";
+        return Err(Error::new(ErrorKind::Config, message));
+    }
+    let socket = socket::open_for(address)?;
+    sockopt::set_socket_reuseaddr(&socket, true).map_err(os)?;
+    net::bind(&socket, &address).map_err(os)?;
+    net::listen(&socket, BACKLOG).map_err(os)?;
+    Ok(socket)
+}
+
+fn os(cause: impl Into<io::Error>) -> Error {
+    Error::new(ErrorKind::Io, cause.into().to_string())
+}

@@ -1,0 +1,171 @@
+//! Addresses, and the sockets on which connections start.
+
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::os::fd::AsFd;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use rustix::event::PollFlags;
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType, sockopt};
+
+use crate::backend::{Groups, Role};
+use crate::handshake::{self, Control};
+use crate::sys::{self, Fd};
+use crate::{Channel, Config, Error, ErrorKind, Result};
+
+pub(crate) const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+
+/// Connects to a [`Listener`](crate::Listener) at `host:port` or `unix:PATH`. It is one attempt,
+/// bounded by the [time-out](Config::timeout).
+pub fn connect(addr: &str, config: &Config) -> Result<Channel> {
+    connect_in(addr, config, &Groups::default())
+}
+
+pub(crate) fn connect_in(addr: &str, config: &Config, groups: &Groups) -> Result<Channel> {
+    let deadline = sys::deadline_after(config.get_timeout());
+    let attempt = || {
+        let socket = match Address::parse(addr, deadline)? {
+            Address::Unix(path) => connect_unix(&unix_address(path)?, deadline)?,
+            Address::Inet(addresses) => first_success(&addresses, |address, others| {
+                // An address that swallows packets must leave time for the rest.
+                let share =
+                    deadline.saturating_duration_since(Instant::now()) / (others as u32 + 1);
+                connect_inet(address, Instant::now() + share)
+            })?,
+        };
+        let mut control = Control::new(Arc::new(socket), addr.to_owned(), deadline);
+        handshake::authenticate(&mut control, config, Role::Client)?.choose(groups)
+    };
+    attempt().map_err(|error| error.context(format_args!("cannot connect to {addr}")))
+}
+
+pub(crate) enum Address<'a> {
+    Unix(&'a str),
+    Inet(Vec<SocketAddr>),
+}
+
+impl<'a> Address<'a> {
+    pub fn parse(addr: &'a str, deadline: Instant) -> Result<Self> {
+        if let Some(path) = addr.strip_prefix("unix:").filter(|path| !path.is_empty()) {
+            return Ok(Self::Unix(path));
+        }
+        if let Ok(address) = addr.parse() {
+            return Ok(Self::Inet(vec![address]));
+        }
+        match addr
+            .rsplit_once(':')
+            .map(|(host, port)| (host, port.parse::<u16>()))
+        {
+            Some((host, Ok(port))) if !host.is_empty() && !host.contains([':', '/']) => {
+                resolve(host.to_owned(), port, deadline).map(Self::Inet)
+            }
+            _ => Err(Error::new(
+                ErrorKind::Config,
+                "an address is host:port or unix:PATH",
+            )),
+        }
+    }
+}
+
+/// Looks a name up on a thread of its own, since the resolver takes no deadline.
+fn resolve(host: String, port: u16, deadline: Instant) -> Result<Vec<SocketAddr>> {
+    let (sender, receiver) = mpsc::channel();
+    std::thread::Builder::new()
+        .name("sw-resolve".into())
+        .spawn(move || sender.send((host, port).to_socket_addrs()))
+        .map_err(|cause| Error::io("cannot start a thread", cause))?;
+    match receiver.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
+        Ok(Ok(addresses)) => Ok(addresses.collect()),
+        Ok(Err(cause)) => Err(Error::new(ErrorKind::Unreachable, cause.to_string())),
+        Err(_) => Err(Error::new(
+            ErrorKind::TimedOut,
+            "looking up the name timed out",
+        )),
+    }
+}
+
+/// Tries each address, telling `attempt` how many remain after it.
+pub(crate) fn first_success(
+    addresses: &[SocketAddr],
+    mut attempt: impl FnMut(SocketAddr, usize) -> Result<Fd>,
+) -> Result<Fd> {
+    let mut first_error = None;
+    for (index, &address) in addresses.iter().enumerate() {
+        match attempt(address, addresses.len() - index - 1) {
+            Ok(socket) => return Ok(socket),
+            Err(error) => drop(first_error.get_or_insert(error)),
+        }
+    }
+    Err(first_error
+        .unwrap_or_else(|| Error::new(ErrorKind::Unreachable, "the name has no address")))
+}
+
+pub(crate) fn unix_address(path: &str) -> Result<SocketAddrUnix> {
+    let message = "a Unix socket's path has at most 107 bytes, and no NUL";
+    SocketAddrUnix::new(path).map_err(|_| Error::new(ErrorKind::Config, message))
+}
+
+pub(crate) fn open(family: AddressFamily) -> Result<Fd> {
+    Fd::create(|| net::socket_with(family, SocketType::STREAM, FLAGS, None))
+        .map_err(|cause| Error::io("cannot open a socket", cause))
+}
+
+pub(crate) fn open_for(address: SocketAddr) -> Result<Fd> {
+    open(if address.is_ipv4() {
+        AddressFamily::INET
+    } else {
+        AddressFamily::INET6
+    })
+}
+
+fn connect_inet(address: SocketAddr, deadline: Instant) -> Result<Fd> {
+    let socket = open_for(address)?;
+    let mut outcome = net::connect(&socket, &address);
+    if outcome == Err(Errno::INPROGRESS) {
+        if !sys::wait_for(socket.as_fd(), PollFlags::OUT, deadline)? {
+            return Err(unreachable(Errno::TIMEDOUT));
+        }
+        outcome = sockopt::socket_error(&socket).flatten();
+    }
+    outcome.map_err(unreachable)?;
+    // TCP lets a socket connect to itself when it is given the very port that nobody listens on.
+    if net::getsockname(&socket).is_ok_and(|local| local == address.into()) {
+        return Err(unreachable(Errno::CONNREFUSED));
+    }
+    tune(&socket).map_err(|cause| Error::io("cannot set socket options", cause))?;
+    Ok(socket)
+}
+
+pub(crate) fn connect_unix(address: &SocketAddrUnix, deadline: Instant) -> Result<Fd> {
+    let socket = open(AddressFamily::UNIX)?;
+    loop {
+        match net::connect(&socket, address) {
+            Ok(()) => return Ok(socket),
+            // The listener's queue is full, and nothing announces room in it.
+            Err(Errno::AGAIN) if Instant::now() < deadline => {
+                std::thread::sleep(Duration::from_millis(2))
+            }
+            Err(Errno::AGAIN) => return Err(unreachable(Errno::TIMEDOUT)),
+            Err(cause) => return Err(unreachable(cause)),
+        }
+    }
+}
+
+fn unreachable(cause: Errno) -> Error {
+    let kind = match cause {
+        Errno::TIMEDOUT => ErrorKind::TimedOut,
+        Errno::ACCESS | Errno::PERM => ErrorKind::Io,
+        _ => ErrorKind::Unreachable,
+    };
+    Error::new(kind, cause.to_string())
+}
+
+/// No Nagle delay, and keep-alives that reveal a vanished host within about a minute.
+pub(crate) fn tune(socket: &Fd) -> rustix::io::Result<()> {
+    sockopt::set_tcp_nodelay(socket, true)?;
+    sockopt::set_socket_keepalive(socket, true)?;
+    sockopt::set_tcp_keepidle(socket, Duration::from_secs(30))?;
+    sockopt::set_tcp_keepintvl(socket, Duration::from_secs(5))?;
+    sockopt::set_tcp_keepcnt(socket, 6)
+}
