@@ -1,1 +1,3 @@
 //! Runnable Sparsewire programs.
+
+pub mod ctr;

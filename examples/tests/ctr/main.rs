@@ -1,0 +1,4 @@
+//! The `ctr` program and its readers.
+
+mod files;
+mod readers;
