@@ -22,6 +22,7 @@ pub mod backend;
 mod buffer;
 mod channel;
 mod config;
+pub mod conformance;
 mod error;
 pub mod fork;
 mod handshake;
