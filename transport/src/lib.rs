@@ -25,6 +25,8 @@ mod config;
 pub mod conformance;
 mod error;
 pub mod fork;
+#[doc(hidden)]
+pub mod fuzz;
 mod handshake;
 mod listener;
 mod poller;

@@ -5,6 +5,8 @@
 //! given on the control socket.
 
 mod link;
+#[cfg(all(test, loom))]
+mod loom_models;
 mod mapping;
 pub(crate) mod ring;
 

@@ -303,3 +303,38 @@ fn clear(memory: &impl Words, offset: usize) {
 fn corrupt() -> Error {
     Error::new(ErrorKind::Protocol, "the peer corrupted the shared ring")
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+    use crate::fuzz::{Plain, RING};
+
+    #[test]
+    fn old_payload_that_looks_like_a_header_is_never_read_as_one() {
+        let (memory, mut reader, mut writer) = (Plain::new(), Reader::new(RING), Writer::new(RING));
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..20_000 {
+            let len = if random.u8(..8) == 0 {
+                random.usize(..=RING.max_record_bytes())
+            } else {
+                8
+            };
+            let offset = writer
+                .reserve(&memory, len)
+                .unwrap()
+                .expect("the ring is empty");
+            let start = writer.start(len);
+            for at in (LINE..span(len)).step_by(LINE as usize) {
+                let forged = header(start + at + RING.capacity * random.u64(..3), 1, 0);
+                memory.store(offset - HEADER_BYTES + at as usize, forged, Relaxed);
+            }
+            if random.u8(..4) > 0 {
+                writer.commit(&memory, len, 3);
+                let slot = reader.peek(&memory).unwrap().expect("it was committed");
+                assert_eq!((slot.offset, slot.len, slot.tag), (offset, len, 3));
+                reader.release(&memory);
+            }
+            assert!(reader.peek(&memory).unwrap().is_none());
+        }
+    }
+}
