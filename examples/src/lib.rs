@@ -1,3 +1,4 @@
 //! Runnable Sparsewire programs.
 
 pub mod ctr;
+pub mod seqpacket;
