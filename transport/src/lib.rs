@@ -30,6 +30,7 @@ pub mod fuzz;
 mod handshake;
 mod listener;
 mod poller;
+pub mod rdma;
 mod shm;
 mod socket;
 mod spin;
@@ -44,12 +45,14 @@ pub use error::{Error, ErrorKind, Result};
 pub use handshake::Skipped;
 pub use listener::{Acceptor, Listener};
 pub use poller::{ChannelId, Event, Poller, PollerHandle};
+
 pub use socket::connect;
 
 /// The backend that comes with the crate under this name.
 fn built_in(name: &str) -> Option<Arc<dyn backend::Backend>> {
     match name {
         "shm" => Some(Arc::new(shm::Shm)),
+        "rdma" => Some(Arc::new(rdma::FromEnv)),
         "tcp" => Some(Arc::new(tcp::Tcp)),
         _ => None,
     }

@@ -1,0 +1,305 @@
+//! Setting up a link. Both sides run the same steps, and exchange a message after each:
+//!
+//! 1. Offer the usable ports. From the two offers, each side derives the same pairs to try.
+//! 2. For a pair: make the queue pair, post its receives, and tell the peer how to reach it.
+//! 3. Connect it.
+//! 4. Make a round trip with a packet of the full path MTU, since the first three steps succeed
+//!    over a broken fabric too.
+//!
+//! If a step fails on either side, both go on to the next pair.
+
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::flow::{MAX_DEPTH, MIN_DEPTH, Shape};
+use super::group::{Completions, Member};
+use super::host::{Candidate, Host, MAX_OFFERED};
+use super::link::{RdmaLink, Remote, Rings};
+use super::memlock;
+use super::select::{Endpoint, pairs};
+use super::settings::{DEFAULT_RING_BYTES, Settings, is_ring_size};
+use super::verbs::{Domain, Path};
+use crate::backend::{Group, Role, Setup, SetupError};
+
+const MAX_PAIRS: usize = 3;
+/// Enough for the round trip to survive a few lost packets at the default acknowledgement timeout.
+const MAX_ROUND_TRIP: Duration = Duration::from_secs(5);
+/// Packet sequence numbers have 24 bits.
+const SEQUENCE_MASK: u32 = 0xff_ffff;
+
+#[derive(Serialize, Deserialize)]
+struct Offer {
+    ring_bytes: usize,
+    ports: Vec<Endpoint>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Address {
+    queue_pair: u32,
+    sequence: u32,
+    ring_address: u64,
+    ring_key: u32,
+}
+
+/// Why a pair of ports gave no link.
+enum Failure {
+    /// Another pair may do better.
+    Pair(String),
+    /// None will.
+    Final(SetupError),
+}
+
+impl From<SetupError> for Failure {
+    fn from(error: SetupError) -> Self {
+        Self::Final(error)
+    }
+}
+
+pub(super) fn establish(
+    host: &Arc<Host>,
+    settings: &Settings,
+    setup: &mut Setup<'_>,
+) -> Result<RdmaLink, SetupError> {
+    let control = setup.local_addr().map(|address| address.ip());
+
+    let turn = host.next_turn();
+    let candidates = host
+        .candidates(settings, control, turn)
+        .map_err(SetupError::decline)?;
+    let own = Offer {
+        ring_bytes: settings
+            .ring_bytes
+            .unwrap_or(setup.ring_bytes().min(DEFAULT_RING_BYTES)),
+        ports: candidates
+            .iter()
+            .map(|candidate| candidate.endpoint.clone())
+            .collect(),
+    };
+    let peer: Offer = exchange(setup, &own)?;
+    let is_sane = |port: &Endpoint| port.max_depth >= MIN_DEPTH && port.name.len() <= 80;
+    if !is_ring_size(peer.ring_bytes)
+        || peer.ports.len() > MAX_OFFERED
+        || !peer.ports.iter().all(is_sane)
+    {
+        return Err(SetupError::decline("the peer's RDMA offer is out of range"));
+    }
+    let order = match setup.role() {
+        Role::Server => pairs(&own.ports, &peer.ports, MAX_PAIRS),
+        Role::Client => pairs(&peer.ports, &own.ports, MAX_PAIRS)
+            .into_iter()
+            .map(|(s, c)| (c, s))
+            .collect(),
+    };
+    if order.is_empty() {
+        let list = |offer: &Offer| {
+            offer
+                .ports
+                .iter()
+                .take(4)
+                .map(Endpoint::to_string)
+                .collect::<Vec<_>>()
+                .join(", ")
+        };
+        return Err(SetupError::decline(format!(
+            "the link layers or GID types differ: one side has {}, the other {}. Choose ports of one \
+             fabric with SPARSEWIRE_IB_HCA and SPARSEWIRE_IB_GID_INDEX",
+            list(&own),
+            list(&peer),
+        )));
+    }
+    let mut failures = Vec::new();
+    for (own_index, peer_index) in order {
+        let (local, remote) = (&candidates[own_index], &peer.ports[peer_index]);
+        let depth = MAX_DEPTH
+            .min(local.endpoint.max_depth)
+            .min(remote.max_depth);
+        let shape = Shape {
+            ring_bytes: own.ring_bytes.min(peer.ring_bytes),
+            depth: 1 << depth.ilog2(),
+        };
+        let route = format!("{} to {remote}", local.endpoint);
+        match attempt(host, settings, setup, local, remote, shape) {
+            Ok(link) => {
+                host.remember(&local.endpoint, true);
+                let (gid_index, inline_bytes) = (local.gid.index, link.queue_pair.inline_bytes);
+                tracing::debug!(
+                    peer = setup.peer(),
+                    gid_index,
+                    inline_bytes,
+                    ?shape,
+                    "RDMA from {route}"
+                );
+                if !failures.is_empty() {
+                    tracing::warn!(
+                        peer = setup.peer(),
+                        "RDMA goes from {route}, after {}",
+                        failures.join("; ")
+                    );
+                }
+                return Ok(link);
+            }
+            Err(Failure::Pair(reason)) => {
+                host.remember(&local.endpoint, false);
+                failures.push(format!("{route} failed: {reason}"));
+            }
+            Err(Failure::Final(error)) => return Err(error),
+        }
+    }
+    Err(SetupError::decline(failures.join("; ")))
+}
+
+fn attempt(
+    host: &Arc<Host>,
+    settings: &Settings,
+    setup: &mut Setup<'_>,
+    local: &Candidate,
+    remote: &Endpoint,
+    shape: Shape,
+) -> Result<RdmaLink, Failure> {
+    let pinned_bytes = host.pinned_bytes();
+    let link = match create(host, setup, local, shape) {
+        Err(error) if memlock::may_have_caused(&error) => {
+            let more_bytes = 2 * shape.ring_bytes + memlock::QUEUE_BYTES;
+            let purpose = format!("RDMA to {}", setup.peer());
+            return Err(SetupError::decline(memlock::explain(
+                &error,
+                more_bytes,
+                pinned_bytes,
+                &purpose,
+                "lower SPARSEWIRE_IB_RING_BYTES",
+            ))
+            .into());
+        }
+        link => link,
+    };
+    let own_sequence = fastrand::u32(..) & SEQUENCE_MASK;
+    let address = link
+        .as_ref()
+        .map_err(io::Error::to_string)
+        .map(|link| Address {
+            queue_pair: link.queue_pair.number,
+            sequence: own_sequence,
+            ring_address: link.own_ring().address,
+            ring_key: link.own_ring().key,
+        });
+    let peer = agree(setup, address)?;
+    let mut link = link.map_err(|error| Failure::Pair(error.to_string()))?;
+
+    link.peer_ring = Remote {
+        address: peer.ring_address,
+        key: peer.ring_key,
+    };
+
+    let path = Path {
+        peer_queue_pair: peer.queue_pair,
+        peer_sequence: peer.sequence & SEQUENCE_MASK,
+        own_sequence,
+        ..local
+            .endpoint
+            .path_to(remote, local.port, local.gid.index, settings)
+    };
+    agree(
+        setup,
+        link.queue_pair
+            .connect(&path)
+            .map_err(|error| error.to_string()),
+    )?;
+
+    let patience =
+        (setup.deadline().saturating_duration_since(Instant::now()) / 4).min(MAX_ROUND_TRIP);
+    agree(
+        setup,
+        round_trip(&mut link, path.mtu_bytes as usize, patience),
+    )?;
+    Ok(link)
+}
+
+fn create(
+    host: &Arc<Host>,
+    setup: &mut Setup<'_>,
+    local: &Candidate,
+    shape: Shape,
+) -> io::Result<RdmaLink> {
+    let device = &local.device;
+    let rings = Rings::new(Domain::new(device)?, shape.ring_bytes)?;
+    // Where a full queue cannot grow, the next one is much larger, so that there are few.
+    let largest = std::cell::Cell::new(0);
+    let mut cause = None;
+    let group = setup.group(
+        |group: &Completions| {
+            Arc::ptr_eq(group.queue.device(), device)
+                && group
+                    .claim(shape)
+                    .map_err(|size| largest.set(size.max(largest.get())))
+                    .is_ok()
+        },
+        || {
+            Completions::new(device, largest.get().saturating_mul(8), shape)
+                .map_err(|error| SetupError::decline(cause.insert(error).to_string()))
+        },
+    );
+    let group = group.map_err(|error| cause.unwrap_or_else(|| io::Error::other(error)))?;
+    RdmaLink::new(
+        host,
+        rings,
+        Member::new(group, shape, setup.notifier()),
+        shape,
+        local.port,
+        local.pkey_index,
+    )
+}
+
+/// Sends one record and receives the peer's, which also shows that ours was acknowledged.
+fn round_trip(link: &mut RdmaLink, mtu_bytes: usize, patience: Duration) -> Result<(), String> {
+    let deadline = Instant::now() + patience;
+    let len = mtu_bytes.min(link.shape.max_record_bytes());
+    let mut pause = Duration::from_micros(20);
+    let mut wait = || {
+        // A new link has room for any record.
+        link.commit(len, 0)?;
+        loop {
+            // Another thread may be asleep on the group, so this one must not take its wake-ups.
+            link.member.group.maintain();
+            if link.is_delivered()? && link.peek()?.is_some() {
+                link.release();
+                return Ok(true);
+            }
+            if Instant::now() >= deadline {
+                return Ok(false);
+            }
+            std::thread::sleep(pause);
+            pause = (pause * 2).min(Duration::from_millis(5));
+        }
+    };
+    match wait() {
+        Ok(true) => Ok(()),
+        Ok(false) => Err(format!(
+            "no round trip within {patience:.1?}. Check the cabling, the MTU, SPARSEWIRE_IB_GID_INDEX and \
+             SPARSEWIRE_IB_PKEY"
+        )),
+        Err::<_, crate::Error>(error) => Err(error.to_string()),
+    }
+}
+
+/// Exchanges the outcomes of a step, and returns the peer's if both succeeded.
+fn agree<T: Serialize + DeserializeOwned>(
+    setup: &mut Setup<'_>,
+    own: Result<T, String>,
+) -> Result<T, Failure> {
+    let peer = exchange(setup, &own)?;
+    own.map_err(Failure::Pair)?;
+    peer.map_err(|reason| Failure::Pair(format!("at the peer, {reason:.300}")))
+}
+
+fn exchange<T: Serialize + DeserializeOwned>(
+    setup: &mut Setup<'_>,
+    own: &T,
+) -> Result<T, SetupError> {
+    let malformed = |error| SetupError::decline(format!("malformed RDMA set-up message: {error}"));
+    setup.send(&serde_json::to_vec(own).map_err(malformed)?)?;
+    serde_json::from_slice(&setup.recv()?).map_err(malformed)
+}

@@ -1,0 +1,197 @@
+//! This process's devices, opened once, and which of their ports can be used.
+
+use std::collections::HashSet;
+use std::net::IpAddr;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+
+use super::flow::{MAX_DEPTH, MIN_DEPTH};
+use super::janitor::Janitor;
+use super::memlock;
+use super::select::{Endpoint, choose_gid};
+use super::settings::Settings;
+use super::verbs::{Calls, Device, Gid, LinkLayer, Listed, Port, SONAME};
+use crate::fork::{self, Origin};
+
+/// The most ports offered to a peer. Their descriptions must fit one set-up message.
+pub(super) const MAX_OFFERED: usize = 16;
+
+pub(super) struct Host {
+    /// Why libibverbs cannot be used, if it cannot.
+    pub problem: Option<String>,
+    pub devices: Vec<Listed>,
+    /// Ports whose latest round trip failed. They are offered last.
+    suspects: Mutex<HashSet<String>>,
+    turn: AtomicUsize,
+    pub janitor: Janitor,
+}
+
+/// A port that connections may use.
+pub(super) struct Candidate {
+    pub device: Arc<Device>,
+    pub port: u8,
+    pub gid: Gid,
+    pub gid_reason: &'static str,
+    pub pkey_index: u16,
+    pub endpoint: Endpoint,
+}
+
+impl Host {
+    /// The real devices. A forked child opens its own.
+    pub fn system() -> Arc<Self> {
+        type Slot = Arc<OnceLock<Arc<Host>>>;
+        static CURRENT: std::sync::Mutex<Option<(Origin, Slot)>> = std::sync::Mutex::new(None);
+        let origin = Origin::current();
+        // No child may inherit the lock while it is held.
+        let slot = fork::held_off(|| {
+            let mut current = CURRENT
+                .lock()
+                .unwrap_or_else(std::sync::PoisonError::into_inner);
+            std::mem::forget(current.take_if(|(opener, _)| *opener != origin));
+            current
+                .get_or_insert_with(|| (origin, Slot::default()))
+                .1
+                .clone()
+        });
+        slot.get_or_init(|| Arc::new(Self::open(Calls::load(SONAME))))
+            .clone()
+    }
+
+    pub fn open(calls: Result<Calls, String>) -> Self {
+        let listed = calls.and_then(|calls| Device::list(calls).map_err(|error| error.to_string()));
+        if listed.as_ref().is_ok_and(|devices| !devices.is_empty()) {
+            memlock::raise();
+        }
+        Self {
+            problem: listed.as_ref().err().cloned(),
+            devices: listed.unwrap_or_default(),
+            suspects: Mutex::default(),
+            janitor: Janitor::default(),
+            // Processes of one host start on different cards.
+            turn: AtomicUsize::new(std::process::id() as usize),
+        }
+    }
+
+    pub fn pinned_bytes(&self) -> usize {
+        let opened = self
+            .devices
+            .iter()
+            .filter_map(|listed| listed.opened.as_ref().ok());
+        opened.map(|device| device.pinned_bytes()).sum()
+    }
+
+    /// A number for [`Self::candidates`] that differs from the last one.
+    pub fn next_turn(&self) -> usize {
+        self.turn.fetch_add(1, Ordering::Relaxed)
+    }
+
+    pub fn remember(&self, port: &Endpoint, worked: bool) {
+        let mut suspects = self.suspects.lock();
+        if worked {
+            suspects.remove(&port.name);
+        } else {
+            suspects.insert(port.name.clone());
+        }
+    }
+
+    /// The usable ports, best first, or why there are none. `turn` rotates those that are as good.
+    pub fn candidates(
+        &self,
+        settings: &Settings,
+        control: Option<IpAddr>,
+        turn: usize,
+    ) -> Result<Vec<Candidate>, String> {
+        if let Some(problem) = &self.problem {
+            return Err(problem.clone());
+        }
+        if self.devices.is_empty() {
+            return Err("there is no RDMA device".into());
+        }
+        let (mut usable, mut problems) = (Vec::new(), Vec::new());
+        for Listed { name, opened } in &self.devices {
+            let Ok(device) = opened
+                .as_ref()
+                .inspect_err(|error| problems.push(format!("{name}: {error}")))
+            else {
+                continue;
+            };
+            let is_far = !device.is_near();
+            for number in 1..=device.port_count {
+                let port = device.port(number).map_err(|error| error.to_string());
+                match port.and_then(|port| examine(device, &port, settings, control)) {
+                    Ok(candidate) => {
+                        let is_suspect = self.suspects.lock().contains(&candidate.endpoint.name);
+                        usable.push(((is_suspect, is_far, candidate.gid.kind as u8), candidate));
+                    }
+                    Err(problem) => problems.push(format!("{name}:{number}: {problem}")),
+                }
+            }
+        }
+        if usable.is_empty() {
+            return Err(format!("no RDMA port is usable ({})", problems.join("; ")));
+        }
+        usable.sort_by_key(|(class, _)| *class);
+        for peers in usable.chunk_by_mut(|a, b| a.0 == b.0) {
+            peers.rotate_left(turn % peers.len());
+        }
+        Ok(usable
+            .into_iter()
+            .take(MAX_OFFERED)
+            .map(|(_, candidate)| candidate)
+            .collect())
+    }
+}
+
+/// How `port` would be used, or why it cannot be.
+pub(super) fn examine(
+    device: &Arc<Device>,
+    port: &Port,
+    settings: &Settings,
+    control: Option<IpAddr>,
+) -> Result<Candidate, String> {
+    if !settings.cards.allows(&device.name, port.number) {
+        return Err("SPARSEWIRE_IB_HCA leaves it out".into());
+    }
+    if !port.is_active() {
+        let remedy = match (port.link_layer, port.state_name()) {
+            (LinkLayer::InfiniBand, "init" | "armed") => "start a subnet manager",
+            _ => "check the cable and the interface",
+        };
+        return Err(format!("its state is {}: {remedy}", port.state_name()));
+    }
+    // Every link of a group may complete all its requests at once.
+    let max_depth = MAX_DEPTH
+        .min(device.max_queue_depth)
+        .min(device.max_completions / 2);
+    if max_depth < MIN_DEPTH {
+        return Err(format!("its queues hold fewer than {MIN_DEPTH} requests"));
+    }
+    let (gid, gid_reason) = choose_gid(port, settings.gid_index, control)?;
+    let pkey_index = match settings.pkey {
+        None => 0,
+        Some(key) => device.pkey_index(port, key).ok_or_else(|| {
+            format!("SPARSEWIRE_IB_PKEY is {key:#06x}, but it is not in that partition")
+        })?,
+    };
+    let endpoint = Endpoint {
+        name: format!("{}:{}", device.name, port.number),
+        kind: gid.kind,
+        lid: port.lid,
+        gid: gid.address,
+        mtu_bytes: port.mtu_bytes,
+        needs_grh: port.needs_grh,
+        max_depth,
+        has_control: control
+            .is_some_and(|control| control.to_canonical() == gid.address.to_canonical()),
+    };
+    Ok(Candidate {
+        device: device.clone(),
+        port: port.number,
+        gid,
+        gid_reason,
+        pkey_index,
+        endpoint,
+    })
+}

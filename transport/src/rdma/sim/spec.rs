@@ -1,0 +1,137 @@
+//! Descriptions of simulated cards.
+
+use std::net::{IpAddr, Ipv6Addr};
+
+use crate::rdma::verbs::sys::*;
+
+#[derive(Clone, Debug)]
+pub(crate) struct PortSpec {
+    pub is_ethernet: bool,
+    pub state: ibv_port_state,
+    pub lid: u16,
+    pub mtu: ibv_mtu,
+    pub needs_grh: bool,
+    /// The filled entries: index, GID and type.
+    pub gids: Vec<(u8, Ipv6Addr, ibv_gid_type)>,
+    pub pkeys: Vec<u16>,
+    /// Packets pass only between ports on the same switch.
+    pub switch: u32,
+}
+
+impl PortSpec {
+    pub fn infiniband(lid: u16) -> Self {
+        let gid = Ipv6Addr::new(0xfe80, 0, 0, 0, 2, 0xc903, 0, lid);
+        Self {
+            is_ethernet: false,
+            lid,
+            gids: vec![(0, gid, IBV_GID_TYPE_IB)],
+            ..Self::roce(&[])
+        }
+    }
+
+    /// Entries are an index, an address and the RoCE version.
+    pub fn roce(entries: &[(u8, &str, u8)]) -> Self {
+        let gid = |&(index, address, version): &(u8, &str, u8)| {
+            let address = match address.parse().unwrap() {
+                IpAddr::V4(address) => address.to_ipv6_mapped(),
+                IpAddr::V6(address) => address,
+            };
+            (
+                index,
+                address,
+                if version == 2 {
+                    IBV_GID_TYPE_ROCE_V2
+                } else {
+                    IBV_GID_TYPE_ROCE_V1
+                },
+            )
+        };
+        Self {
+            is_ethernet: true,
+            state: IBV_PORT_ACTIVE,
+            lid: 0,
+            mtu: IBV_MTU_4096,
+            needs_grh: false,
+            gids: entries.iter().map(gid).collect(),
+            pkeys: vec![0xffff],
+            switch: 0,
+        }
+    }
+
+    pub(super) fn gid(&self, index: u8) -> Option<(Ipv6Addr, ibv_gid_type)> {
+        self.gids
+            .iter()
+            .find(|gid| gid.0 == index)
+            .map(|gid| (gid.1, gid.2))
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Card {
+    pub name: String,
+    pub ports: Vec<PortSpec>,
+    pub max_inline: u32,
+    pub max_qp_wr: u32,
+    pub max_cqe: u32,
+    pub can_resize: bool,
+    /// Without it, as with an old library, GIDs are read one by one and their types from sysfs.
+    pub has_gid_table: bool,
+    /// On a NUMA node where this process cannot run.
+    pub is_far: bool,
+    pub refuses_queue_pairs: bool,
+}
+
+impl Card {
+    pub fn new(name: &str, ports: impl Into<Vec<PortSpec>>) -> Self {
+        Self {
+            name: name.into(),
+            ports: ports.into(),
+            max_inline: 256,
+            max_qp_wr: 16384,
+            max_cqe: 1 << 20,
+            can_resize: true,
+            has_gid_table: true,
+            is_far: false,
+            refuses_queue_pairs: false,
+        }
+    }
+
+    /// Two awkward cards that can reach each other. Each has two ports, of which one is down.
+    pub fn random_pair(seed: u64) -> [Self; 2] {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let is_ethernet = seed % 2 == 1;
+        [1, 2].map(|host: u16| {
+            let (address, link_local) = (format!("192.0.2.{host}"), format!("fe80::{host}"));
+            let hole = rng.u8(2..200);
+            let mut port = match is_ethernet {
+                true => PortSpec::roce(&[
+                    (0, &link_local, 1),
+                    (1, &link_local, 2),
+                    (hole, &address, 1),
+                    (hole + 3, &address, 2),
+                ]),
+                false => PortSpec {
+                    needs_grh: rng.u8(..4) == 0,
+                    ..PortSpec::infiniband(host)
+                },
+            };
+            port.mtu = rng.u32(IBV_MTU_256..=IBV_MTU_4096);
+            let mut ports = [
+                port,
+                PortSpec {
+                    state: IBV_PORT_DOWN,
+                    ..PortSpec::infiniband(host + 100)
+                },
+            ];
+            rng.shuffle(&mut ports);
+            Self {
+                max_inline: rng.choice([0, 48, 96, 256, 512]).unwrap(),
+                max_qp_wr: rng.choice([16, 50, 16384, 16384]).unwrap(),
+                max_cqe: rng.choice([300, 1 << 20]).unwrap(),
+                can_resize: rng.bool(),
+                has_gid_table: rng.bool(),
+                ..Self::new("sim0", ports)
+            }
+        })
+    }
+}

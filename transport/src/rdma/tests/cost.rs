@@ -1,0 +1,126 @@
+//! What messages cost, counted on the card.
+#![allow(unsafe_code)]
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+
+use super::*;
+use crate::rdma::sim;
+
+thread_local! {
+    static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
+}
+
+/// Counts each thread's allocations, except the simulated card's own.
+struct Counting;
+
+// SAFETY: it only counts, and leaves the work to the system's allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + u64::from(!sim::is_inside()));
+        // SAFETY: the caller's promise.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + u64::from(!sim::is_inside()));
+        // SAFETY: the caller's promise.
+        unsafe { System.alloc_zeroed(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: the caller's promise.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+/// Moves one message on this thread.
+fn pass(fabric: &Fabric, from: &mut Channel, to: &mut Channel, bytes: &[u8]) {
+    from.post(&[bytes]).unwrap();
+    loop {
+        fabric.settle();
+        if let Some(message) = to.try_recv().unwrap() {
+            return assert!(*message == *bytes);
+        }
+        assert!(from.try_recv().unwrap().is_none());
+    }
+}
+
+#[test]
+fn a_short_message_is_one_inline_post_and_no_allocation() {
+    const MESSAGES: u64 = 6400;
+    for (max_inline, len, is_inline) in [
+        (512, 8, true),
+        (512, 220, true),
+        (96, 96, true),
+        (48, 49, false),
+    ] {
+        let fabric = Fabric::manual(1);
+        let [client, server] = [1, 2].map(|lid| {
+            config(fabric.host(
+                &[Card {
+                    max_inline,
+                    ..Card::new("sim0", [PortSpec::infiniband(lid)])
+                }],
+                &[],
+            ))
+        });
+        let (mut client, mut server) = try_pair(&client, &server).unwrap();
+        let bytes = vec![7; len];
+        let (before, allocations) = (fabric.counts(), ALLOCATIONS.get());
+        for _ in 0..MESSAGES / 2 {
+            pass(&fabric, &mut client, &mut server, &bytes);
+            pass(&fabric, &mut server, &mut client, &bytes);
+        }
+        assert!(allocations > 0 && ALLOCATIONS.get() == allocations);
+        let after = fabric.counts();
+        assert_eq!(after.sends - before.sends, MESSAGES);
+        assert_eq!(
+            after.inline_sends - before.inline_sends,
+            if is_inline { MESSAGES } else { 0 }
+        );
+        assert!(after.send_completions - before.send_completions <= MESSAGES / 32);
+        assert!(after.receive_calls - before.receive_calls <= MESSAGES / 30);
+    }
+}
+
+#[test]
+fn a_one_way_stream_returns_credit_rarely() {
+    let fabric = Fabric::manual(2);
+    let (mut client, mut server) = plain_pair(&fabric);
+    let before = fabric.counts();
+    (0..6100).for_each(|_| pass(&fabric, &mut client, &mut server, b"short"));
+    assert!((6100..=6200).contains(&(fabric.counts().sends - before.sends)));
+}
+
+#[test]
+fn a_large_message_is_pipelined_and_pins_nothing_more() {
+    let fabric = Fabric::manual(3);
+    let rdma = fabric.host(&[Card::new("sim0", [PortSpec::infiniband(1)])], &[]);
+    let (mut client, mut server) =
+        try_pair(&config(rdma.clone()), &plain_host(&fabric, 2)).unwrap();
+    let (pinned_bytes, registrations) = (
+        rdma.report(None).pinned_bytes,
+        fabric.counts().registrations,
+    );
+    assert_eq!(pinned_bytes, 2 * (256 << 10));
+
+    let bytes: Vec<u8> = (0..8 << 20).map(|n: u32| (n % 251) as u8).collect();
+    pass(&fabric, &mut client, &mut server, &bytes);
+    let counts = fabric.counts();
+    assert_eq!(counts.largest_write, 64 << 10);
+    assert!(
+        counts.peak_bytes_in_flight >= 3 * counts.largest_write,
+        "{counts:?}"
+    );
+    assert_eq!(
+        (rdma.report(None).pinned_bytes, counts.registrations),
+        (pinned_bytes, registrations)
+    );
+
+    client.close().unwrap();
+    assert_eq!(rdma.report(None).pinned_bytes, 0);
+}
