@@ -82,6 +82,8 @@ struct Inner {
     hot: Vec<usize>,
     /// How many of the hot ones are sockets.
     hot_sockets: usize,
+    /// How many parked channels only `epoll` can report, because they have no notifier.
+    parked_descriptors: usize,
     /// Each group, with the number of channels here that are in it.
     groups: Vec<(Arc<dyn Group>, usize)>,
     epoll: CloseOnFork<mio::Poll>,
@@ -126,6 +128,7 @@ impl Poller {
             entries: Slab::new(),
             hot: Vec::new(),
             hot_sockets: 0,
+            parked_descriptors: 0,
             groups: Vec::new(),
             epoll,
             ready: mio::Events::with_capacity(1024),
@@ -279,6 +282,7 @@ impl Inner {
         }
         state.notifier.set_waker(0, Some(self.shared.waker(id)));
         (state.is_polled, state.maybe_readable) = (true, true);
+        self.parked_descriptors += usize::from(state.mode != Mode::Notified);
         self.entries.insert(Entry {
             channel,
             id,
@@ -326,6 +330,7 @@ impl Inner {
             self.cool(at);
         }
         let mut channel = self.entries.remove(index).channel;
+        self.parked_descriptors -= usize::from(channel.state().mode != Mode::Notified);
         if channel.check_origin().is_ok() {
             let state = channel.state();
             self.unwatch(state.link_descriptor());

@@ -10,7 +10,7 @@ use crate::channel::{Mode, NAP};
 use crate::spin::LOOKS_A_CLOCK;
 use crate::{Error, Result, sys};
 
-/// How often a busy poller asks `epoll`, if it has parked channels that only `epoll` can report.
+/// How often a busy poller asks `epoll`, if it has channels that only `epoll` can report.
 const LOOK_FOR_DATA: Duration = Duration::from_micros(25);
 /// How often it asks when only a peer's end can be news.
 const LOOK_FOR_ENDS: Duration = Duration::from_millis(10);
@@ -41,11 +41,12 @@ impl Entry {
                 (self.is_active, self.armed_at) = (true, None);
             }
         }
-        if if self.is_paused {
+        let is_readable = if self.is_paused {
             state.is_ending()
         } else {
             state.has_input()
-        } {
+        };
+        if is_readable {
             (self.is_active, self.armed_at) = (true, None);
             events.push(Event::Readable(self.id));
         }
@@ -87,6 +88,7 @@ impl Inner {
             let state = entry.channel.state();
             state.disarm(EVERYTHING);
             self.hot_sockets += usize::from(state.mode == Mode::Socket);
+            self.parked_descriptors -= usize::from(state.mode != Mode::Notified);
             self.hot.push(index);
         }
     }
@@ -95,7 +97,9 @@ impl Inner {
     pub(super) fn cool(&mut self, at: usize) {
         let entry = &mut self.entries[self.hot.swap_remove(at)];
         entry.is_hot = false;
-        self.hot_sockets -= usize::from(entry.channel.state().mode == Mode::Socket);
+        let mode = entry.channel.state().mode;
+        self.hot_sockets -= usize::from(mode == Mode::Socket);
+        self.parked_descriptors += usize::from(mode != Mode::Notified);
     }
 
     pub(super) fn poll(&mut self, events: &mut Vec<Event>, timeout: Duration) -> Result<()> {
@@ -107,8 +111,8 @@ impl Inner {
         loop {
             // One hot socket is read directly. For more, one `epoll` is cheaper than a read of each.
             let is_due = turns > 0 || self.looked_at != now;
-            if is_due && !has_slept && (self.hot_sockets > 1 || self.hot.is_empty() && is_spinning)
-            {
+            let has_only_epoll = self.hot.is_empty() && self.parked_descriptors > 0;
+            if is_due && !has_slept && (self.hot_sockets > 1 || has_only_epoll && is_spinning) {
                 self.look(Duration::ZERO)?;
             }
             let is_direct = self.hot_sockets == 1 && (is_spinning || timeout.is_zero());
@@ -134,7 +138,7 @@ impl Inner {
             }
             if is_spinning {
                 self.keep_house(now)?;
-                if self.is_sending() {
+                if self.has_moved() {
                     spin_start = now;
                 }
                 is_spinning = self.spinner.should_go_on(spin_start, now);
@@ -145,8 +149,8 @@ impl Inner {
         }
     }
 
-    /// Whether a backlog has moved since this was last asked.
-    fn is_sending(&mut self) -> bool {
+    /// Whether a record has moved since this was last asked.
+    fn has_moved(&mut self) -> bool {
         let progress = self
             .hot
             .iter()
@@ -197,14 +201,13 @@ impl Inner {
     /// What is due by the clock, so that busy channels cannot starve it.
     #[inline]
     fn keep_house(&mut self, now: Instant) -> Result<()> {
-        let has_parked = self.hot.len() < self.entries.len();
-        if now - self.looked_at
-            >= if has_parked {
-                LOOK_FOR_DATA
-            } else {
-                LOOK_FOR_ENDS
-            }
-        {
+        let may_starve = self.parked_descriptors > 0 || self.hot_sockets > 0 && self.hot.len() > 1;
+        let interval = if may_starve {
+            LOOK_FOR_DATA
+        } else {
+            LOOK_FOR_ENDS
+        };
+        if now - self.looked_at >= interval {
             self.looked_at = now;
             self.look(Duration::ZERO)?;
         }
