@@ -1,6 +1,58 @@
 //! Sparse push, pull and embedding lookup for training programs.
+//!
+//! A [`Client`] connects to any number of servers over shared memory, RDMA or TCP, and opens
+//! [`Table`]s and [`DenseTensor`]s on them. The servers hold the values and run the optimizer.
+//! The `sparsewire-server` crate has the server, as a library and as a command.
+//!
+//! ```no_run
+//! use sparsewire::{Client, ClientConfig, Init, Optimizer, TableOptions};
+//!
+//! let client = Client::connect(&ClientConfig::from_env()?.servers(["127.0.0.1:7070"]))?;
+//! let options = TableOptions::new(Optimizer::adagrad(0.05)).init(Init::normal(0.0, 0.01, 7));
+//! let items = client.sparse_table("items", 32, &options)?;
+//!
+//! let keys = [7, u64::MAX, 7];
+//! let mut rows = vec![0.0; keys.len() * 32];
+//! items.pull(&keys, &mut rows)?;
+//! items.push(&keys, &vec![0.1; keys.len() * 32])?;
+//! # Ok::<(), sparsewire::Error>(())
+//! ```
 
+mod client;
+mod distinct;
+mod error;
+pub mod limits;
 pub mod optim;
+mod placement;
+mod pooling;
+mod spec;
+mod stats;
 
+// What `sparsewire-server` builds on. These are no part of the public interface, and may change.
+#[doc(hidden)]
+pub mod engine;
 #[doc(hidden)]
 pub mod store;
+#[doc(hidden)]
+pub mod wire;
+
+pub use sparsewire_transport as transport;
+
+pub use crate::client::{
+    Client, ClientConfig, ClientStats, DenseTensor, PendingPull, PendingPush, PendingTensor, Pull,
+    Push, RowBatch, Scan, Shrink, Table,
+};
+pub use crate::error::{Error, ErrorKind, Result};
+pub use crate::optim::{Init, Optimizer, Schedule};
+pub use crate::pooling::{Bags, Pooling};
+pub use crate::spec::{Mode, Reduce, TableKind, TableOptions, TableSpec};
+pub use crate::stats::{ServerStats, TableStats};
+
+fn random_id() -> Result<u64> {
+    getrandom::u64().map_err(|error| {
+        Error::new(
+            ErrorKind::Other,
+            format!("cannot get random bytes: {error}"),
+        )
+    })
+}

@@ -25,7 +25,6 @@ mod rule;
 mod schedule;
 mod settings;
 mod simd;
-#[allow(dead_code)]
 pub(crate) mod vector;
 
 #[cfg(test)]

@@ -1,0 +1,460 @@
+//! Moves requests out and replies in, for whichever thread holds the client's lock.
+
+use std::sync::Weak;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::{Duration, Instant};
+
+use slab::Slab;
+use sparsewire_transport::{self as transport, ChannelId, Event, Poller};
+
+use super::ClientConfig;
+use super::call::{Answer, Call, Sink};
+use super::exchange::Exchange;
+use super::link::{Link, LinkState, RequestId};
+use super::recycle::Recycled;
+use crate::error::Ranks;
+use crate::limits::MAX_IN_FLIGHT;
+use crate::wire::{Control, Header, Op, Waiting, from_json};
+use crate::{Error, ErrorKind, Result};
+
+/// Bulk bytes in flight to one server: enough to fill the pipe, and all that an urgent request
+/// has to wait for.
+const BULK_WINDOW_BYTES: usize = 2 << 20;
+/// Bytes of unanswered requests, above which a new call waits.
+const MAX_HELD_BYTES: usize = 512 << 20;
+/// Replies this large do not fit the transport's buffers, so someone has to take them.
+const LARGE_REPLY_BYTES: usize = 1 << 20;
+/// Replies taken from one server before the others get a turn.
+const BURST: usize = 64;
+const DEADLINE_CHECK_INTERVAL: Duration = Duration::from_millis(10);
+
+/// The call whose caller is driving, and where its replies go.
+pub(super) type Own<'a, 'b> = Option<(usize, &'a mut Sink<'b>)>;
+
+pub(super) struct Driver {
+    pub poller: Poller,
+    events: Vec<Event>,
+    pub links: Vec<Link>,
+    /// The server of each channel, by the channel's index.
+    servers: Vec<usize>,
+    pub calls: Slab<Recycled<Call>>,
+    unanswered_calls: usize,
+    held_bytes: usize,
+    /// Calls that cannot finish unless someone drives.
+    needy_calls: usize,
+    /// Something has happened that another thread may be waiting for.
+    pub news: bool,
+    /// The first failure of a push whose handle was dropped.
+    pub deferred: Option<Error>,
+    pub closed: bool,
+    pub timeout: Duration,
+    round_timeout: Duration,
+    checked_at: Instant,
+    pub exchange: Weak<Exchange>,
+}
+
+impl Driver {
+    pub fn new(config: &ClientConfig, poller: Poller, exchange: Weak<Exchange>) -> Self {
+        Self {
+            poller,
+            events: Vec::new(),
+            links: config
+                .servers
+                .iter()
+                .map(|address| Link::new(address))
+                .collect(),
+            servers: Vec::new(),
+            calls: Slab::new(),
+            unanswered_calls: 0,
+            held_bytes: 0,
+            needy_calls: 0,
+            news: false,
+            deferred: None,
+            closed: false,
+            timeout: config.transport.get_timeout(),
+            round_timeout: config.round_timeout,
+            checked_at: Instant::now(),
+            exchange,
+        }
+    }
+
+    pub fn adopt(&mut self, server: usize, channel: ChannelId) {
+        self.servers
+            .resize(self.servers.len().max(channel.index() + 1), 0);
+        self.servers[channel.index()] = server;
+        self.links[server].channel = Some(channel);
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.unanswered_calls < MAX_IN_FLIGHT && self.held_bytes < MAX_HELD_BYTES
+    }
+
+    pub fn needs_driver(&self) -> bool {
+        self.needy_calls > 0
+    }
+
+    /// Queues the call's requests, sends what it can, and returns the call's key.
+    pub fn submit(&mut self, mut call: Recycled<Call>) -> usize {
+        let requests = call.requests().len();
+        call.unanswered = requests;
+        call.counters()
+            .for_each(|counter| _ = counter.fetch_add(1, SeqCst));
+        self.unanswered_calls += 1;
+        self.held_bytes += call.frame_bytes();
+        let key = self.calls.insert(call);
+        if requests == 0 {
+            self.complete(key);
+        }
+        for number in 0..requests {
+            let call = &self.calls[key];
+            let server = call.requests()[number].server;
+            let link = &mut self.links[server];
+            link.heard |= link.is_idle();
+            let overtaken = link.queue.iter().rev().take_while(|earlier| {
+                let other = &self.calls[earlier.call];
+                other.requests()[earlier.number].seq == 0 && call.may_overtake(other)
+            });
+            let at = link.queue.len() - overtaken.count();
+            link.queue.insert(at, RequestId { call: key, number });
+            self.send(server);
+        }
+        key
+    }
+
+    /// The caller goes on without waiting. Notes whether the call can finish by itself.
+    pub fn leave(&mut self, key: usize) {
+        let call = &mut self.calls[key];
+        let unsent = call.requests().iter().any(|request| {
+            let link = &self.links[request.server];
+            let channel = link
+                .channel
+                .and_then(|channel| self.poller.channel(channel));
+            !link.queue.is_empty() || channel.is_some_and(|channel| channel.backlog_bytes() > 0)
+        });
+        if call.unanswered > 0
+            && !call.needs_driver
+            && (unsent || call.reply_bytes > LARGE_REPLY_BYTES)
+        {
+            call.needs_driver = true;
+            self.needy_calls += 1;
+        }
+    }
+
+    /// No one will collect the call. A write is still delivered.
+    pub fn abandon(&mut self, key: usize) {
+        self.calls[key].abandoned = true;
+        if self.calls[key].unanswered == 0 {
+            self.discard(key);
+        } else {
+            self.leave(key);
+        }
+    }
+
+    fn discard(&mut self, key: usize) {
+        let mut call = self.calls.remove(key);
+        if let Some(error) = call
+            .error
+            .take()
+            .filter(|_| call.access == super::call::Access::Write)
+        {
+            if self.deferred.is_none() {
+                tracing::warn!("a push that no one waits for has failed: {error}");
+            }
+            self.deferred.get_or_insert(error);
+        }
+    }
+
+    /// Sends queued requests while the channel takes them at once. The rest stay here, where an
+    /// urgent one can overtake them.
+    pub fn send(&mut self, server: usize) {
+        loop {
+            let link = &mut self.links[server];
+            let Some(&id) = link.queue.front() else {
+                return;
+            };
+            let channel = match &link.state {
+                LinkState::Up => link
+                    .channel
+                    .and_then(|channel| self.poller.channel(channel)),
+                LinkState::Connecting => return,
+                LinkState::Lost => return self.heal(server, None),
+                LinkState::Gone(error) => {
+                    let error = error.clone();
+                    return self.fail_all(server, &error);
+                }
+            };
+            let channel = channel.expect("a link that is up has a channel");
+            let request = &mut self.calls[id.call].requests_mut()[id.number];
+            let window_full = request.bulk_bytes > 0 && link.bulk_bytes >= BULK_WINDOW_BYTES;
+            if channel.backlog_bytes() > 0 || window_full || link.sent.len() >= MAX_IN_FLIGHT {
+                return;
+            }
+            if request.seq == 0 {
+                link.last_seq += 1;
+                request.seq = link.last_seq;
+            }
+            link.queue.pop_front();
+            link.sent.push_back((request.seq, id));
+            link.bulk_bytes += request.bulk_bytes;
+            let header = request.frame.header_mut();
+            header.seq = request.seq;
+            header.behind = (request.seq - link.sent[0].0)
+                .try_into()
+                .unwrap_or(u32::MAX);
+            header.flags = if request.bulk_bytes > 0 {
+                Header::BULK
+            } else {
+                0
+            };
+            match channel.post(&[request.frame.bytes()]) {
+                Ok(()) => {}
+                Err(error) if error.kind() == transport::ErrorKind::TooLarge => {
+                    let (at, error) = (link.sent.len() - 1, link.blame(error.into()));
+                    self.answer_sent(server, at, Answer::Refused(error));
+                }
+                Err(error) => self.connection_failed(server, error),
+            }
+        }
+    }
+
+    /// Waits up to `timeout` for replies, and handles them. Returns whether anything happened,
+    /// and the time.
+    pub fn drive(&mut self, timeout: Duration, mut own: Own<'_, '_>) -> (bool, Instant) {
+        let mut events = std::mem::take(&mut self.events);
+        if let Err(error) = self.poller.poll(&mut events, timeout) {
+            (0..self.links.len())
+                .for_each(|server| self.give_up(server, error.clone().into(), true));
+        }
+        for event in &events {
+            let (Event::Readable(channel) | Event::Drained(channel)) = *event else {
+                continue;
+            };
+            let server = self.servers[channel.index()];
+            if matches!(event, Event::Readable(_)) {
+                for _ in 0..BURST {
+                    let finished = own
+                        .as_ref()
+                        .is_some_and(|(key, _)| self.calls[*key].unanswered == 0);
+                    if finished || !self.receive(server, channel, &mut own) {
+                        break;
+                    }
+                }
+            }
+            self.send(server);
+        }
+        let busy = !events.is_empty();
+        self.events = events;
+        let now = Instant::now();
+        if now - self.checked_at >= DEADLINE_CHECK_INTERVAL {
+            self.check_deadlines(now);
+        }
+        (busy, now)
+    }
+
+    /// Handles one message. Returns whether there may be more.
+    fn receive(&mut self, server: usize, id: ChannelId, own: &mut Own<'_, '_>) -> bool {
+        let Some(channel) = self.poller.channel(id) else {
+            return false;
+        };
+        let link = &mut self.links[server];
+        let received = channel
+            .try_recv()
+            .map(|message| message.map(|message| read(link, &mut self.calls, &message, own)));
+        let (header, at, reply) = match received {
+            Ok(None) => return false,
+            Ok(Some(Ok(parts))) => parts,
+            Ok(Some(Err(error))) => {
+                self.give_up(server, error, true);
+                return false;
+            }
+            Err(error) => {
+                self.connection_failed(server, error);
+                return false;
+            }
+        };
+        let descriptors = (header.sections > 0)
+            .then(|| channel.take_fds(header.sections.into()).unwrap_or_default());
+        match (reply, at) {
+            (Reply::Welcome, _) => self.news = true,
+            (Reply::Answer(answer), Some(at)) => {
+                self.calls[link.sent[at].1.call]
+                    .descriptors
+                    .extend(descriptors.into_iter().flatten());
+                self.answer_sent(server, at, answer);
+            }
+            (Reply::Waiting(reason), Some(at)) => self.note_waiting(server, at, reason),
+            (_, None) => {}
+        }
+        true
+    }
+
+    /// A request is parked. Its deadline depends on what it waits for.
+    fn note_waiting(&mut self, server: usize, at: usize, reason: Waiting) {
+        let (link, now) = (&mut self.links[server], Instant::now());
+        let id = link.sent[at].1;
+        let request = &mut self.calls[id.call].requests_mut()[id.number];
+        link.bulk_bytes -= std::mem::take(&mut request.bulk_bytes);
+        let since = match (request.waiting.take(), &reason) {
+            (Some((Waiting::Workers { .. }, since)), Waiting::Workers { .. }) => since,
+            (Some((earlier, since)), Waiting::Work { .. }) if earlier == reason => since,
+            _ => now,
+        };
+        let error = match reason {
+            Waiting::Workers { what, ranks } if now - since >= self.round_timeout => {
+                let who = if ranks.is_empty() {
+                    "another client".to_owned()
+                } else {
+                    Ranks(&ranks).to_string()
+                };
+                let message = format!(
+                    "{what} timed out after {:?}, waiting for {who}",
+                    self.round_timeout
+                );
+                Error::new(ErrorKind::TimedOut, message).with_ranks(ranks)
+            }
+            Waiting::Work { .. } if now - since >= self.timeout => Error::new(
+                ErrorKind::TimedOut,
+                format!("the operation made no progress for {:?}", self.timeout),
+            ),
+            reason => return request.waiting = Some((reason, since)),
+        };
+        let error = link.blame(error);
+        self.answer_sent(server, at, Answer::Lost(error));
+    }
+
+    /// A server answers in order and speaks up for parked requests, so it is never silent for
+    /// long while it owes a reply.
+    fn check_deadlines(&mut self, now: Instant) {
+        self.checked_at = now;
+        for server in 0..self.links.len() {
+            let link = &mut self.links[server];
+            let channel = link
+                .channel
+                .and_then(|channel| self.poller.channel(channel));
+            let backlog_bytes = channel.map_or(0, |channel| channel.backlog_bytes());
+            let drained = backlog_bytes < std::mem::replace(&mut link.backlog_bytes, backlog_bytes);
+            if std::mem::take(&mut link.heard) || link.is_idle() || (drained && backlog_bytes > 0) {
+                link.quiet_since = now;
+            } else if now - link.quiet_since >= self.timeout {
+                let error = link.blame(Error::new(
+                    ErrorKind::TimedOut,
+                    format!("no answer within {:?}", self.timeout),
+                ));
+                self.exchange
+                    .upgrade()
+                    .inspect(|exchange| _ = exchange.counters.timeouts.fetch_add(1, Relaxed));
+                self.fail_all(server, &error);
+            }
+        }
+    }
+
+    /// Fails every request queued for the server or in flight.
+    pub fn fail_all(&mut self, server: usize, error: &Error) {
+        self.links[server].requeue();
+        for id in std::mem::take(&mut self.links[server].queue) {
+            self.answer(id, Answer::Lost(error.clone()));
+        }
+    }
+
+    fn answer_sent(&mut self, server: usize, at: usize, answer: Answer) {
+        let link = &mut self.links[server];
+        let (_, id) = link.sent.remove(at).expect("the request is in flight");
+        link.bulk_bytes -= self.calls[id.call].requests()[id.number].bulk_bytes;
+        self.answer(id, answer);
+    }
+
+    fn answer(&mut self, id: RequestId, answer: Answer) {
+        let call = &mut self.calls[id.call];
+        call.requests_mut()[id.number].answer = answer;
+        call.unanswered -= 1;
+        if call.unanswered == 0 {
+            self.complete(id.call);
+        }
+    }
+
+    fn complete(&mut self, key: usize) {
+        let call = &mut self.calls[key];
+        call.counters()
+            .for_each(|counter| _ = counter.fetch_sub(1, SeqCst));
+        call.error = call.verdict();
+        self.unanswered_calls -= 1;
+        self.held_bytes -= call.frame_bytes();
+        self.needy_calls -= usize::from(call.needs_driver);
+        self.news = true;
+        if call.splits_a_round() && !self.closed {
+            self.fail_rounds(key);
+        }
+        if self.calls[key].abandoned {
+            self.discard(key);
+        }
+    }
+
+    /// Tells every server that a synchronous push did not reach them all.
+    #[cold]
+    fn fail_rounds(&mut self, key: usize) {
+        let call = &self.calls[key];
+        let Some(cause) = call.error.clone().map(|error| error.with_keys(Vec::new())) else {
+            return;
+        };
+        for table in call
+            .tables
+            .clone()
+            .iter()
+            .filter(|table| table.spec.is_sync())
+        {
+            let message = |server| Control::FailRound {
+                table: table.ids[server],
+                cause: cause.clone(),
+            };
+            let notice = self.submit(Call::control(0..self.links.len(), message));
+            self.abandon(notice);
+        }
+    }
+}
+
+enum Reply {
+    Welcome,
+    Answer(Answer),
+    Waiting(Waiting),
+}
+
+/// Decodes a message while it is still borrowed from the channel. Returns its header, where its
+/// request is among those in flight, and what it says.
+fn read(
+    link: &mut Link,
+    calls: &mut Slab<Recycled<Call>>,
+    message: &[u8],
+    own: &mut Own<'_, '_>,
+) -> Result<(Header, Option<usize>, Reply)> {
+    let (header, body) = Header::split(message)?;
+    let op = header.op()?;
+    if matches!(link.state, LinkState::Connecting) {
+        link.welcome = Some(if op == Op::Done {
+            from_json(body)
+        } else {
+            Err(from_json(body)?)
+        });
+        return Ok((header, None, Reply::Welcome));
+    }
+    link.heard = true;
+    let at = link.find(header.seq);
+    let answer = match (op, at.map(|at| link.sent[at].1)) {
+        (Op::Waiting, _) => return Ok((header, at, Reply::Waiting(from_json(body)?))),
+        (Op::Failed, _) => Answer::Refused(link.blame(from_json(body)?)),
+        (Op::Done, Some(id)) => match own {
+            Some((key, sink)) if *key == id.call => match sink(id.number, body) {
+                Ok(()) => Answer::Delivered,
+                Err(error) => Answer::Lost(link.blame(error)),
+            },
+            _ if calls[id.call].abandoned => Answer::Delivered,
+            _ => {
+                calls[id.call].requests_mut()[id.number].reply.set(body);
+                Answer::Kept
+            }
+        },
+        // Its caller has timed out and gone.
+        (Op::Done, None) => Answer::Delivered,
+        _ => return Err(Error::protocol("it sent a request in place of a reply")),
+    };
+    Ok((header, at, Reply::Answer(answer)))
+}

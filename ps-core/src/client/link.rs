@@ -1,0 +1,92 @@
+//! The client's side of one server: its connection, and the requests queued for it or in flight.
+
+use std::collections::VecDeque;
+use std::time::Instant;
+
+use sparsewire_transport::ChannelId;
+
+use crate::wire::Welcome;
+use crate::{Error, Result};
+
+/// Names a request: its call's key, and its number in the call.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct RequestId {
+    pub call: usize,
+    pub number: usize,
+}
+
+pub(super) enum LinkState {
+    /// A thread is connecting. Requests queue up meanwhile.
+    Connecting,
+    Up,
+    /// The server could not be reached. The next request tries once more.
+    Lost,
+    /// The session cannot be resumed, for this reason.
+    Gone(Error),
+}
+
+pub(super) struct Link {
+    pub address: String,
+    pub state: LinkState,
+    pub channel: Option<ChannelId>,
+    /// The answer to the hello, for the connecting thread to collect.
+    pub welcome: Option<Result<Welcome>>,
+    /// The server process that holds the session.
+    pub incarnation: Option<u64>,
+    pub last_seq: u64,
+    /// Waiting to be sent. Those that were sent on an earlier connection come first.
+    pub queue: VecDeque<RequestId>,
+    /// Sent and not answered, by rising sequence number.
+    pub sent: VecDeque<(u64, RequestId)>,
+    /// Bulk bytes in flight.
+    pub bulk_bytes: usize,
+    /// The server has shown a sign of life since the deadlines were last checked.
+    pub heard: bool,
+    pub quiet_since: Instant,
+    /// The channel's backlog at that check. Its shrinking is a sign of life too.
+    pub backlog_bytes: usize,
+}
+
+impl Link {
+    pub fn new(address: &str) -> Self {
+        Self {
+            address: address.to_owned(),
+            state: LinkState::Connecting,
+            channel: None,
+            welcome: None,
+            incarnation: None,
+            last_seq: 0,
+            queue: VecDeque::new(),
+            sent: VecDeque::new(),
+            bulk_bytes: 0,
+            heard: true,
+            quiet_since: Instant::now(),
+            backlog_bytes: 0,
+        }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.queue.is_empty() && self.sent.is_empty()
+    }
+
+    /// Where `seq` is in `sent`. A request that has timed out is no longer there.
+    pub fn find(&self, seq: u64) -> Option<usize> {
+        match self.sent.front() {
+            Some((first, _)) if *first == seq => Some(0),
+            _ => self.sent.binary_search_by_key(&seq, |(seq, _)| *seq).ok(),
+        }
+    }
+
+    /// Puts the requests in flight back at the head of the queue.
+    pub fn requeue(&mut self) {
+        self.sent
+            .drain(..)
+            .rev()
+            .for_each(|(_, id)| self.queue.push_front(id));
+        self.bulk_bytes = 0;
+    }
+
+    pub fn blame(&self, error: Error) -> Error {
+        error.context(format_args!("server {}", self.address))
+    }
+}

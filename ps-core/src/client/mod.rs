@@ -1,0 +1,290 @@
+//! The client.
+//!
+//! [`Client`], [`Table`] and [`DenseTensor`] are handles to one [`Session`]. `pull` and `push`
+//! turn an operation into a [`Call`](call::Call), one request or more for each server, and the
+//! [`Exchange`](exchange::Exchange) sees it answered.
+
+mod call;
+mod config;
+mod connect;
+mod counters;
+mod dense;
+mod driver;
+mod exchange;
+mod link;
+mod mapped;
+mod order;
+mod pull;
+mod push;
+mod recycle;
+mod route;
+mod session;
+mod state;
+mod table;
+
+use std::fmt;
+use std::sync::Arc;
+
+use serde_json::Value;
+
+pub use self::config::ClientConfig;
+pub use self::counters::ClientStats;
+pub use self::dense::{DenseTensor, PendingTensor};
+pub use self::pull::{PendingPull, Pull};
+pub use self::push::{PendingPush, Push};
+use self::session::Session;
+pub use self::table::{RowBatch, Scan, Shrink, Table};
+use crate::wire::{Clock, Control, Opened};
+use crate::{Error, Optimizer, Result, Schedule, ServerStats, TableKind, TableOptions, TableSpec};
+
+/// A connection to a list of servers. Clones share it, and any thread may use it.
+///
+/// A broken connection heals by itself, and a push that is acknowledged has been applied exactly
+/// once. Dropping the last handle, tables included, is a clean leave, unless the thread is
+/// panicking. The [crate's page](crate) has an example.
+#[derive(Clone)]
+pub struct Client {
+    session: Arc<Session>,
+}
+
+impl Client {
+    /// Connects to every server in `config`.
+    pub fn connect(config: &ClientConfig) -> Result<Self> {
+        Ok(Self {
+            session: Arc::new(Session::join(config)?),
+        })
+    }
+
+    /// Closes this client, and connects a new one with the same settings. This is the way on
+    /// after [`ServerRestarted`](crate::ErrorKind::ServerRestarted) or
+    /// [`OutcomeUnknown`](crate::ErrorKind::OutcomeUnknown). Tables have to be opened again.
+    pub fn reconnect(&self) -> Result<Self> {
+        self.session.exchange.check_origin()?;
+        // The rank stays in the job meanwhile, so rounds wait for it.
+        _ = self
+            .session
+            .tell_all(|_| Control::Goodbye { withdraw: true });
+        self.session.exchange.shut_down();
+        Self::connect(&self.session.exchange.config)
+    }
+
+    /// Delivers what is queued and leaves cleanly: rounds and barriers go on without this worker.
+    /// It reports the failure of any push whose handle was dropped. Closing again does nothing.
+    pub fn close(&self) -> Result<()> {
+        self.session.close()
+    }
+
+    /// Drops the connections without a goodbye, so that the servers count this worker as dead.
+    pub fn abort(&self) {
+        self.session.exchange.shut_down();
+    }
+
+    /// This worker's rank, if it is a worker.
+    pub fn rank(&self) -> Option<u32> {
+        self.session.exchange.config.rank
+    }
+
+    /// The number of workers in the job, if the servers knew it when this client connected.
+    pub fn num_workers(&self) -> Option<u32> {
+        self.session.workers
+    }
+
+    /// The servers' addresses.
+    pub fn servers(&self) -> &[String] {
+        &self.session.exchange.config.servers
+    }
+
+    /// The transport that was chosen for each server.
+    pub fn transports(&self) -> &[String] {
+        &self.session.transports
+    }
+
+    /// Creates or opens a table with a row of `dim` values for any `u64` key.
+    pub fn sparse_table(&self, name: &str, dim: usize, options: &TableOptions) -> Result<Table> {
+        self.session
+            .create(TableSpec::new(name, TableKind::Sparse { dim }, options))
+    }
+
+    /// Creates or opens a table with a row of `dim` values for each id in `0..rows`.
+    pub fn bounded_table(
+        &self,
+        name: &str,
+        rows: u64,
+        dim: usize,
+        options: &TableOptions,
+    ) -> Result<Table> {
+        self.session.create(TableSpec::new(
+            name,
+            TableKind::Bounded { rows, dim },
+            options,
+        ))
+    }
+
+    /// Creates or opens a dense tensor.
+    pub fn dense_tensor(
+        &self,
+        name: &str,
+        shape: &[usize],
+        options: &TableOptions,
+    ) -> Result<DenseTensor> {
+        let kind = TableKind::Dense {
+            shape: shape.to_vec(),
+        };
+        DenseTensor::new(self.session.create(TableSpec::new(name, kind, options))?)
+    }
+
+    /// Opens a sparse or bounded table that exists.
+    pub fn open_table(&self, name: &str) -> Result<Table> {
+        Some(self.open(name)?)
+            .filter(|table| !table.spec().kind.is_dense())
+            .ok_or_else(|| Error::invalid(format!("{name:?} is a dense tensor, not a table")))
+    }
+
+    /// Opens a dense tensor that exists.
+    pub fn open_tensor(&self, name: &str) -> Result<DenseTensor> {
+        DenseTensor::new(self.open(name)?)
+    }
+
+    fn open(&self, name: &str) -> Result<Table> {
+        let opened: Opened = self.session.ask(
+            0,
+            Control::Open {
+                name: name.to_owned(),
+            },
+        )?;
+        self.session.create(opened.spec)
+    }
+
+    /// The definitions of all tables and tensors, in order of creation.
+    pub fn list_tables(&self) -> Result<Vec<TableSpec>> {
+        self.session.ask(0, Control::List)
+    }
+
+    /// Deletes a table or tensor. Every client's handles to it then fail.
+    pub fn drop_table(&self, name: &str) -> Result<()> {
+        self.session.drop_table(name)
+    }
+
+    /// Pulls from several tables in one round trip, each into its buffer.
+    pub fn pull_many(&self, pulls: &[Pull<'_>], outs: &mut [&mut [f32]]) -> Result<()> {
+        self.session.pull(pulls, outs, 0)
+    }
+
+    /// Starts a [`pull_many`](Self::pull_many).
+    pub fn pull_many_async(&self, pulls: &[Pull<'_>]) -> Result<PendingPull> {
+        self.session.pull_async(pulls, 0)
+    }
+
+    /// Pushes to several tables, in one request to each server. A server takes all or none.
+    pub fn push_many(&self, pushes: &[Push<'_>]) -> Result<()> {
+        self.session.start_push(pushes, 0, true)?.wait()
+    }
+
+    /// Starts a [`push_many`](Self::push_many). The gradients are copied before it returns.
+    pub fn push_many_async(&self, pushes: &[Push<'_>]) -> Result<PendingPush> {
+        self.session.start_push(pushes, 0, false)
+    }
+
+    /// Waits until every worker that has not left has called this. By then the servers have all
+    /// their earlier pushes.
+    pub fn barrier(&self) -> Result<()> {
+        self.session.exchange.check_origin()?;
+        let mut generations = self.session.barriers.lock();
+        self.session.tell_all(|server| Control::Barrier {
+            generation: generations[server],
+        })?;
+        generations
+            .iter_mut()
+            .for_each(|generation| *generation += 1);
+        Ok(())
+    }
+
+    /// Takes this worker out of all rounds until the next barrier, so that workers with more
+    /// batches can finish.
+    pub fn finish_rounds(&self) -> Result<()> {
+        self.session.tell_all(|_| Control::FinishRounds)
+    }
+
+    /// Adds to the global step, and returns it. The global step is the sum over all clients:
+    /// N workers that each add 1 a batch advance it by N a batch.
+    pub fn advance_step(&self, by: u64) -> Result<u64> {
+        let clocks: Vec<Clock> = self
+            .session
+            .ask_each(0..self.session.servers(), |_| Control::AdvanceStep { by })?;
+        Ok(clocks[0].step)
+    }
+
+    /// The global step.
+    pub fn step(&self) -> Result<u64> {
+        Ok(self
+            .session
+            .ask::<Clock>(0, Control::AdvanceStep { by: 0 })?
+            .step)
+    }
+
+    /// The schedule's multiplier at the global step, or 1 without a schedule.
+    pub fn rate(&self) -> Result<f64> {
+        Ok(self
+            .session
+            .ask::<Clock>(0, Control::AdvanceStep { by: 0 })?
+            .rate)
+    }
+
+    /// Sets the schedule that scales the learning rate of [scheduled](TableOptions::scheduled)
+    /// tables, on every server.
+    pub fn set_schedule(&self, schedule: &Schedule) -> Result<()> {
+        self.session.tell_all(|_| Control::SetSchedule {
+            schedule: schedule.clone(),
+        })
+    }
+
+    /// Sets the optimizer of all tables, present and future, that have none of their own.
+    pub fn set_default_optimizer(&self, optimizer: &Optimizer) -> Result<()> {
+        self.session.tell_all(|_| Control::SetOptimizer {
+            table: None,
+            optimizer: optimizer.clone(),
+        })
+    }
+
+    /// Each server's state.
+    pub fn server_stats(&self) -> Result<Vec<ServerStats>> {
+        self.session
+            .ask_each(0..self.session.servers(), |_| Control::Stats {
+                table: None,
+            })
+    }
+
+    /// This client's own counters.
+    pub fn stats(&self) -> ClientStats {
+        self.session.exchange.counters.snapshot()
+    }
+
+    /// Calls a [`Service`](crate::engine::Service) on some servers, each with its own body.
+    #[doc(hidden)]
+    pub fn call_service(
+        &self,
+        name: &str,
+        bodies: Vec<(usize, Value)>,
+        progress: &mut dyn FnMut(u64, u64),
+    ) -> Result<Vec<Value>> {
+        self.session.call_service(name, bodies, progress)
+    }
+}
+
+impl fmt::Debug for Client {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Client")
+            .field("servers", &self.servers())
+            .field("rank", &self.rank())
+            .finish_non_exhaustive()
+    }
+}
+
+impl ServerStats {
+    /// Asks one server, whatever its place in its list.
+    pub fn fetch(address: &str, config: &ClientConfig) -> Result<Self> {
+        Session::open(&config.clone().servers([address]))?
+            .0
+            .ask(0, Control::Stats { table: None })
+    }
+}

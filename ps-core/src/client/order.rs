@@ -1,0 +1,112 @@
+//! Keeps one client's pulls and pushes to a table in order, across its threads and servers.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use super::Session;
+use super::call::{Access, Call};
+use super::recycle::Recycled;
+use super::state::TableState;
+use crate::Result;
+use crate::limits::MAX_STAGED;
+use crate::wire::{Op, flag};
+
+/// Tables, to be gone through more than once.
+pub(super) trait Tables<'a>: Iterator<Item = &'a Arc<TableState>> + Clone {}
+impl<'a, T: Iterator<Item = &'a Arc<TableState>> + Clone> Tables<'a> for T {}
+
+/// The sole right to push to some synchronous tables. Reads of them wait until it is dropped.
+pub(super) struct PushTurn<'a, T: Tables<'a>> {
+    session: &'a Session,
+    tables: T,
+}
+
+impl Session {
+    /// A pull of no keys from every server, which waits as any pull does.
+    fn fence<'a>(&self, tables: impl Tables<'a>, flags: u32) -> Recycled<Call> {
+        let mut call = Recycled::<Call>::new();
+        call.tables.extend(tables.cloned());
+        for server in 0..self.servers() {
+            let number = call.add(server, Op::Pull);
+            for at in 0..call.tables.len() {
+                let (id, dim) = (call.tables[at].ids[server], call.tables[at].dim);
+                call.requests_mut()[number]
+                    .frame
+                    .append_section(id, dim, flags, &[], None);
+            }
+        }
+        call
+    }
+
+    /// Waits until this client's pushes so far are applied.
+    pub fn settle<'a>(&self, tables: impl Tables<'a>, priority: i32) -> Result<()> {
+        if tables.clone().next().is_none() {
+            return Ok(());
+        }
+        let mut call = self.fence(tables, 0);
+        (call.access, call.priority) = (Access::Read, priority);
+        // Pushes that other threads make meanwhile are not covered.
+        for at in 0..call.tables.len() {
+            let pushed = call.tables[at].pushed.load(SeqCst);
+            call.pushed.push(pushed);
+        }
+        let call = self.exchange.run(call, &mut |_, _| Ok(()))?;
+        call.tables
+            .iter()
+            .zip(&call.pushed)
+            .for_each(|(table, &pushed)| _ = table.applied.fetch_max(pushed, SeqCst));
+        Ok(())
+    }
+
+    /// Waits for this client's earlier pulls of the synchronous ones among `tables`, and for room
+    /// to stage another push. Then it counts that push as made.
+    pub fn take_push_turn<'a>(
+        &'a self,
+        tables: impl Tables<'a>,
+    ) -> Result<Option<PushTurn<'a, impl Tables<'a>>>> {
+        let tables = tables.filter(|table| table.spec.is_sync());
+        if tables.clone().next().is_none() {
+            return Ok(None);
+        }
+        let mut turn = self.exchange.enter()?;
+        turn.wait(None, true, None, |_| {
+            tables
+                .clone()
+                .all(|table| !table.pushing.load(SeqCst) && table.reads.load(SeqCst) == 0)
+        })?;
+        tables
+            .clone()
+            .for_each(|table| table.pushing.store(true, SeqCst));
+        drop(turn);
+        let push_turn = PushTurn {
+            session: self,
+            tables: tables.clone(),
+        };
+
+        let full = tables
+            .clone()
+            .filter(|table| table.unapplied() >= MAX_STAGED as u64);
+        if full.clone().next().is_some() {
+            let call = self
+                .exchange
+                .run(self.fence(full, flag::ROOM), &mut |_, _| Ok(()))?;
+            for table in &call.tables {
+                table
+                    .applied
+                    .fetch_max(table.pushed.load(SeqCst) + 1 - MAX_STAGED as u64, SeqCst);
+            }
+        }
+        tables.for_each(|table| _ = table.pushed.fetch_add(1, SeqCst));
+        Ok(Some(push_turn))
+    }
+}
+
+impl<'a, T: Tables<'a>> Drop for PushTurn<'a, T> {
+    fn drop(&mut self) {
+        // Under the lock, whose release rouses the threads that wait for this.
+        let _turn = self.session.exchange.enter();
+        self.tables
+            .clone()
+            .for_each(|table| table.pushing.store(false, SeqCst));
+    }
+}

@@ -1,0 +1,343 @@
+//! Writes: checks them, sums duplicate keys, and builds one request for each server.
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread::LocalKey;
+use std::time::{Duration, Instant};
+
+use super::call::{Access, Call};
+use super::exchange::Ticket;
+use super::recycle::{Recycle, Recycled, Shelf};
+use super::route::{BagShare, Route};
+use super::{Session, Table};
+use crate::limits::MAX_FRAME_BYTES;
+use crate::optim::vector;
+use crate::pooling::{accumulate, check_finite};
+use crate::wire::{Op, array_mut, flag, padded, take_array};
+use crate::{Bags, Error, ErrorKind, Pooling, Result};
+
+/// One table's part of [`Client::push_many`](crate::Client::push_many).
+#[derive(Clone, Copy, Debug)]
+pub struct Push<'a> {
+    table: &'a Table,
+    keys: &'a [u64],
+    values: &'a [f32],
+    bags: Option<Bags<'a>>,
+}
+
+impl<'a> Push<'a> {
+    /// One gradient for each key. Those of equal keys are summed.
+    pub fn new(table: &'a Table, keys: &'a [u64], grads: &'a [f32]) -> Self {
+        Self {
+            table,
+            keys,
+            values: grads,
+            bags: None,
+        }
+    }
+
+    /// Takes the gradients as one for each bag: those of a lookup with the same bags.
+    pub fn bags(self, bags: Bags<'a>) -> Self {
+        Self {
+            bags: Some(bags),
+            ..self
+        }
+    }
+
+    fn check_shape(&self) -> Result<()> {
+        let (name, dim) = (self.table.name(), self.table.dim());
+        let (rows, unit) = self
+            .bags
+            .map_or((self.keys.len(), "keys"), |bags| (bags.len(), "bags"));
+        if self.values.len() != rows * dim {
+            let (expected, got) = (rows * dim, self.values.len());
+            return Err(Error::invalid(format!(
+                "table {name:?}: expected {dim} values for each of {rows} {unit}, {expected} in all, got {got}"
+            )));
+        }
+        if self.bags.is_some_and(|bags| bags.pooling == Pooling::Max) {
+            return Err(Error::invalid(format!(
+                "table {name:?}: a bag's maximum has no pooled push; pull the rows and push by key"
+            )));
+        }
+        Ok(())
+    }
+}
+
+#[derive(Default)]
+struct Encoder {
+    route: Route,
+    /// For a pooled push: the bags' ends, and each position's bag and factor.
+    ends: Vec<u32>,
+    bag_of: Vec<u32>,
+    factors: Vec<f32>,
+    share: BagShare,
+    /// Where the values start in each server's frame.
+    starts: Vec<usize>,
+}
+
+impl Recycle for Encoder {
+    fn shelf() -> &'static LocalKey<RefCell<Shelf<Self>>> {
+        thread_local!(static SHELF: RefCell<Shelf<Encoder>> = const { Shelf::new() });
+        &SHELF
+    }
+
+    fn reset(&mut self) -> usize {
+        self.route.capacity_bytes() + self.bag_of.capacity() * 8
+    }
+}
+
+impl Encoder {
+    /// Adds a section to each of the call's requests, of which request `n` is for server `n`.
+    fn encode(
+        &mut self,
+        call: &mut Call,
+        push: &Push<'_>,
+        op: Op,
+        flags: u32,
+        pool_remotely: bool,
+    ) -> Result<()> {
+        let table = &push.table.state;
+        let (servers, dim) = (table.ids.len(), table.dim);
+        self.route.plan(push.keys, &table.placement, true);
+        let sent_rows = match push.bags {
+            Some(bags) => {
+                self.spread(push, bags)?;
+                let pooled_len = servers * bags.len() * dim + 2 * push.keys.len();
+                (pool_remotely && !table.spec.is_sync() && pooled_len < self.route.keys.len() * dim)
+                    .then_some(bags.len())
+            }
+            None => None,
+        };
+        for (server, request) in call.requests().iter().enumerate() {
+            let keys = self.route.of(server).len();
+            let bytes = request.frame.bytes().len()
+                + keys * 8
+                + if op == Op::Remove { 0 } else { keys * dim * 4 };
+            if bytes > MAX_FRAME_BYTES {
+                return Err(Error::limit(
+                    "bytes for one server in one write",
+                    bytes,
+                    MAX_FRAME_BYTES,
+                ));
+            }
+        }
+        if op != Op::Remove && sent_rows.is_none() {
+            return self.encode_rows(call, push, op, flags);
+        }
+        for (server, request) in call.requests_mut().iter_mut().enumerate() {
+            let keys = &self.route.keys[self.route.of(server)];
+            let pooled = sent_rows.is_some() && !keys.is_empty();
+            let factors = Some(&self.factors[..]).filter(|factors| !factors.is_empty());
+            let bags = pooled.then(|| self.share.of(&self.route, server, &self.ends, factors));
+            request
+                .frame
+                .append_section(table.ids[server], dim, flags, keys, bags);
+            request
+                .frame
+                .append_copy(if pooled { push.values } else { &[] });
+        }
+        Ok(())
+    }
+
+    /// Works out each position's bag and factor.
+    fn spread(&mut self, push: &Push<'_>, bags: Bags<'_>) -> Result<()> {
+        let (name, dim) = (push.table.name(), push.table.dim());
+        bags.weights
+            .map_or(Ok(()), |weights| check_finite(name, push.keys, weights))?;
+        let all_finite = vector::all_finite(push.values);
+        self.ends.clear();
+        self.bag_of.clear();
+        self.factors.clear();
+        for (bag, positions) in bags.ranges(push.keys.len()).enumerate() {
+            if !all_finite && !vector::all_finite(&push.values[bag * dim..][..dim]) {
+                let empty = || {
+                    Error::new(
+                        ErrorKind::NotFinite,
+                        format!("NaN or infinity for empty bag {bag} of table {name:?}"),
+                    )
+                };
+                return Err(push.keys[positions]
+                    .first()
+                    .map_or_else(empty, |&key| Error::not_finite(name, key)));
+            }
+            self.ends.push(positions.end as u32);
+            self.bag_of.resize(positions.end, bag as u32);
+            let scale = if bags.pooling == Pooling::Mean {
+                1.0 / positions.len() as f32
+            } else {
+                1.0
+            };
+            if bags.weights.is_some() || bags.pooling == Pooling::Mean {
+                self.factors.extend(
+                    positions.map(|position| {
+                        bags.weights.map_or(1.0, |weights| weights[position]) * scale
+                    }),
+                );
+            }
+        }
+        Ok(())
+    }
+
+    /// One row for each distinct key: in a push the sum in the caller's order, in an assign the last.
+    fn encode_rows(&mut self, call: &mut Call, push: &Push<'_>, op: Op, flags: u32) -> Result<()> {
+        let (table, route) = (&push.table.state, &self.route);
+        let dim = table.dim;
+        let add = |sum: &mut [f32], position: usize, first: bool| {
+            let (row, factor) = match push.bags {
+                Some(_) => (
+                    self.bag_of[position] as usize,
+                    self.factors.get(position).copied(),
+                ),
+                None => (position, None),
+            };
+            accumulate(
+                sum,
+                &push.values[row * dim..][..dim],
+                factor,
+                first || op == Op::Assign,
+            );
+        };
+        self.starts.clear();
+        for (server, request) in call.requests_mut().iter_mut().enumerate() {
+            let slots = route.of(server);
+            request.frame.append_section(
+                table.ids[server],
+                dim,
+                flags | flag::DISTINCT,
+                &route.keys[slots.clone()],
+                None,
+            );
+            self.starts.push(request.frame.bytes().len());
+            let rows = request.frame.append_array::<f32>(slots.len() * dim);
+            if slots.len() == push.keys.len() && push.bags.is_none() {
+                rows.copy_from_slice(push.values);
+            } else {
+                rows.chunks_exact_mut(dim)
+                    .zip(&route.first[slots])
+                    .for_each(|(row, &position)| add(row, position as usize, true));
+            }
+        }
+        for (position, slot) in route.repeats() {
+            let server = route.server_of(slot);
+            let start = self.starts[server] + (slot - route.of(server).start) * dim * 4;
+            add(
+                array_mut(&mut call.requests_mut()[server].frame.bytes_mut()[start..][..dim * 4]),
+                position,
+                false,
+            );
+        }
+        // Checked as sums, which can overflow where their terms do not.
+        call.requests()
+            .iter()
+            .enumerate()
+            .try_for_each(|(server, request)| {
+                let keys = &route.keys[route.of(server)];
+                let mut values =
+                    &request.frame.bytes()[self.starts[server]..][..padded(keys.len() * dim * 4)];
+                check_finite(
+                    &table.spec.name,
+                    keys,
+                    take_array(&mut values, keys.len() * dim)?,
+                )
+            })
+    }
+}
+
+impl Session {
+    /// Builds a write. It visits every server, with keys or without, since rounds and optimizers'
+    /// step counts must advance alike on all.
+    pub fn encode_write(&self, op: Op, pushes: &[Push<'_>], flags: u32) -> Result<Recycled<Call>> {
+        self.check_call(pushes.len())?;
+        let (mut call, mut encoder) = (Recycled::<Call>::new(), Recycled::<Encoder>::new());
+        call.access = Access::Write;
+        (0..self.servers()).for_each(|server| _ = call.add(server, op));
+        for push in pushes {
+            self.check_batch(push.table, push.keys, push.bags)?;
+            if op != Op::Remove {
+                push.check_shape()?;
+            }
+            if call
+                .tables
+                .iter()
+                .any(|table| Arc::ptr_eq(table, &push.table.state))
+            {
+                return Err(Error::invalid(format!(
+                    "table {:?} is in one push twice; join its keys",
+                    push.table.name()
+                )));
+            }
+            call.tables.push(push.table.state.clone());
+            encoder.encode(&mut call, push, op, flags, !self.all_mapped)?;
+        }
+        Ok(call)
+    }
+
+    pub fn count_push(&self, keys: usize) {
+        self.exchange.counters.pushes.fetch_add(1, Relaxed);
+        self.exchange
+            .counters
+            .pushed_keys
+            .fetch_add(keys as u64, Relaxed);
+    }
+
+    /// Sends a push. If `waits`, the caller drives it to its end.
+    pub fn start_push(
+        &self,
+        pushes: &[Push<'_>],
+        priority: i32,
+        waits: bool,
+    ) -> Result<PendingPush> {
+        let mut call = self.encode_write(Op::Push, pushes, 0)?;
+        call.priority = priority;
+        pushes
+            .iter()
+            .for_each(|push| self.count_push(push.keys.len()));
+        let _turn = self.take_push_turn(pushes.iter().map(|push| &push.table.state))?;
+        let last = if waits {
+            self.exchange.begin(call)
+        } else {
+            self.exchange.launch(call)
+        }?;
+        Ok(PendingPush {
+            earlier: VecDeque::new(),
+            last,
+        })
+    }
+}
+
+/// A push in flight. It is delivered even if this is dropped; a failure is then reported by the
+/// next [`flush`](Table::flush) or by [`close`](crate::Client::close).
+pub struct PendingPush {
+    /// A large dense tensor's pieces but the last.
+    pub(super) earlier: VecDeque<Ticket>,
+    pub(super) last: Ticket,
+}
+
+impl PendingPush {
+    /// Waits until every server has applied the push or, for a synchronous table, staged it.
+    pub fn wait(self) -> Result<()> {
+        self.earlier
+            .into_iter()
+            .chain([self.last])
+            .try_for_each(finish_write)
+    }
+
+    /// Waits up to `timeout`, which may be zero, and returns whether the result is there.
+    pub fn is_ready_within(&self, timeout: Duration) -> Result<bool> {
+        // Each server answers the pieces in order.
+        self.last.is_ready_by(Instant::now().checked_add(timeout))
+    }
+}
+
+pub(super) fn finish_write(ticket: Ticket) -> Result<()> {
+    ticket.finish(&mut |_, _| Ok(())).map(drop)
+}
+
+impl std::fmt::Debug for PendingPush {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("PendingPush").finish_non_exhaustive()
+    }
+}

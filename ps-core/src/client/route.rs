@@ -1,0 +1,143 @@
+//! Sorts a batch of keys by server, and remembers where each came from.
+
+use std::ops::Range;
+
+use crate::distinct::Distinct;
+use crate::placement::Placement;
+use crate::pooling::ranges_of;
+use crate::wire::WireBags;
+
+/// A batch's keys, grouped by server. An index into [`keys`](Self::keys) is called a slot.
+#[derive(Default)]
+pub(super) struct Route {
+    pub keys: Vec<u64>,
+    /// For each slot, the first position in the batch that has its key.
+    pub first: Vec<u32>,
+    /// For each position in the batch, its slot.
+    pub slots: Vec<u32>,
+    /// Where each server's slots end.
+    ends: Vec<usize>,
+    distinct: Distinct,
+    scratch: Vec<(u64, u32, u32)>,
+}
+
+impl Route {
+    /// With `merge`, equal keys share a slot.
+    pub fn plan(&mut self, keys: &[u64], placement: &Placement, merge: bool) {
+        self.keys.clear();
+        self.first.clear();
+        self.slots.clear();
+        if merge {
+            self.distinct.reset(keys.len());
+            self.slots.extend((0..).zip(keys).map(|(position, &key)| {
+                let (slot, first) = self.distinct.insert(key);
+                if first {
+                    self.first.push(position);
+                }
+                slot as u32
+            }));
+            self.keys.extend_from_slice(self.distinct.keys());
+        } else {
+            self.keys.extend_from_slice(keys);
+            self.first.extend(0..keys.len() as u32);
+            self.slots.extend(0..keys.len() as u32);
+        }
+        self.ends.clear();
+        if placement.servers() == 1 {
+            self.ends.push(self.keys.len());
+        } else {
+            self.group(placement);
+        }
+    }
+
+    /// A stable counting sort by server.
+    fn group(&mut self, placement: &Placement) {
+        self.ends.resize(placement.servers(), 0);
+        self.scratch.clear();
+        self.scratch
+            .extend(self.keys.iter().zip(&self.first).map(|(&key, &first)| {
+                let server = placement.server_of(key);
+                self.ends[server] += 1;
+                (key, first, server as u32)
+            }));
+        // Each entry of `ends` becomes its server's start, and moves to the end as slots are dealt.
+        self.ends
+            .iter_mut()
+            .fold(0, |start, count| start + std::mem::replace(count, start));
+        for (key, first, server_then_slot) in &mut self.scratch {
+            let slot = &mut self.ends[*server_then_slot as usize];
+            (self.keys[*slot], self.first[*slot], *server_then_slot) = (*key, *first, *slot as u32);
+            *slot += 1;
+        }
+        self.slots
+            .iter_mut()
+            .for_each(|slot| *slot = self.scratch[*slot as usize].2);
+    }
+
+    /// The slots of the keys that `server` holds.
+    pub fn of(&self, server: usize) -> Range<usize> {
+        server
+            .checked_sub(1)
+            .map_or(0, |previous| self.ends[previous])..self.ends[server]
+    }
+
+    pub fn server_of(&self, slot: usize) -> usize {
+        self.ends.partition_point(|&end| end <= slot)
+    }
+
+    /// The positions whose key came earlier in the batch too, each with its slot.
+    pub fn repeats(&self) -> impl Iterator<Item = (usize, usize)> {
+        let slots = if self.keys.len() < self.slots.len() {
+            &self.slots[..]
+        } else {
+            &[]
+        };
+        slots
+            .iter()
+            .map(|&slot| slot as usize)
+            .enumerate()
+            .filter(|&(position, slot)| self.first[slot] as usize != position)
+    }
+
+    pub fn capacity_bytes(&self) -> usize {
+        self.keys.capacity() * 16 + self.scratch.capacity() * 16 + self.distinct.capacity_bytes()
+    }
+}
+
+/// The entries of a batch's bags that one server holds.
+#[derive(Default)]
+pub(super) struct BagShare {
+    ends: Vec<u32>,
+    rows: Vec<u32>,
+    weights: Vec<f32>,
+}
+
+impl BagShare {
+    /// `ends` and `weights` describe the whole batch.
+    pub fn of(
+        &mut self,
+        route: &Route,
+        server: usize,
+        ends: &[u32],
+        weights: Option<&[f32]>,
+    ) -> WireBags<'_> {
+        let held = route.of(server);
+        self.ends.clear();
+        self.rows.clear();
+        self.weights.clear();
+        for bag in ranges_of(ends) {
+            for position in bag.filter(|&position| held.contains(&(route.slots[position] as usize)))
+            {
+                self.rows.push(route.slots[position] - held.start as u32);
+                self.weights
+                    .extend(weights.map(|weights| weights[position]));
+            }
+            self.ends.push(self.rows.len() as u32);
+        }
+        WireBags {
+            ends: &self.ends,
+            rows: &self.rows,
+            weights: weights.map(|_| &self.weights[..]),
+        }
+    }
+}

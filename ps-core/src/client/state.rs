@@ -1,0 +1,59 @@
+//! What a client knows of a table, shared by all its handles to it.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
+
+use crossbeam::atomic::AtomicCell;
+use parking_lot::Mutex;
+
+use crate::TableSpec;
+use crate::placement::Placement;
+use crate::store::Address;
+
+pub(super) struct TableState {
+    pub spec: TableSpec,
+    pub dim: usize,
+    pub placement: Placement,
+    /// Its id on each server.
+    pub ids: Vec<u32>,
+    /// Where it is in each server's memory, once that is known.
+    pub addresses: Vec<AtomicCell<Option<Address>>>,
+    /// Unanswered calls that read it, and that write it.
+    pub reads: AtomicUsize,
+    pub writes: AtomicUsize,
+    /// A thread is in the middle of a synchronous push.
+    pub pushing: AtomicBool,
+    /// Synchronous pushes begun, and how many of them are known to be applied.
+    pub pushed: AtomicU64,
+    pub applied: AtomicU64,
+    /// The server's claim is this client's, not one thread's.
+    pub initialising: Mutex<()>,
+}
+
+impl TableState {
+    pub fn new(spec: TableSpec, ids: Vec<u32>) -> Self {
+        Self {
+            dim: spec.kind.row_len(),
+            placement: Placement::new(&spec, ids.len()),
+            addresses: ids.iter().map(|_| AtomicCell::new(None)).collect(),
+            reads: 0.into(),
+            writes: 0.into(),
+            pushing: false.into(),
+            pushed: 0.into(),
+            applied: 0.into(),
+            initialising: Mutex::default(),
+            spec,
+            ids,
+        }
+    }
+
+    /// At most this many of the client's synchronous pushes are not yet applied.
+    pub fn unapplied(&self) -> u64 {
+        let applied = self.applied.load(SeqCst);
+        self.pushed.load(SeqCst) - applied
+    }
+
+    /// Whether the servers' memory shows all that this client has written.
+    pub fn is_settled(&self) -> bool {
+        self.writes.load(SeqCst) == 0 && self.unapplied() == 0
+    }
+}

@@ -1,0 +1,344 @@
+//! The handle to a sparse or bounded table.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use super::call::Call;
+use super::state::TableState;
+use super::{PendingPull, PendingPush, Pull, Push, Session};
+use crate::limits::MAX_STAGED;
+use crate::wire::{Control, Op, Opened, take_array};
+use crate::{Bags, Error, Optimizer, Result, ServerStats, TableSpec, TableStats};
+
+/// Rows of `f32`, by key. Handles are cheap to clone, and threads may share one.
+///
+/// Keys may come in any order and more than once. Buffers hold one row after another.
+///
+/// ```no_run
+/// # use sparsewire::*;
+/// # let client = Client::connect(&ClientConfig::from_env()?)?;
+/// let items = client.sparse_table("items", 2, &TableOptions::new(Optimizer::sgd(0.5)))?;
+/// items.push(&[9, 4, 9], &[1.0, 1.0, 0.0, 2.0, 1.0, 1.0])?;
+///
+/// let mut sum = [0.0; 2];
+/// items.lookup(&[4, 9], Bags::new(&[0], Pooling::Sum), &mut sum)?;
+/// assert_eq!(sum, [-1.0, -2.0]);
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Table {
+    pub(super) session: Arc<Session>,
+    pub(super) state: Arc<TableState>,
+    pub(super) priority: i32,
+}
+
+/// Which rows [`Table::shrink`] drops: those that meet either condition.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Shrink {
+    idle_steps: Option<u32>,
+    min_pushes: Option<u32>,
+}
+
+impl Shrink {
+    /// Rows not written while the [global step](crate::Client::advance_step) rose by `steps`.
+    pub fn idle_for(self, steps: u32) -> Self {
+        Self {
+            idle_steps: Some(steps),
+            ..self
+        }
+    }
+
+    /// Rows pushed fewer than `pushes` times.
+    pub fn pushed_fewer_than(self, pushes: u32) -> Self {
+        Self {
+            min_pushes: Some(pushes),
+            ..self
+        }
+    }
+}
+
+impl Table {
+    /// The table's name.
+    pub fn name(&self) -> &str {
+        &self.state.spec.name
+    }
+
+    /// Values in a row.
+    pub fn dim(&self) -> usize {
+        self.state.dim
+    }
+
+    /// The definition, as it was when this client first opened the table.
+    pub fn spec(&self) -> &TableSpec {
+        &self.state.spec
+    }
+
+    /// A handle whose pulls and pushes overtake this client's queued ones of lower priority for
+    /// other tables. The default is 0.
+    pub fn with_priority(&self, priority: i32) -> Self {
+        Self {
+            priority,
+            ..self.clone()
+        }
+    }
+
+    /// Reads the rows of `keys`. A key without a row gives its initial value, and gets no row.
+    /// The result includes this client's earlier pushes; for a synchronous table, their rounds.
+    pub fn pull(&self, keys: &[u64], out: &mut [f32]) -> Result<()> {
+        self.session
+            .pull(&[Pull::new(self, keys)], &mut [out], self.priority)
+    }
+
+    /// Starts a [`pull`](Self::pull).
+    pub fn pull_async(&self, keys: &[u64]) -> Result<PendingPull> {
+        self.session
+            .pull_async(&[Pull::new(self, keys)], self.priority)
+    }
+
+    /// Reads one pooled row for each bag.
+    pub fn lookup(&self, keys: &[u64], bags: Bags<'_>, out: &mut [f32]) -> Result<()> {
+        self.session.pull(
+            &[Pull::new(self, keys).bags(bags)],
+            &mut [out],
+            self.priority,
+        )
+    }
+
+    /// Sums the gradients of equal keys, and takes one optimizer step. It returns when every
+    /// server has applied the push or, for a synchronous table, staged it.
+    pub fn push(&self, keys: &[u64], grads: &[f32]) -> Result<()> {
+        self.session
+            .start_push(&[Push::new(self, keys, grads)], self.priority, true)?
+            .wait()
+    }
+
+    /// Starts a [`push`](Self::push). The gradients are copied before it returns.
+    pub fn push_async(&self, keys: &[u64], grads: &[f32]) -> Result<PendingPush> {
+        self.session
+            .start_push(&[Push::new(self, keys, grads)], self.priority, false)
+    }
+
+    /// Pushes the gradient of a [`lookup`](Self::lookup): one row of `grads` for each bag.
+    pub fn push_pooled(&self, keys: &[u64], bags: Bags<'_>, grads: &[f32]) -> Result<()> {
+        self.session
+            .start_push(
+                &[Push::new(self, keys, grads).bags(bags)],
+                self.priority,
+                true,
+            )?
+            .wait()
+    }
+
+    /// Overwrites rows at once, outside any round. The last of equal keys wins, and a row that
+    /// exists keeps its optimizer state.
+    pub fn assign(&self, keys: &[u64], rows: &[f32]) -> Result<()> {
+        let call = self
+            .session
+            .encode_write(Op::Assign, &[Push::new(self, keys, rows)], 0)?;
+        self.session
+            .exchange
+            .run(call, &mut |_, _| Ok(()))
+            .map(drop)
+    }
+
+    /// Deletes rows of a sparse table, and returns how many there were.
+    pub fn remove(&self, keys: &[u64]) -> Result<u64> {
+        let call = self
+            .session
+            .encode_write(Op::Remove, &[Push::new(self, keys, &[])], 0)?;
+        let mut removed = 0u64;
+        self.session.exchange.run(call, &mut |_, mut body| {
+            take_array(&mut body, 1).map(|count| removed = removed.saturating_add(count[0]))
+        })?;
+        Ok(removed)
+    }
+
+    /// The number of rows.
+    pub fn len(&self) -> Result<u64> {
+        Ok(self.stats()?.iter().map(|share| share.rows).sum())
+    }
+
+    /// Whether there are no rows.
+    pub fn is_empty(&self) -> Result<bool> {
+        Ok(self.len()? == 0)
+    }
+
+    /// Each server's share of the table.
+    pub fn stats(&self) -> Result<Vec<TableStats>> {
+        let stats: Vec<ServerStats> =
+            self.ask_all(|table| Control::Stats { table: Some(table) })?;
+        Ok(stats.into_iter().flat_map(|server| server.tables).collect())
+    }
+
+    /// Waits until this client's earlier pushes to the table are applied. It also reports the
+    /// failure of any push of this client whose handle was dropped.
+    pub fn flush(&self) -> Result<()> {
+        self.session
+            .settle([&self.state].into_iter(), self.priority)?;
+        self.session
+            .exchange
+            .enter()?
+            .deferred
+            .take()
+            .map_or(Ok(()), Err)
+    }
+
+    /// Whether a push would go ahead without waiting for other workers.
+    pub fn is_ready_for_push(&self) -> Result<bool> {
+        // A push waits for earlier pulls, and those for every round so far.
+        let allowed = if self.state.reads.load(SeqCst) > 0 {
+            1
+        } else {
+            MAX_STAGED as u64
+        };
+        Ok(self.state.unapplied() < allowed || self.unapplied()? < allowed)
+    }
+
+    /// Whether a pull would go ahead without waiting for other workers.
+    pub fn is_ready_for_pull(&self) -> Result<bool> {
+        Ok(self.state.unapplied() == 0 || self.unapplied()? == 0)
+    }
+
+    fn unapplied(&self) -> Result<u64> {
+        Ok(self
+            .ask_all(|table| Control::Unapplied { table })?
+            .into_iter()
+            .max()
+            .unwrap_or(0))
+    }
+
+    /// Returns every row to its initial value, with new optimizer state. Staged pushes are
+    /// discarded, and a failed synchronous table works again.
+    pub fn clear(&self) -> Result<()> {
+        self.tell_all(|table| Control::Clear { table })
+    }
+
+    /// Drops idle or rare rows of a sparse table, and returns how many. Their space is reused.
+    pub fn shrink(&self, which: Shrink) -> Result<u64> {
+        let Shrink {
+            idle_steps,
+            min_pushes,
+        } = which;
+        if idle_steps.is_none() && min_pushes.is_none() {
+            return Err(Error::invalid(
+                "shrinking needs a number of idle steps or of pushes",
+            ));
+        }
+        Ok(self
+            .ask_all::<u64>(|table| Control::Shrink {
+                table,
+                idle_steps,
+                min_pushes,
+            })?
+            .iter()
+            .sum())
+    }
+
+    /// Streams all rows, in no particular order. A row that exists throughout comes exactly once.
+    pub fn scan(&self) -> Scan {
+        Scan {
+            table: self.clone(),
+            server: 0,
+            cursor: 0,
+        }
+    }
+
+    /// The table's own optimizer, as it is now.
+    pub fn optimizer(&self) -> Result<Option<Optimizer>> {
+        let opened: Opened = self.session.ask(
+            0,
+            Control::Open {
+                name: self.name().to_owned(),
+            },
+        )?;
+        Ok(opened.spec.options.optimizer)
+    }
+
+    /// Changes the optimizer on every server. New hyper-parameters keep the state. Another kind
+    /// of optimizer keeps only the weights, and the servers pause while they copy them.
+    ///
+    /// So that all servers change at the same round of a synchronous table, call this between
+    /// two barriers.
+    pub fn set_optimizer(&self, optimizer: &Optimizer) -> Result<()> {
+        self.tell_all(|table| Control::SetOptimizer {
+            table: Some(table),
+            optimizer: optimizer.clone(),
+        })
+    }
+
+    fn ask_all<T: serde::de::DeserializeOwned>(
+        &self,
+        message: impl Fn(u32) -> Control,
+    ) -> Result<Vec<T>> {
+        self.session.ask_each(0..self.session.servers(), |server| {
+            message(self.state.ids[server])
+        })
+    }
+
+    fn tell_all(&self, message: impl Fn(u32) -> Control) -> Result<()> {
+        self.session
+            .tell_all(|server| message(self.state.ids[server]))
+    }
+}
+
+impl fmt::Debug for Table {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Table({:?}: {})", self.name(), self.spec())
+    }
+}
+
+/// Some rows of a [`Scan`].
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct RowBatch {
+    /// The keys.
+    pub keys: Vec<u64>,
+    /// One row for each key.
+    pub rows: Vec<f32>,
+}
+
+/// A table's rows, in batches of about a megabyte. It ends after an error.
+#[derive(Debug)]
+pub struct Scan {
+    table: Table,
+    server: usize,
+    cursor: u64,
+}
+
+impl Scan {
+    fn fetch(&mut self) -> Result<RowBatch> {
+        let Table { session, state, .. } = &self.table;
+        let call = Call::control([self.server], |server| Control::Scan {
+            table: state.ids[server],
+            cursor: self.cursor,
+        });
+        let mut batch = RowBatch::default();
+        session.exchange.run(call, &mut |_, mut body| {
+            let head: &[u64] = take_array(&mut body, 3)?;
+            batch.keys = take_array(&mut body, head[2] as usize)?.to_vec();
+            batch.rows = take_array(&mut body, batch.keys.len() * state.dim)?.to_vec();
+            (self.server, self.cursor) = if head[1] == 0 {
+                (self.server + 1, 0)
+            } else {
+                (self.server, head[0])
+            };
+            Ok(())
+        })?;
+        Ok(batch)
+    }
+}
+
+impl Iterator for Scan {
+    type Item = Result<RowBatch>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        while self.server < self.table.session.servers() {
+            match self.fetch() {
+                Ok(batch) if batch.keys.is_empty() => {}
+                result => return Some(result.inspect_err(|_| self.server = usize::MAX)),
+            }
+        }
+        None
+    }
+}

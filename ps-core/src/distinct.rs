@@ -1,0 +1,82 @@
+//! Finds the distinct keys of a batch, in a table that is reused from call to call.
+
+use std::hash::{BuildHasher, RandomState};
+
+/// Numbers keys in order of first appearance.
+pub(crate) struct Distinct {
+    keys: Vec<u64>,
+    /// Open addressing: 0 is empty, and `n + 1` stands for `keys[n]`.
+    slots: Vec<u32>,
+    shift: u32,
+    /// Random, so that no pattern of keys collides in every process.
+    seed: u64,
+}
+
+impl Default for Distinct {
+    fn default() -> Self {
+        let seed = RandomState::new().hash_one(0u8);
+        Self {
+            keys: Vec::new(),
+            slots: vec![0; 2],
+            shift: 63,
+            seed,
+        }
+    }
+}
+
+impl Distinct {
+    /// Forgets all keys, and makes room for `most` of them.
+    pub fn reset(&mut self, most: usize) {
+        // Mispredicted probes cost more than clearing does, while the table stays in cache.
+        let spread = if most <= 2048 {
+            8
+        } else if most <= 1 << 16 {
+            4
+        } else {
+            2
+        };
+        let len = (most * spread).next_power_of_two().max(2);
+        self.keys.clear();
+        self.keys.reserve(most);
+        self.slots.clear();
+        self.slots.resize(len, 0);
+        self.shift = 64 - len.trailing_zeros();
+    }
+
+    /// The slot that holds `key`, or the empty one where it belongs.
+    #[inline]
+    fn probe(&self, key: u64) -> usize {
+        let wide = u128::from(key ^ self.seed) * 0x9e37_79b9_7f4a_7c15;
+        let hash = (wide as u64 ^ (wide >> 64) as u64).wrapping_mul(0xd6e8_feb8_6659_fd93);
+        let mut at = (hash >> self.shift) as usize;
+        while self.slots[at] != 0 && self.keys[self.slots[at] as usize - 1] != key {
+            at = (at + 1) & (self.slots.len() - 1);
+        }
+        at
+    }
+
+    /// The key's number, and whether this is its first appearance.
+    #[inline]
+    pub fn insert(&mut self, key: u64) -> (usize, bool) {
+        let at = self.probe(key);
+        let first = self.slots[at] == 0;
+        if first {
+            self.keys.push(key);
+            self.slots[at] = self.keys.len() as u32;
+        }
+        (self.slots[at] as usize - 1, first)
+    }
+
+    pub fn contains(&self, key: u64) -> bool {
+        self.slots[self.probe(key)] != 0
+    }
+
+    /// The distinct keys, by number.
+    pub fn keys(&self) -> &[u64] {
+        &self.keys
+    }
+
+    pub fn capacity_bytes(&self) -> usize {
+        self.keys.capacity() * 8 + self.slots.capacity() * 4
+    }
+}

@@ -1,0 +1,415 @@
+//! The set of tables, and the operations that make, replace or drop one.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use parking_lot::{Mutex, MutexGuard};
+
+use super::table::{Contents, Table};
+use super::{Engine, Progress};
+use crate::limits::MAX_TABLES;
+use crate::optim::{Optimizer, Schedule, ScheduleFn, UpdateRule};
+use crate::placement::Placement;
+use crate::store::{Counters, Layout, Plan, Rows};
+use crate::wire::{Opened, Place};
+use crate::{Error, ErrorKind, Result, TableSpec};
+
+/// The global step at which an update is made, and the learning rate's multiplier there.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Moment {
+    pub step: u64,
+    pub rate: f64,
+}
+
+#[derive(Default)]
+pub(super) struct Catalog {
+    tables: BTreeMap<u32, Table>,
+    ids: HashMap<String, u32>,
+    last_id: u32,
+    /// For tables that have none of their own.
+    pub default_optimizer: Option<Optimizer>,
+    pub schedule: Option<(Schedule, ScheduleFn)>,
+}
+
+fn dropped() -> Error {
+    Error::new(ErrorKind::NotFound, "the table has been dropped")
+}
+
+impl Catalog {
+    pub fn tables(&self) -> impl Iterator<Item = &Table> {
+        self.tables.values()
+    }
+
+    pub fn get(&self, id: u32) -> Result<&Table> {
+        self.tables.get(&id).ok_or_else(dropped)
+    }
+
+    fn get_mut(&mut self, id: u32) -> Result<&mut Table> {
+        self.tables.get_mut(&id).ok_or_else(dropped)
+    }
+
+    pub fn id_of(&self, name: &str) -> Result<u32> {
+        let missing = || Error::new(ErrorKind::NotFound, format!("there is no table {name:?}"));
+        self.ids.get(name).copied().ok_or_else(missing)
+    }
+
+    pub fn open(&self, name: &str) -> Result<Opened> {
+        let id = self.id_of(name)?;
+        let table = self.get(id)?;
+        Ok(Opened {
+            table: id,
+            spec: table.spec.clone(),
+            created: false,
+            used: table.used.load(Ordering::Relaxed),
+        })
+    }
+
+    /// Opens the table that `spec` names, if there is one and it has that definition.
+    pub fn open_as(&self, spec: &TableSpec) -> Result<Option<Opened>> {
+        let Ok(opened) = self.open(&spec.name) else {
+            return Ok(None);
+        };
+        let mut original = opened.spec.clone();
+        original.options.optimizer = self.get(opened.table)?.created_with.clone();
+        if *spec == opened.spec || *spec == original {
+            return Ok(Some(opened));
+        }
+        let message = format!(
+            "table {:?} exists as ({}), and cannot be opened as ({spec})",
+            spec.name, opened.spec
+        );
+        Err(Error::new(ErrorKind::Conflict, message))
+    }
+
+    pub fn insert(&mut self, table: Table) -> Result<()> {
+        if self.tables.len() >= MAX_TABLES {
+            return Err(Error::limit("tables", self.tables.len() + 1, MAX_TABLES));
+        }
+        self.last_id = self
+            .last_id
+            .checked_add(1)
+            .ok_or_else(|| Error::limit("tables ever created", "2^32", u32::MAX))?;
+        self.ids.insert(table.spec.name.clone(), self.last_id);
+        self.tables.insert(self.last_id, table);
+        Ok(())
+    }
+
+    /// The schedule's multiplier at `step`.
+    pub fn rate(&self, step: u64) -> f64 {
+        self.schedule.as_ref().map_or(1.0, |(_, rate)| rate(step))
+    }
+
+    pub fn moment(&self, table: &Table, step: u64) -> Moment {
+        Moment {
+            step,
+            rate: if table.spec.options.scheduled {
+                self.rate(step)
+            } else {
+                1.0
+            },
+        }
+    }
+}
+
+impl Engine {
+    pub(super) fn place(&self) -> Result<Place> {
+        self.place
+            .lock()
+            .ok_or_else(|| Error::protocol("no client has joined yet"))
+    }
+
+    /// Waits for the turn to build a table. Another's building counts as progress.
+    pub(super) fn start_building(&self, progress: &Progress) -> MutexGuard<'_, ()> {
+        loop {
+            match self.building.try_lock_for(Duration::from_millis(50)) {
+                Some(guard) => return guard,
+                None => progress.advance(1),
+            }
+        }
+    }
+
+    fn rule_for(
+        &self,
+        spec: &TableSpec,
+        optimizer: Option<&Optimizer>,
+    ) -> Result<Arc<dyn UpdateRule>> {
+        let rule = match optimizer {
+            None => Ok(self.config.registry.rule(&Optimizer::replace())?),
+            Some(optimizer) if optimizer.is_row_wise() && spec.kind.is_dense() => {
+                Err(Error::invalid(format!(
+                    "{} needs rows: use a bounded table",
+                    optimizer.name()
+                )))
+            }
+            Some(optimizer) => self.config.registry.rule(optimizer).map_err(Error::from),
+        };
+        rule.map_err(|error| error.context(format_args!("table {:?}", spec.name)))
+    }
+
+    /// Allocates a table's rows. An array's are zero, and still have to be filled.
+    pub(super) fn allocate(
+        &self,
+        spec: &TableSpec,
+        optimizer: Option<Optimizer>,
+    ) -> Result<Contents> {
+        let (place, dim) = (self.place()?, spec.kind.row_len());
+        let rule = self.rule_for(spec, optimizer.as_ref())?;
+        let rows = |layout| match Rows::new(&self.pool, layout, crate::random_id()?) {
+            Ok(rows) => Ok(Arc::new(rows)),
+            Err(error) => {
+                Err(Error::from(error).context(format_args!("no room for table {:?}", spec.name)))
+            }
+        };
+        let array_rows = Placement::new(spec, place.count).rows_on(place.index);
+        let counts = Layout {
+            dim: 1,
+            state_len: 0,
+            array_rows: None,
+        };
+        Ok(Contents {
+            rows: rows(Layout {
+                dim,
+                state_len: rule.state_len(dim),
+                array_rows,
+            })?,
+            candidates: spec
+                .options
+                .admit_at
+                .filter(|&nth| nth > 1)
+                .map(|_| rows(counts))
+                .transpose()?,
+            optimizer,
+            rule,
+        })
+    }
+
+    pub(super) fn create(&self, spec: TableSpec, progress: &Progress) -> Result<Opened> {
+        spec.validate()?;
+        if spec.is_sync() {
+            self.roster.lock().require_size("a synchronous table")?;
+        }
+        let _building = self.start_building(progress);
+        let catalog = self.catalog.read();
+        if let Some(opened) = catalog.open_as(&spec)? {
+            return Ok(opened);
+        }
+        let optimizer = spec
+            .options
+            .optimizer
+            .clone()
+            .or_else(|| catalog.default_optimizer.clone());
+        drop(catalog);
+        let contents = self.allocate(&spec, optimizer)?;
+        reset_rows(&spec, self.place()?, &contents, progress);
+        let mut catalog = self.catalog.write();
+        catalog.insert(Table::new(spec.clone(), self.place()?, contents))?;
+        Ok(Opened {
+            created: true,
+            ..catalog.open(&spec.name)?
+        })
+    }
+
+    pub(super) fn drop_table(&self, name: &str) -> Result<()> {
+        let mut catalog = self.catalog.write();
+        let id = catalog.id_of(name)?;
+        catalog.ids.remove(name);
+        let table = catalog.tables.remove(&id);
+        drop(catalog);
+        table.inspect(|table| table.contents.rows.retire());
+        Ok(())
+    }
+
+    /// Makes a table as it was at creation, apart from its optimizer.
+    pub(super) fn clear(&self, id: u32, progress: &Progress) -> Result<()> {
+        let _building = self.start_building(progress);
+        let (spec, optimizer) = self
+            .catalog
+            .read()
+            .get(id)
+            .map(|table| (table.spec.clone(), table.contents.optimizer.clone()))?;
+        // New contents are prepared while the server goes on. At the memory limit there is no room
+        // for them, and the old ones are reset while it waits.
+        let (fresh, place) = (self.allocate(&spec, optimizer).ok(), self.place()?);
+        fresh
+            .as_ref()
+            .inspect(|fresh| reset_rows(&spec, place, fresh, progress));
+        let mut catalog = self.catalog.write();
+        let table = catalog.get_mut(id)?;
+        let old = fresh.map(|fresh| table.replace_contents(fresh));
+        if old.is_none() {
+            reset_rows(&spec, place, &table.contents, progress);
+            table.contents.rows.set_mark(0);
+        }
+        table.rounds = table.rounds.take().map(|_| Mutex::default());
+        (table.updates, table.used, table.claim) = Default::default();
+        drop(catalog);
+        Ok(())
+    }
+
+    /// Drops rows that are idle or rare, and returns how many.
+    pub(super) fn shrink(
+        &self,
+        id: u32,
+        idle_steps: Option<u32>,
+        min_pushes: Option<u32>,
+        progress: &Progress,
+    ) -> Result<u64> {
+        let catalog = self.catalog.read();
+        let table = catalog.get(id)?;
+        table.require_sparse("shrink")?;
+        let (rows, candidates) = (
+            table.contents.rows.clone(),
+            table.contents.candidates.clone(),
+        );
+        drop(catalog);
+        let keep = |_, counters: Counters| {
+            progress.advance(1);
+            // The step is read afresh, so that a row pushed meanwhile is not taken for ancient.
+            let idle = (self.step() as u32).wrapping_sub(counters.last_step);
+            idle_steps.is_none_or(|steps| idle < steps)
+                && min_pushes.is_none_or(|pushes| counters.pushes >= pushes)
+        };
+        candidates.map(|candidates| candidates.retain(keep));
+        Ok(rows.retain(keep))
+    }
+
+    pub(super) fn set_schedule(&self, schedule: Schedule) -> Result<()> {
+        let rate = self.config.registry.schedule(&schedule)?;
+        self.catalog.write().schedule = Some((schedule, rate));
+        Ok(())
+    }
+
+    /// Sets one table's optimizer, or the default. Either every table concerned changes, or none.
+    pub(super) fn set_optimizer(
+        &self,
+        id: Option<u32>,
+        optimizer: Optimizer,
+        progress: &Progress,
+    ) -> Result<()> {
+        self.config.registry.rule(&optimizer)?;
+        let _building = self.start_building(progress);
+        let mut catalog = self.catalog.write();
+        let ids = match id {
+            Some(id) => vec![id],
+            None => catalog
+                .tables
+                .iter()
+                .filter(|(_, table)| table.spec.options.optimizer.is_none())
+                .map(|(&id, _)| id)
+                .collect(),
+        };
+        let successor = |&id| Ok((id, self.successor(catalog.get(id)?, &optimizer, progress)?));
+        for (changed, contents) in ids.iter().map(successor).collect::<Result<Vec<_>>>()? {
+            let table = catalog.get_mut(changed)?;
+            if Arc::ptr_eq(&contents.rows, &table.contents.rows) {
+                table.contents = contents;
+            } else {
+                let failed = table
+                    .rounds
+                    .as_mut()
+                    .is_some_and(|rounds| rounds.get_mut().failure().is_some());
+                contents
+                    .rows
+                    .set_mark(if failed { Table::FAILED } else { 0 });
+                table.replace_contents(contents);
+                table.updates = 0.into();
+            }
+            if id.is_some() {
+                table.spec.options.optimizer = Some(optimizer.clone());
+            }
+        }
+        if id.is_none() {
+            catalog.default_optimizer = Some(optimizer);
+        }
+        Ok(())
+    }
+
+    /// The table's contents under another optimizer: the same rows if their state keeps its
+    /// meaning, and else a copy of the weights with new state.
+    fn successor(
+        &self,
+        table: &Table,
+        optimizer: &Optimizer,
+        progress: &Progress,
+    ) -> Result<Contents> {
+        let old = &table.contents;
+        let rule = self.rule_for(&table.spec, Some(optimizer))?;
+        let keeps_state = old
+            .optimizer
+            .as_ref()
+            .is_some_and(|old| optimizer.keeps_state_of(old))
+            && rule.state_len(table.dim) == old.rows.layout().state_len;
+        let (optimizer, candidates) = (Some(optimizer.clone()), old.candidates.clone());
+        if keeps_state {
+            return Ok(Contents {
+                rows: old.rows.clone(),
+                candidates,
+                optimizer,
+                rule,
+            });
+        }
+        let new = Contents {
+            candidates,
+            ..self.allocate(&table.spec, optimizer)?
+        };
+        let (mut keys, mut weights, mut counters, mut plan) =
+            (Vec::new(), Vec::new(), Vec::new(), Plan::default());
+        let mut cursor = Some(0);
+        while let Some(at) = cursor {
+            cursor = old.rows.scan(at, (1 << 18) / table.dim, |key, row| {
+                keys.push(key);
+                weights.extend_from_slice(row.weights);
+                counters.push(row.counters);
+            });
+            new.rows.reserve(&keys, &mut plan)?;
+            new.rows.update(&keys, &mut plan, |i, row| {
+                row.weights
+                    .copy_from_slice(&weights[i * table.dim..][..table.dim]);
+                new.rule.init_state(row.state);
+                // A dense piece's pushes are its optimizer's step count, which starts again.
+                *row.counters = if table.spec.kind.is_dense() {
+                    Counters::default()
+                } else {
+                    counters[i]
+                };
+            });
+            progress.advance(keys.len() as u64);
+            keys.clear();
+            weights.clear();
+            counters.clear();
+        }
+        Ok(new)
+    }
+}
+
+impl Table {
+    /// Swaps in other rows, which sends mapped readers back to the server for the new address.
+    pub fn replace_contents(&mut self, contents: Contents) -> Contents {
+        self.contents.rows.retire();
+        std::mem::replace(&mut self.contents, contents)
+    }
+}
+
+/// Empties a sparse table, or gives every row of an array its initial value.
+fn reset_rows(spec: &TableSpec, place: Place, contents: &Contents, progress: &Progress) {
+    if spec.kind.fixed_rows().is_none() {
+        for rows in contents.candidates.iter().chain([&contents.rows]) {
+            rows.retain(|_, _| false);
+        }
+        return;
+    }
+    let (placement, init) = (Placement::new(spec, place.count), &spec.options.init);
+    contents.rows.for_each_mut(|stored, row| {
+        let key = placement.key_of(place.index, stored);
+        if spec.kind.is_dense() {
+            init.fill_from(0, key * row.weights.len() as u64, row.weights);
+        } else {
+            init.fill(key, row.weights);
+        }
+        contents.rule.init_state(row.state);
+        *row.counters = Counters::default();
+        progress.advance(1);
+    });
+}

@@ -1,0 +1,313 @@
+//! The requests that carry no rows.
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use serde::Serialize;
+use zerocopy::IntoBytes;
+
+use super::peer::{Outbox, Outcome, Request, send_frame};
+use super::roster::Presence;
+use super::session::Session;
+use super::table::{Claim, Table};
+use super::task::Task;
+use super::{Engine, Progress};
+use crate::limits::{MAX_SERVERS, MAX_TASKS};
+use crate::wire::{Clock, Control, Header, Joined, Mapping, Op, Place, Waiting, to_json};
+use crate::{Error, ErrorKind, Result};
+
+/// Descriptors passed for one request. The client asks again for more.
+const SEGMENTS_AT_ONCE: usize = 64;
+/// About the size of a scan's reply.
+const SCAN_BYTES: usize = 1 << 20;
+
+fn json(value: &impl Serialize) -> Result<Outcome> {
+    Ok(Outcome::Done(to_json(value)))
+}
+
+impl Session {
+    fn require_rank(&self, what: &str) -> Result<u32> {
+        self.rank
+            .ok_or_else(|| Error::invalid(format!("only a client with a rank can {what}")))
+    }
+}
+
+impl Table {
+    /// Ends `client`'s claim, if it holds one.
+    pub fn end_claim(&self, client: u64, next: Claim) {
+        let mut claim = self.claim.lock();
+        if matches!(*claim, Claim::Held { client: holder, .. } if holder == client) {
+            *claim = next;
+        }
+    }
+}
+
+impl Engine {
+    pub(super) fn control(
+        self: &Arc<Self>,
+        control: Control,
+        request: &mut Request<'_, impl Outbox>,
+    ) -> Result<Outcome> {
+        let session = &mut *request.session;
+        match control {
+            Control::Hello { .. } => Err(Error::protocol("a connection has only one hello")),
+            Control::Join {
+                place,
+                rank,
+                workers,
+            } => json(&self.join(session, place, rank, workers)?),
+            Control::Goodbye { withdraw } => {
+                self.end_session(
+                    session,
+                    if withdraw {
+                        Presence::Absent
+                    } else {
+                        Presence::Left
+                    },
+                );
+                Ok(Outcome::EMPTY)
+            }
+            Control::List => json(
+                &self
+                    .catalog
+                    .read()
+                    .tables()
+                    .map(|table| &table.spec)
+                    .collect::<Vec<_>>(),
+            ),
+            Control::Stats { table: None } => json(&self.stats()),
+            Control::Stats { table: Some(id) } => {
+                json(&self.stats_of([self.catalog.read().get(id)?].into_iter()))
+            }
+            Control::Service { name, body } => {
+                let service = self.config.services.get(&name).cloned();
+                let service = service.ok_or_else(|| {
+                    Error::invalid(format!("this server has no service {name:?}"))
+                })?;
+                self.start(request, move |engine, progress| {
+                    service.call(engine, body, progress)
+                })
+            }
+            _ if !session.joined => {
+                Err(Error::protocol("a client must join before it uses tables"))
+            }
+
+            Control::Create { spec } => {
+                let opened = self.catalog.read().open_as(&spec)?;
+                opened.map_or_else(
+                    || self.start(request, |engine, progress| engine.create(spec, progress)),
+                    |opened| json(&opened),
+                )
+            }
+            Control::Open { name } => json(&self.catalog.read().open(&name)?),
+            Control::Drop { name } => {
+                self.start(request, move |engine, _| engine.drop_table(&name))
+            }
+            Control::Clear { table } => self.start(request, move |engine, progress| {
+                engine.clear(table, progress)
+            }),
+            Control::Shrink {
+                table,
+                idle_steps,
+                min_pushes,
+            } => self.start(request, move |engine, progress| {
+                engine.shrink(table, idle_steps, min_pushes, progress)
+            }),
+            Control::SetOptimizer { table, optimizer } => self
+                .start(request, move |engine, progress| {
+                    engine.set_optimizer(table, optimizer, progress)
+                }),
+            Control::Map { table, from } => self.map(table, from, request.seq, request.outbox),
+            Control::Scan { table, cursor } => self.scan(table, cursor).map(Outcome::Done),
+            Control::ClaimInit { table } => self.claim(table, session, request.explain),
+            Control::EndInit { table, done } => {
+                self.catalog
+                    .read()
+                    .get(table)?
+                    .end_claim(session.client, if done { Claim::Done } else { Claim::Free });
+                self.changed();
+                Ok(Outcome::EMPTY)
+            }
+
+            Control::SetSchedule { schedule } => {
+                self.set_schedule(schedule).map(|()| Outcome::EMPTY)
+            }
+            Control::AdvanceStep { by } => {
+                let mut roster = self.roster.lock();
+                let step = roster.add_steps(session.rank, by)?;
+                self.step.store(step, Ordering::Relaxed);
+                drop(roster);
+                json(&Clock {
+                    step,
+                    rate: self.catalog.read().rate(step),
+                })
+            }
+            Control::Barrier { generation } => self.barrier(
+                session.require_rank("wait at a barrier")?,
+                generation,
+                request.explain,
+            ),
+            Control::FinishRounds => {
+                let rank = session.require_rank("finish rounds")?;
+                self.roster.lock().finish_rounds(rank);
+                self.advance_rounds();
+                Ok(Outcome::EMPTY)
+            }
+            Control::Unapplied { table } => {
+                let catalog = self.catalog.read();
+                let Some(rounds) = catalog
+                    .get(table)?
+                    .rounds
+                    .as_ref()
+                    .map(|rounds| rounds.lock())
+                else {
+                    return json(&0);
+                };
+                rounds.check()?;
+                json(&session.rank.map_or(0, |rank| rounds.unapplied(rank)))
+            }
+            Control::FailRound { table, cause } => {
+                session.require_rank("fail a round")?;
+                let catalog = self.catalog.read();
+                let table = catalog.get(table)?;
+                table
+                    .rounds
+                    .as_ref()
+                    .inspect(|rounds| rounds.lock().fail(table, cause));
+                self.changed();
+                Ok(Outcome::EMPTY)
+            }
+        }
+    }
+
+    /// Runs `work` as a task, and parks the request until it ends.
+    fn start<T: Serialize, O>(
+        self: &Arc<Self>,
+        request: &mut Request<'_, O>,
+        work: impl FnOnce(&Arc<Self>, &Progress) -> Result<T> + Send + 'static,
+    ) -> Result<Outcome> {
+        let tasks = &mut request.session.tasks;
+        if tasks.len() >= MAX_TASKS {
+            return Err(Error::limit(
+                "long operations at once",
+                tasks.len() + 1,
+                MAX_TASKS,
+            ));
+        }
+        tasks.push((request.seq, Task::spawn(self, work)?));
+        Ok(Outcome::Parked(None))
+    }
+
+    fn join(
+        &self,
+        session: &mut Session,
+        place: Place,
+        rank: Option<u32>,
+        workers: Option<u32>,
+    ) -> Result<Joined> {
+        if session.joined || place.index >= place.count || place.count > MAX_SERVERS {
+            return Err(Error::protocol(
+                "a client joins once, with a place inside a list",
+            ));
+        }
+        let mut held = self.place.lock();
+        held.map_or(Ok(()), |held| held.check(place))?;
+        let mut roster = self.roster.lock();
+        workers.map(|workers| roster.expect(workers)).transpose()?;
+        rank.map(|rank| roster.join(rank)).transpose()?;
+        (*held, session.rank, session.joined) = (Some(place), rank, true);
+        Ok(Joined {
+            workers: roster.size(),
+            barrier: roster.generation,
+        })
+    }
+
+    fn barrier(&self, rank: u32, generation: u64, explain: bool) -> Result<Outcome> {
+        let mut roster = self.roster.lock();
+        let before = roster.generation;
+        if !roster.arrive(rank, generation)? {
+            let waiting = || Waiting::Workers {
+                what: "a barrier".into(),
+                ranks: roster.barrier_waiting_for(),
+            };
+            return Ok(Outcome::Parked(explain.then(waiting)));
+        }
+        drop(roster);
+        if before == generation {
+            self.changed();
+        }
+        Ok(Outcome::EMPTY)
+    }
+
+    fn claim(&self, table: u32, session: &Session, explain: bool) -> Result<Outcome> {
+        let catalog = self.catalog.read();
+        let table = catalog.get(table)?;
+        let mut claim = table.claim.lock();
+        match *claim {
+            Claim::Done => json(&false),
+            Claim::Held { client, rank } if client != session.client => {
+                let what = format!("the initialisation of {:?}", table.spec.name);
+                Ok(Outcome::Parked(explain.then(|| Waiting::Workers {
+                    what,
+                    ranks: rank.into_iter().collect(),
+                })))
+            }
+            Claim::Free | Claim::Held { .. } => {
+                *claim = Claim::Held {
+                    client: session.client,
+                    rank: session.rank,
+                };
+                json(&true)
+            }
+        }
+    }
+
+    fn map(&self, table: u32, from: usize, seq: u64, outbox: &mut impl Outbox) -> Result<Outcome> {
+        let address = self.catalog.read().get(table)?.contents.rows.address();
+        let shared = self.pool.share(from, SEGMENTS_AT_ONCE);
+        let descriptors: Vec<_> = shared
+            .iter()
+            .map(|(_, descriptor)| descriptor.as_fd())
+            .collect();
+        if !descriptors.is_empty() && !outbox.pass(&descriptors) {
+            return Err(Error::new(
+                ErrorKind::Refused,
+                "this connection cannot share memory",
+            ));
+        }
+        let segments = shared
+            .iter()
+            .map(|(segment, _)| (segment.offset, segment.len))
+            .collect();
+        let mut header = Header::new(Op::Done, seq);
+        header.sections = descriptors.len() as u16;
+        send_frame(
+            outbox,
+            header,
+            &to_json(&Mapping {
+                offset: address.offset,
+                generation: address.generation,
+                segments,
+            }),
+        );
+        Ok(Outcome::Sent)
+    }
+
+    fn scan(&self, table: u32, cursor: u64) -> Result<Vec<u8>> {
+        let catalog = self.catalog.read();
+        let table = catalog.get(table)?;
+        let (mut keys, mut rows) = (Vec::new(), Vec::new());
+        let next =
+            table
+                .contents
+                .rows
+                .scan(cursor, SCAN_BYTES / (8 + table.dim * 4), |stored, row| {
+                    keys.push(table.placement.key_of(table.server, stored));
+                    rows.extend_from_slice(row.weights);
+                });
+        rows.resize(rows.len().next_multiple_of(2), 0.0);
+        let head = [next.unwrap_or(0), next.is_some().into(), keys.len() as u64];
+        Ok([head.as_bytes(), keys.as_bytes(), rows.as_bytes()].concat())
+    }
+}

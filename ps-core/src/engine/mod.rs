@@ -1,0 +1,171 @@
+//! The server's logic: requests in, replies out.
+//!
+//! The engine touches no socket and reads no clock. Any number of threads drive it, each with a
+//! [`Workspace`] of its own and a [`Peer`] for each of its connections.
+//!
+//! Locks are taken in this order: a session, the catalog, admission, a table's rounds, the roster.
+
+mod catalog;
+mod control;
+mod data;
+mod peer;
+mod roster;
+mod rounds;
+mod session;
+mod sum;
+mod table;
+mod task;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use parking_lot::{Mutex, RwLock};
+
+pub use self::peer::{Flow, Outbox, Peer, Workspace};
+pub use self::task::{Progress, Service};
+use self::{catalog::Catalog, roster::Roster, session::Sessions};
+use crate::optim::Registry;
+use crate::store::Pool;
+use crate::wire::Place;
+use crate::{Error, ErrorKind, Result, ServerStats};
+
+/// How an [`Engine`] is set up.
+#[derive(Clone)]
+pub struct EngineConfig {
+    /// The most memory that tables may take.
+    pub memory_limit_bytes: u64,
+    /// The number of workers. If it is unset, the first worker that knows it tells.
+    pub workers: Option<u32>,
+    /// Clients of another job are refused.
+    pub job: Option<String>,
+    /// How long a client whose connection broke has to resume, before it counts as dead.
+    pub grace: Duration,
+    /// The most clients at once.
+    pub max_clients: usize,
+    /// Update rules and schedules, by name.
+    pub registry: Registry,
+    /// Long operations, by name.
+    pub services: HashMap<String, Arc<dyn Service>>,
+    /// Called whenever a parked request may have become ready.
+    pub on_change: Arc<dyn Fn() + Send + Sync>,
+}
+
+impl Default for EngineConfig {
+    fn default() -> Self {
+        Self {
+            memory_limit_bytes: u64::MAX,
+            workers: None,
+            job: None,
+            grace: Duration::from_secs(3),
+            max_clients: 16_384,
+            registry: Registry::default(),
+            services: HashMap::new(),
+            on_change: Arc::new(|| {}),
+        }
+    }
+}
+
+/// One server's tables, workers and clients.
+pub struct Engine {
+    config: EngineConfig,
+    incarnation: u64,
+    pool: Arc<Pool>,
+    place: Mutex<Option<Place>>,
+    /// Data requests hold it shared from start to end, so a table never changes under one.
+    catalog: RwLock<Catalog>,
+    /// Held while a table is built, so that workers who create it together build it once.
+    building: Mutex<()>,
+    /// Held from counting a key's pushes to acting on the count.
+    admission: Mutex<()>,
+    roster: Mutex<Roster>,
+    /// A copy of the roster's total, for pushes that take no lock on it.
+    step: AtomicU64,
+    sessions: Sessions,
+    changes: AtomicU64,
+}
+
+impl Engine {
+    /// An engine with no tables.
+    pub fn new(config: EngineConfig) -> Result<Arc<Self>> {
+        let pool = Pool::new(config.memory_limit_bytes).map_err(|error| {
+            Error::new(
+                ErrorKind::Other,
+                format!("cannot set up table memory: {error}"),
+            )
+        })?;
+        let mut roster = Roster::default();
+        config
+            .workers
+            .map(|workers| roster.expect(workers))
+            .transpose()?;
+        Ok(Arc::new(Self {
+            incarnation: crate::random_id()?,
+            pool,
+            place: Mutex::default(),
+            catalog: RwLock::default(),
+            building: Mutex::default(),
+            admission: Mutex::default(),
+            roster: Mutex::new(roster),
+            step: AtomicU64::new(0),
+            sessions: Sessions::default(),
+            changes: AtomicU64::new(0),
+            config,
+        }))
+    }
+
+    /// Counts the events that parked requests wait for. [`retry`](Self::retry) them when it moves.
+    pub fn changes(&self) -> u64 {
+        self.changes.load(Ordering::SeqCst)
+    }
+
+    fn changed(&self) {
+        self.changes.fetch_add(1, Ordering::SeqCst);
+        (self.config.on_change)();
+    }
+
+    /// Once every worker is gone, whether they all left cleanly.
+    pub fn job_outcome(&self) -> Option<Result<()>> {
+        self.roster.lock().outcome()
+    }
+
+    /// The global step.
+    pub fn step(&self) -> u64 {
+        self.step.load(Ordering::Relaxed)
+    }
+
+    /// The server's state, with all tables.
+    pub fn stats(&self) -> ServerStats {
+        self.stats_of(self.catalog.read().tables())
+    }
+
+    fn stats_of<'a>(&self, tables: impl Iterator<Item = &'a table::Table>) -> ServerStats {
+        let tables = tables.map(|table| table.stats(&self.roster)).collect();
+        let clients = self.sessions.len();
+        let roster = self.roster.lock();
+        ServerStats {
+            tables,
+            used_bytes: self.pool.used_bytes(),
+            allocated_bytes: self.pool.allocated_bytes(),
+            huge_page_bytes: self.pool.huge_page_bytes(),
+            limit_bytes: self.pool.limit_bytes(),
+            clients,
+            workers: roster.size(),
+            barrier_waiting_for: roster.barrier_waiting_for(),
+            step: self.step(),
+        }
+    }
+
+    /// Closes and applies every round that no longer waits for anyone.
+    fn advance_rounds(&self) {
+        let catalog = self.catalog.read();
+        for table in catalog.tables() {
+            if let Some(rounds) = &table.rounds {
+                rounds.lock().advance(table, &catalog, &self.roster);
+            }
+        }
+        drop(catalog);
+        self.changed();
+    }
+}

@@ -1,0 +1,185 @@
+//! The job's workers: who has joined, who takes part in rounds, the barrier and the global step.
+
+use crate::error::Ranks;
+use crate::limits::MAX_WORKERS;
+use crate::{Error, ErrorKind, Result};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) enum Presence {
+    /// Rounds and barriers wait for it to join.
+    #[default]
+    Absent,
+    Present,
+    Left,
+    Dead,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Worker {
+    pub presence: Presence,
+    /// What it has added to the global step.
+    pub steps: u64,
+    /// While it is out of rounds, its `steps` when it went out.
+    pub out: Option<u64>,
+    at_barrier: bool,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Roster {
+    /// By rank. Empty until the job's size is known.
+    pub workers: Vec<Worker>,
+    /// The part of the global step that no worker added.
+    pub other_steps: u64,
+    /// Barriers released so far.
+    pub generation: u64,
+}
+
+impl Roster {
+    pub fn size(&self) -> Option<u32> {
+        Some(self.workers.len() as u32).filter(|&size| size > 0)
+    }
+
+    /// Sets the job's size, or checks it.
+    pub fn expect(&mut self, workers: u32) -> Result<()> {
+        match self.size() {
+            _ if workers == 0 => Err(Error::invalid("the number of workers cannot be 0")),
+            _ if workers > MAX_WORKERS => Err(Error::limit("workers", workers, MAX_WORKERS)),
+            Some(size) if size != workers => Err(Error::new(
+                ErrorKind::Conflict,
+                format!("the job has {size} workers, not {workers}"),
+            )),
+            _ => {
+                self.workers.resize(workers as usize, Worker::default());
+                Ok(())
+            }
+        }
+    }
+
+    pub fn require_size(&self, what: &str) -> Result<u32> {
+        self.size().ok_or_else(|| {
+            Error::invalid(format!(
+                "{what} needs the number of workers: start the server with --workers"
+            ))
+        })
+    }
+
+    /// Gives `rank` to a client. The rank of a worker that left or died can be taken again.
+    pub fn join(&mut self, rank: u32) -> Result<()> {
+        let size = self.require_size("a rank")?;
+        let worker = self.workers.get_mut(rank as usize);
+        let worker = worker.ok_or_else(|| {
+            Error::invalid(format!("rank {rank} is outside a job of {size} workers"))
+        })?;
+        if worker.presence == Presence::Present {
+            let message = format!("rank {rank} is taken by another client");
+            return Err(Error::new(ErrorKind::Conflict, message).with_ranks(vec![rank]));
+        }
+        *worker = Worker {
+            presence: Presence::Present,
+            steps: worker.steps,
+            ..Worker::default()
+        };
+        Ok(())
+    }
+
+    pub fn depart(&mut self, rank: u32, presence: Presence) {
+        if presence == Presence::Left {
+            self.finish_rounds(rank);
+        }
+        let worker = &mut self.workers[rank as usize];
+        (worker.presence, worker.at_barrier) = (presence, false);
+        self.release_if_complete();
+    }
+
+    pub fn finish_rounds(&mut self, rank: u32) {
+        let worker = &mut self.workers[rank as usize];
+        worker.out.get_or_insert(worker.steps);
+    }
+
+    /// Adds to the global step, and returns it.
+    pub fn add_steps(&mut self, rank: Option<u32>, by: u64) -> Result<u64> {
+        let step = self.workers.iter().map(|worker| worker.steps).sum::<u64>() + self.other_steps;
+        let step = step
+            .checked_add(by)
+            .ok_or_else(|| Error::invalid("the global step would overflow"))?;
+        *rank.map_or(&mut self.other_steps, |rank| {
+            &mut self.workers[rank as usize].steps
+        }) += by;
+        Ok(step)
+    }
+
+    /// Records an arrival, which may be repeated. Returns whether `generation` is released.
+    pub fn arrive(&mut self, rank: u32, generation: u64) -> Result<bool> {
+        if generation > self.generation {
+            return Err(Error::protocol(format!(
+                "barrier {generation} comes after barrier {}",
+                self.generation
+            )));
+        }
+        if generation == self.generation {
+            self.check_alive()
+                .map_err(|error| error.context("the barrier cannot complete"))?;
+            self.workers[rank as usize].at_barrier = true;
+            self.release_if_complete();
+        }
+        Ok(generation < self.generation)
+    }
+
+    fn release_if_complete(&mut self) {
+        if self.barrier_is_open() && !self.workers.iter().any(Worker::holds_up_barrier) {
+            self.generation += 1;
+            for worker in self.workers.iter_mut().filter(|worker| worker.at_barrier) {
+                (worker.at_barrier, worker.out) = (false, None);
+            }
+        }
+    }
+
+    fn barrier_is_open(&self) -> bool {
+        self.workers.iter().any(|worker| worker.at_barrier)
+    }
+
+    pub fn barrier_waiting_for(&self) -> Vec<u32> {
+        if self.barrier_is_open() {
+            self.ranks(Worker::holds_up_barrier)
+        } else {
+            Vec::new()
+        }
+    }
+
+    /// Once every worker is gone, whether they all left cleanly.
+    pub fn outcome(&self) -> Option<Result<()>> {
+        self.size()?;
+        let gone = self
+            .workers
+            .iter()
+            .all(|worker| matches!(worker.presence, Presence::Left | Presence::Dead));
+        gone.then(|| self.check_alive())
+    }
+
+    fn check_alive(&self) -> Result<()> {
+        let dead = self.ranks(|worker| worker.presence == Presence::Dead);
+        if dead.is_empty() {
+            Ok(())
+        } else {
+            Err(died(dead))
+        }
+    }
+
+    fn ranks(&self, wanted: impl Fn(&Worker) -> bool) -> Vec<u32> {
+        (0..)
+            .zip(&self.workers)
+            .filter(|(_, worker)| wanted(worker))
+            .map(|(rank, _)| rank)
+            .collect()
+    }
+}
+
+impl Worker {
+    fn holds_up_barrier(&self) -> bool {
+        !self.at_barrier && self.presence != Presence::Left
+    }
+}
+
+pub(super) fn died(ranks: Vec<u32>) -> Error {
+    Error::new(ErrorKind::WorkerDied, format!("{} died", Ranks(&ranks))).with_ranks(ranks)
+}

@@ -1,0 +1,212 @@
+//! The one error type, shared by the client and the server and carried by failed replies.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use sparsewire_transport as transport;
+
+/// The result of a Sparsewire call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, for programs to act on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A wrong shape, setting or name. Nothing was changed.
+    InvalidArgument,
+    /// A NaN or an infinity, at the key in [`Error::keys`]. Nothing was changed.
+    NotFinite,
+    /// The id in [`Error::keys`] is outside a bounded table. Nothing was changed.
+    OutOfRange,
+    /// The table does not exist, or was dropped.
+    NotFound,
+    /// The table exists with another definition, or the rank is taken.
+    Conflict,
+    /// A server is at its memory limit. [`Error::keys`] were refused.
+    OutOfMemory,
+    /// One of the [`limits`](crate::limits) was passed.
+    LimitExceeded,
+    /// Some servers applied a write and others did not. [`Error::keys`] were not acknowledged.
+    PartlyApplied,
+    /// A deadline passed. For a round or a barrier, [`Error::ranks`] were missing.
+    TimedOut,
+    /// A server cannot be reached, has died or has shut down.
+    Disconnected,
+    /// Another server process now answers at the address, without this client's tables.
+    ServerRestarted,
+    /// The server gave this client up for dead, so writes in flight may or may not be applied.
+    OutcomeUnknown,
+    /// The workers in [`Error::ranks`] died.
+    WorkerDied,
+    /// A synchronous table has failed, and stays so until it is loaded or cleared.
+    RoundFailed,
+    /// The servers are already in use under another list or order.
+    WrongServerList,
+    /// A server refused the connection: token, version, job or transport.
+    Refused,
+    /// A peer sent something that is not the protocol.
+    Protocol,
+    /// A checkpoint cannot be written or read.
+    Checkpoint,
+    /// The handle was inherited through `fork`.
+    Forked,
+    /// The client was closed.
+    Closed,
+    /// The [interrupt check](crate::ClientConfig::interrupt) ended the wait.
+    Interrupted,
+    /// Anything else, such as an operating-system error or a kind from a newer server.
+    #[serde(other)]
+    Other,
+}
+
+/// A failure: its kind, a message that says what failed and with whom, and the keys or ranks
+/// concerned.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Error(Box<Details>);
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Details {
+    kind: ErrorKind,
+    message: String,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    keys: Vec<u64>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    ranks: Vec<u32>,
+}
+
+impl Error {
+    /// An error with no keys or ranks.
+    #[cold]
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        let (keys, ranks) = Default::default();
+        Self(Box::new(Details {
+            kind,
+            message: message.into(),
+            keys,
+            ranks,
+        }))
+    }
+
+    /// What went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The keys concerned; see [`ErrorKind`].
+    pub fn keys(&self) -> &[u64] {
+        &self.0.keys
+    }
+
+    /// The ranks concerned; see [`ErrorKind`].
+    pub fn ranks(&self) -> &[u32] {
+        &self.0.ranks
+    }
+
+    pub(crate) fn invalid(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::InvalidArgument, message)
+    }
+
+    pub(crate) fn protocol(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Protocol, message)
+    }
+
+    pub(crate) fn limit(what: &str, got: impl fmt::Display, limit: impl fmt::Display) -> Self {
+        Self::new(
+            ErrorKind::LimitExceeded,
+            format!("too many {what}: {got}, and the limit is {limit}"),
+        )
+    }
+
+    pub(crate) fn not_finite(table: &str, key: u64) -> Self {
+        let message =
+            format!("NaN or infinity for key {key} of table {table:?}; nothing was changed");
+        Self::new(ErrorKind::NotFinite, message).with_keys(vec![key])
+    }
+
+    pub(crate) fn with_keys(mut self, keys: Vec<u64>) -> Self {
+        self.0.keys = keys;
+        self
+    }
+
+    pub(crate) fn with_ranks(mut self, ranks: Vec<u32>) -> Self {
+        self.0.ranks = ranks;
+        self
+    }
+
+    pub(crate) fn with_kind(mut self, kind: ErrorKind) -> Self {
+        self.0.kind = kind;
+        self
+    }
+
+    /// Puts `context` and a colon before the message.
+    pub(crate) fn context(mut self, context: impl fmt::Display) -> Self {
+        self.0.message = format!("{context}: {}", self.0.message);
+        self
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.message)
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {}", self.0.kind, self.0.message)
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<transport::Error> for Error {
+    fn from(error: transport::Error) -> Self {
+        use transport::ErrorKind as From;
+        let kind = match error.kind() {
+            From::Closed | From::PeerDied | From::Unreachable => ErrorKind::Disconnected,
+            From::TimedOut => ErrorKind::TimedOut,
+            From::Refused => ErrorKind::Refused,
+            From::Protocol => ErrorKind::Protocol,
+            From::TooLarge => ErrorKind::LimitExceeded,
+            From::Forked => ErrorKind::Forked,
+            From::Config => ErrorKind::InvalidArgument,
+            _ => ErrorKind::Other,
+        };
+        Self::new(kind, error.to_string())
+    }
+}
+
+impl From<crate::optim::InvalidSetting> for Error {
+    fn from(error: crate::optim::InvalidSetting) -> Self {
+        Self::invalid(error.to_string())
+    }
+}
+
+impl From<crate::store::OutOfMemory> for Error {
+    fn from(error: crate::store::OutOfMemory) -> Self {
+        let message = format!(
+            "{} more bytes are needed, and the memory limit is {} bytes. Raise --memory-limit, add servers or shrink a table",
+            error.needed_bytes, error.limit_bytes
+        );
+        Self::new(ErrorKind::OutOfMemory, message)
+    }
+}
+
+/// Shows ranks as "rank 3" or "ranks 1, 3", cut short when there are many.
+pub(crate) struct Ranks<'a>(pub &'a [u32]);
+
+impl fmt::Display for Ranks<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const SHOWN: usize = 32;
+        f.write_str(if self.0.len() == 1 { "rank" } else { "ranks" })?;
+        for (i, rank) in self.0.iter().take(SHOWN).enumerate() {
+            write!(f, "{} {rank}", if i == 0 { "" } else { "," })?;
+        }
+        match self.0.len().saturating_sub(SHOWN) {
+            0 => Ok(()),
+            more => write!(f, " and {more} more"),
+        }
+    }
+}

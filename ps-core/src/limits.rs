@@ -1,0 +1,24 @@
+//! Fixed limits. Passing one gives [`ErrorKind::LimitExceeded`](crate::ErrorKind::LimitExceeded).
+
+/// Bytes in one request or reply, and so in one push's share for one server.
+pub const MAX_FRAME_BYTES: usize = 1 << 30;
+/// Bytes in a request that carries no rows, such as a table definition or a command.
+pub const MAX_CONTROL_BYTES: usize = 1 << 20;
+/// Keys, or bags, for one table in one call.
+pub const MAX_KEYS: usize = 1 << 26;
+/// Values in a row.
+pub const MAX_DIM: usize = 1 << 16;
+/// Tables on a server.
+pub const MAX_TABLES: usize = 16_384;
+/// Bytes in a table's name.
+pub const MAX_NAME_BYTES: usize = 256;
+/// Servers in a list.
+pub const MAX_SERVERS: usize = 4096;
+/// Workers in a job.
+pub const MAX_WORKERS: u32 = 1 << 16;
+/// Unanswered requests from one client to one server. A client holds further ones back.
+pub const MAX_IN_FLIGHT: usize = 4096;
+/// Long operations, such as saves, that one client has running on one server.
+pub const MAX_TASKS: usize = 64;
+/// Pushes to one synchronous table that a worker has staged and unapplied. A further one waits.
+pub const MAX_STAGED: usize = 2;

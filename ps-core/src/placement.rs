@@ -1,0 +1,172 @@
+//! Which server holds which row. This is part of the protocol: every client must agree on it.
+
+use crate::{Error, ErrorKind, Result, TableSpec};
+
+/// Keys are hashed to `2^SHARD_BITS` virtual shards, and each server takes a run of them.
+const SHARD_BITS: u32 = 16;
+
+/// The finaliser of SplitMix64.
+#[inline]
+fn mix(key: u64) -> u64 {
+    let x = (key ^ (key >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let x = (x ^ (x >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    x ^ (x >> 31)
+}
+
+/// One table's spread over the servers.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Placement {
+    servers: u64,
+    /// Set for bounded and dense tables, whose rows are dealt in rotation.
+    rows: Option<u64>,
+    /// The server of row 0. It depends on the name, so that small tensors spread out.
+    first: u64,
+}
+
+impl Placement {
+    pub fn new(spec: &TableSpec, servers: usize) -> Self {
+        let servers = servers as u64;
+        let first = xxhash_rust::xxh3::xxh3_64(spec.name.as_bytes()) % servers;
+        Self {
+            servers,
+            rows: spec.kind.fixed_rows(),
+            first,
+        }
+    }
+
+    pub fn servers(&self) -> usize {
+        self.servers as usize
+    }
+
+    #[inline]
+    pub fn server_of(&self, key: u64) -> usize {
+        (match self.rows {
+            None => ((mix(key) >> (64 - SHARD_BITS)) * self.servers) >> SHARD_BITS,
+            Some(_) => key.wrapping_add(self.first) % self.servers,
+        }) as usize
+    }
+
+    /// The keys under which their server stores `keys`: an array's share is packed.
+    pub fn stored<'a>(&self, keys: &'a [u64], scratch: &'a mut Vec<u64>) -> &'a [u64] {
+        if self.rows.is_none() || self.servers == 1 {
+            return keys;
+        }
+        scratch.clear();
+        scratch.extend(keys.iter().map(|key| key / self.servers));
+        scratch
+    }
+
+    /// The key that `server` stores as `stored`.
+    pub fn key_of(&self, server: usize, stored: u64) -> u64 {
+        match self.rows {
+            None => stored,
+            Some(_) => stored * self.servers + self.lowest(server),
+        }
+    }
+
+    /// How many of an array's rows `server` holds.
+    pub fn rows_on(&self, server: usize) -> Option<u64> {
+        self.rows.map(|rows| {
+            rows.saturating_sub(self.lowest(server))
+                .div_ceil(self.servers)
+        })
+    }
+
+    fn lowest(&self, server: usize) -> u64 {
+        (server as u64 + self.servers - self.first) % self.servers
+    }
+
+    /// Refuses an id outside a bounded table.
+    #[inline]
+    pub fn check_range(&self, table: &str, keys: &[u64]) -> Result<()> {
+        let Some(rows) = self.rows else { return Ok(()) };
+        // Branch-free, so that it vectorises: `rows` is far below 2^63.
+        let outside = keys
+            .iter()
+            .fold(0, |bits, &key| bits | key | (rows - 1).wrapping_sub(key));
+        if outside >> 63 == 0 {
+            return Ok(());
+        }
+        let id = keys
+            .iter()
+            .copied()
+            .find(|&key| key >= rows)
+            .unwrap_or(rows);
+        let signed = if (id as i64) < 0 {
+            format!(" ({})", id as i64)
+        } else {
+            String::new()
+        };
+        let message = format!("id {id}{signed} is out of range: table {table:?} has ids 0..{rows}");
+        Err(Error::new(ErrorKind::OutOfRange, message).with_keys(vec![id]))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{TableKind, TableOptions};
+
+    fn placement(kind: TableKind, servers: usize) -> Placement {
+        Placement::new(
+            &TableSpec::new("items", kind, &TableOptions::default()),
+            servers,
+        )
+    }
+
+    #[test]
+    fn patterned_keys_spread_within_five_percent() {
+        const KEYS: u64 = 1_000_000;
+        for servers in [2, 3, 8] {
+            for stride in [1, 8, 1 << 32] {
+                let placement = placement(TableKind::Sparse { dim: 1 }, servers);
+                let mut counts = vec![0.0; servers];
+                (0..KEYS).for_each(|i| counts[placement.server_of(i * stride)] += 1.0);
+                let even = KEYS as f64 / servers as f64;
+                assert!(
+                    counts.iter().all(|n| (n / even - 1.0f64).abs() < 0.05),
+                    "{stride}: {counts:?}"
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn the_hash_is_the_published_splitmix64() {
+        // The generator's first output for seed 0.
+        assert_eq!(mix(0x9e37_79b9_7f4a_7c15), 0xe220_a839_7b1d_cdaf);
+    }
+
+    #[test]
+    fn every_id_of_an_array_has_exactly_one_place() {
+        for (rows, servers) in [(1, 3), (7, 3), (9, 3), (100, 8), (5, 1)] {
+            let placement = placement(TableKind::Bounded { rows, dim: 1 }, servers);
+            let mut ids = Vec::new();
+            for server in 0..servers {
+                for stored in 0..placement.rows_on(server).unwrap() {
+                    let id = placement.key_of(server, stored);
+                    assert_eq!(placement.server_of(id), server);
+                    assert_eq!(placement.stored(&[id], &mut Vec::new()), [stored]);
+                    ids.push(id);
+                }
+            }
+            ids.sort_unstable();
+            assert_eq!(ids, (0..rows).collect::<Vec<_>>());
+        }
+    }
+
+    #[test]
+    fn the_first_id_out_of_range_is_named() {
+        let placement = placement(TableKind::Bounded { rows: 10, dim: 1 }, 2);
+        assert!(placement.check_range("t", &[0, 9]).is_ok());
+        for bad in [10, 1 << 63, (1 << 63) + 10, u64::MAX] {
+            assert_eq!(
+                placement
+                    .check_range("t", &[3, bad, 11])
+                    .unwrap_err()
+                    .keys(),
+                [bad]
+            );
+        }
+    }
+}

@@ -1,0 +1,234 @@
+//! The rare messages, which are JSON.
+
+use serde::{Deserialize, Serialize};
+
+use crate::optim::{Optimizer, Schedule};
+use crate::{Error, ErrorKind, Result, TableSpec};
+
+/// The protocol's version, checked by [`Control::Hello`].
+pub const VERSION: u32 = 1;
+
+/// A request without rows. Unless a variant names its reply, the reply's body means nothing.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(tag = "op", rename_all = "snake_case")]
+#[allow(missing_docs, reason = "docs/protocol.md describes the fields")]
+pub enum Control {
+    /// Opens every connection; replies [`Welcome`]. With `resume`, the incarnation that the client
+    /// knows, it takes over the client's session.
+    Hello {
+        version: u32,
+        client: u64,
+        job: Option<String>,
+        resume: Option<u64>,
+    },
+    /// Fixes the server's place and claims a rank; replies [`Joined`].
+    Join {
+        place: Place,
+        rank: Option<u32>,
+        workers: Option<u32>,
+    },
+    /// The clean leave. With `withdraw`, it is as if the worker had never joined.
+    Goodbye {
+        withdraw: bool,
+    },
+    /// Creates or opens a table; replies [`Opened`].
+    Create {
+        spec: TableSpec,
+    },
+    /// Replies [`Opened`].
+    Open {
+        name: String,
+    },
+    /// Replies a list of [`TableSpec`].
+    List,
+    Drop {
+        name: String,
+    },
+    /// Replies [`Mapping`], after passing the descriptors of the segments from `from` on.
+    Map {
+        table: u32,
+        from: usize,
+    },
+    Clear {
+        table: u32,
+    },
+    /// Replies the number of rows dropped.
+    Shrink {
+        table: u32,
+        idle_steps: Option<u32>,
+        min_pushes: Option<u32>,
+    },
+    /// Replies in binary: the next cursor, whether there is more, a count, keys, and rows.
+    Scan {
+        table: u32,
+        cursor: u64,
+    },
+    /// Without a table, it sets the default.
+    SetOptimizer {
+        table: Option<u32>,
+        optimizer: Optimizer,
+    },
+    SetSchedule {
+        schedule: Schedule,
+    },
+    /// Replies [`Clock`].
+    AdvanceStep {
+        by: u64,
+    },
+    /// Replies whether this client is the one to initialise the tensor. Waits while another is.
+    ClaimInit {
+        table: u32,
+    },
+    /// Ends a claim: the tensor is initialised if `done`, and else free for another claim.
+    EndInit {
+        table: u32,
+        done: bool,
+    },
+    /// Waits until every worker has arrived at this generation.
+    Barrier {
+        generation: u64,
+    },
+    FinishRounds,
+    /// Replies how many of this worker's pushes to the table are staged and not yet applied.
+    Unapplied {
+        table: u32,
+    },
+    /// Fails a synchronous table, because another server refused a part of its round.
+    FailRound {
+        table: u32,
+        cause: Error,
+    },
+    /// Replies [`ServerStats`](crate::ServerStats).
+    Stats {
+        table: Option<u32>,
+    },
+    /// Calls a [`Service`](crate::engine::Service), and replies its result.
+    Service {
+        name: String,
+        body: serde_json::Value,
+    },
+}
+
+impl Control {
+    /// Whether it must not be executed again when a resuming client repeats it.
+    pub fn is_once_only(&self) -> bool {
+        use Control::*;
+        !matches!(
+            self,
+            Open { .. }
+                | List
+                | Map { .. }
+                | Scan { .. }
+                | ClaimInit { .. }
+                | Barrier { .. }
+                | Unapplied { .. }
+                | Stats { .. }
+        )
+    }
+}
+
+/// A server's place in its list.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Place {
+    /// Its position.
+    pub index: usize,
+    /// The list's length.
+    pub count: usize,
+    /// Tells lists of one length apart.
+    pub cluster: u64,
+}
+
+impl Place {
+    /// Refuses a client that expects the server to be at `wanted`.
+    pub fn check(self, wanted: Self) -> Result<()> {
+        let problem = if (self.index, self.count) != (wanted.index, wanted.count) {
+            let (index, count) = (self.index + 1, self.count);
+            format!(
+                "it is number {index} of {count} servers, not {} of {}",
+                wanted.index + 1,
+                wanted.count
+            )
+        } else if self.cluster != wanted.cluster {
+            "it is in use with other servers than those listed".to_owned()
+        } else {
+            return Ok(());
+        };
+        Err(Error::new(
+            ErrorKind::WrongServerList,
+            format!("{problem}. Give every client the same list, in the same order"),
+        ))
+    }
+}
+
+/// The reply to [`Control::Hello`].
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Welcome {
+    /// A random number that tells this server process from any other.
+    pub incarnation: u64,
+    /// Its place, once a client has fixed it.
+    pub place: Option<Place>,
+}
+
+/// The reply to [`Control::Join`].
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Joined {
+    /// The number of workers in the job.
+    pub workers: Option<u32>,
+    /// The generation of the next barrier.
+    pub barrier: u64,
+}
+
+/// The reply to [`Control::Create`] and [`Control::Open`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Opened {
+    /// The table's id on this server. Ids are never reused.
+    pub table: u32,
+    /// Its definition, with the optimizer that it has now.
+    pub spec: TableSpec,
+    /// Whether this request made it.
+    pub created: bool,
+    /// Whether it has been written to.
+    pub used: bool,
+}
+
+/// The reply to [`Control::Map`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Mapping {
+    /// Where the table is in the pool.
+    pub offset: u64,
+    /// The generation that it must have there.
+    pub generation: u64,
+    /// The offset and length of each segment whose descriptor was passed.
+    pub segments: Vec<(u64, u64)>,
+}
+
+/// The reply to [`Control::AdvanceStep`].
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Clock {
+    /// The global step.
+    pub step: u64,
+    /// The schedule's multiplier at that step.
+    pub rate: f64,
+}
+
+/// Why a request is parked. The server repeats it, so that silence still means trouble.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "on", rename_all = "snake_case")]
+pub enum Waiting {
+    /// Other workers.
+    Workers {
+        /// A round, a barrier or an initialisation.
+        what: String,
+        /// Who is missing.
+        ranks: Vec<u32>,
+    },
+    /// A save, which suspends the deadline.
+    Save,
+    /// The request's own work.
+    Work {
+        /// Units done. The request times out only if this stands still.
+        done: u64,
+        /// Units in all, or 0 if that is unknown.
+        total: u64,
+    },
+}

@@ -1,0 +1,231 @@
+//! A data request's sections: one table's keys, bags and values each.
+
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use super::{Buffer, Header, Op, take_array};
+use crate::limits::{MAX_DIM, MAX_KEYS};
+use crate::{Error, Result};
+
+/// ```text
+/// 0       4      8     12      16
+/// | table | keys | dim | flags |  keys: u64[keys]
+///   if POOLED:   bags: u32, entries: u32, ends: u32[bags], rows: u32[entries]
+///   if WEIGHTED: weights: f32[entries]
+///   in a push or an assign: values: f32[dim * (bags if POOLED, else keys)]
+/// ```
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct SectionHeader {
+    table: u32,
+    keys: u32,
+    dim: u32,
+    flags: u32,
+}
+
+/// A section's flags.
+pub mod flag {
+    /// Bags follow the keys.
+    pub const POOLED: u32 = 1;
+    /// The bags' entries have weights.
+    pub const WEIGHTED: u32 = 1 << 1;
+    /// Pull: pool by maximum, not by sum.
+    pub const MAX: u32 = 1 << 2;
+    /// Pull: give zeros for missing rows.
+    pub const ZEROS: u32 = 1 << 3;
+    /// Pull: wait only until the worker may stage another push.
+    pub const ROOM: u32 = 1 << 4;
+    /// Push: no key is listed twice, so the server need not look for duplicates.
+    pub const DISTINCT: u32 = 1 << 5;
+    /// Push: further pieces of this push follow.
+    pub const MORE: u32 = 1 << 6;
+    /// Push: this piece continues the previous one.
+    pub const CONTINUED: u32 = 1 << 7;
+
+    pub(super) const KNOWN: u32 = (1 << 8) - 1;
+}
+
+/// Bags over a section's keys.
+#[derive(Clone, Copy, Debug)]
+pub struct WireBags<'a> {
+    /// Where each bag's entries end.
+    pub ends: &'a [u32],
+    /// For each entry, the position of its key.
+    pub rows: &'a [u32],
+    /// For each entry, its weight.
+    pub weights: Option<&'a [f32]>,
+}
+
+/// A decoded section. Its arrays have consistent lengths.
+#[derive(Clone, Copy, Debug)]
+pub struct Section<'a> {
+    /// The table's id on this server.
+    pub table: u32,
+    /// Values in a row.
+    pub dim: usize,
+    /// The [`flag`]s.
+    pub flags: u32,
+    /// The keys.
+    pub keys: &'a [u64],
+    /// The bags, if it is pooled.
+    pub bags: Option<WireBags<'a>>,
+    /// Gradients or rows, in a push or an assign.
+    pub values: &'a [f32],
+}
+
+impl Section<'_> {
+    /// Whether `flag` is set.
+    pub fn has(&self, flag: u32) -> bool {
+        self.flags & flag != 0
+    }
+
+    /// Values in a push, or in the reply to a pull.
+    pub fn values_len(&self) -> usize {
+        self.bags.map_or(self.keys.len(), |bags| bags.ends.len()) * self.dim
+    }
+}
+
+/// The sections of a request that is known to be well formed.
+#[derive(Clone, Copy, Debug)]
+pub struct Sections<'a> {
+    body: &'a [u8],
+    left: u16,
+    with_values: bool,
+}
+
+impl<'a> Sections<'a> {
+    /// Checks the whole of `body`, which is aligned to 8 bytes and private to this process.
+    pub fn parse(header: &Header, body: &'a [u8]) -> Result<Self> {
+        let op = header.op()?;
+        let sections = Self {
+            body,
+            left: header.sections,
+            with_values: matches!(op, Op::Push | Op::Assign),
+        };
+        let mut rest = sections;
+        for _ in 0..header.sections {
+            let section = rest.take_section()?;
+            let Some(bags) = section.bags else { continue };
+            if !matches!(op, Op::Pull | Op::Push) {
+                return Err(Error::protocol("only a pull or a push can be pooled"));
+            }
+            let last_end = bags.ends.last().map_or(0, |&end| end as usize);
+            if !bags.ends.is_sorted() || last_end != bags.rows.len() {
+                return Err(Error::protocol(
+                    "bags' ends must rise to the number of entries",
+                ));
+            }
+            if bags
+                .rows
+                .iter()
+                .max()
+                .is_some_and(|&row| row as usize >= section.keys.len())
+            {
+                return Err(Error::protocol("a bag's entry points past the keys"));
+            }
+        }
+        if !rest.body.is_empty() {
+            return Err(Error::protocol("a frame is longer than its counts say"));
+        }
+        Ok(sections)
+    }
+
+    fn take_section(&mut self) -> Result<Section<'a>> {
+        let body = &mut self.body;
+        let SectionHeader {
+            table,
+            keys,
+            dim,
+            flags,
+        } = take_array(body, 1)?[0];
+        if flags & !flag::KNOWN != 0 {
+            return Err(Error::protocol(format!("unknown section flags {flags:#x}")));
+        }
+        if !(1..=MAX_DIM).contains(&(dim as usize)) {
+            return Err(Error::protocol(format!("a section has dimension {dim}")));
+        }
+        let keys = take_array(body, count(keys)?)?;
+        let mut section = Section {
+            table,
+            dim: dim as usize,
+            flags,
+            keys,
+            bags: None,
+            values: &[],
+        };
+        if section.has(flag::POOLED) {
+            let counts: &[u32] = take_array(body, 2)?;
+            let (ends, entries) = (take_array(body, count(counts[0])?)?, count(counts[1])?);
+            let rows = take_array(body, entries)?;
+            let weights = section
+                .has(flag::WEIGHTED)
+                .then(|| take_array(body, entries))
+                .transpose()?;
+            section.bags = Some(WireBags {
+                ends,
+                rows,
+                weights,
+            });
+        }
+        if self.with_values {
+            section.values = take_array(body, section.values_len())?;
+        }
+        Ok(section)
+    }
+}
+
+fn count(count: u32) -> Result<usize> {
+    match count as usize {
+        count if count > MAX_KEYS => Err(Error::limit("keys or bags", count, MAX_KEYS)),
+        count => Ok(count),
+    }
+}
+
+impl<'a> Iterator for Sections<'a> {
+    type Item = Section<'a>;
+
+    fn next(&mut self) -> Option<Section<'a>> {
+        self.left = self.left.checked_sub(1)?;
+        self.take_section().ok()
+    }
+
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        (self.left.into(), Some(self.left.into()))
+    }
+}
+
+impl ExactSizeIterator for Sections<'_> {}
+
+impl Buffer {
+    /// Adds a section to a started frame. In a push or an assign the caller then appends the values.
+    pub fn append_section(
+        &mut self,
+        table: u32,
+        dim: usize,
+        mut flags: u32,
+        keys: &[u64],
+        bags: Option<WireBags<'_>>,
+    ) {
+        if let Some(bags) = bags {
+            flags |= flag::POOLED | bags.weights.map_or(0, |_| flag::WEIGHTED);
+        }
+        self.header_mut().sections += 1;
+        self.append_copy(&[SectionHeader {
+            table,
+            keys: keys.len() as u32,
+            dim: dim as u32,
+            flags,
+        }]);
+        self.append_copy(keys);
+        if let Some(bags) = bags {
+            self.append_copy(&[bags.ends.len() as u32, bags.rows.len() as u32]);
+            self.append_copy(bags.ends);
+            self.append_copy(bags.rows);
+            self.append_copy(bags.weights.unwrap_or_default());
+        }
+    }
+
+    /// Adds a padded copy of `array`.
+    pub fn append_copy<T: FromBytes + IntoBytes + Immutable + Copy>(&mut self, array: &[T]) {
+        self.append_array(array.len()).copy_from_slice(array);
+    }
+}
