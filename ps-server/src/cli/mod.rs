@@ -1,0 +1,60 @@
+//! The `sparsewire` command.
+
+mod serve;
+mod size;
+
+use std::ffi::OsString;
+
+use clap::{Parser, Subcommand};
+use tracing::level_filters::LevelFilter;
+
+/// A low-latency parameter server over shared memory, RDMA and TCP.
+#[derive(Parser)]
+#[command(name = "sparsewire", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Serve(serve::Args),
+}
+
+/// Runs the command, and returns its exit status. The first argument is the program's name.
+pub fn run(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
+    let cli = match Cli::try_parse_from(args) {
+        Ok(cli) => cli,
+        Err(error) => {
+            _ = error.print();
+            return error.exit_code() as u8;
+        }
+    };
+    let result = start_logging().and_then(|()| match cli.command {
+        Command::Serve(args) => serve::run(args),
+    });
+    result.unwrap_or_else(|error| {
+        eprintln!("sparsewire: {error:#}");
+        1
+    })
+}
+
+/// Logs to stderr at the level in `SPARSEWIRE_LOG`, by default `warn`, unless the program already
+/// has a `tracing` subscriber.
+pub fn start_logging() -> anyhow::Result<()> {
+    let level = std::env::var("SPARSEWIRE_LOG").unwrap_or_default();
+    let level = match level.trim() {
+        "" => LevelFilter::WARN,
+        name => name.parse().map_err(|_| {
+            anyhow::anyhow!(
+                "SPARSEWIRE_LOG must be off, error, warn, info, debug or trace, not {name:?}"
+            )
+        })?,
+    };
+    _ = tracing_subscriber::fmt()
+        .with_max_level(level)
+        .with_target(false)
+        .with_writer(std::io::stderr)
+        .try_init();
+    Ok(())
+}

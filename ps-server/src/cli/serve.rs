@@ -1,0 +1,57 @@
+//! `sparsewire serve`.
+
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+use sparsewire_transport::Config;
+
+use crate::{Server, ServerConfig};
+
+/// Run a server until it is signalled.
+///
+/// It prints "listening on ADDR" when it is ready.
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// host:port or unix:PATH. Port 0 picks a free port. Anything but loopback needs
+    /// SPARSEWIRE_TOKEN or --insecure
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:7070")]
+    listen: String,
+    /// Serving threads [default: half the cores, at most 8]
+    #[arg(long, value_name = "N")]
+    threads: Option<usize>,
+    /// The number of workers, which rounds and barriers wait for
+    #[arg(long, value_name = "N")]
+    workers: Option<u32>,
+    /// The most memory for tables, such as 8GiB [default: 80% of the cgroup's or the machine's]
+    #[arg(long, value_name = "SIZE", value_parser = super::size::parse_bytes)]
+    memory_limit: Option<u64>,
+    /// The transports to offer [default: SPARSEWIRE_TRANSPORT, or shm,rdma,tcp]
+    #[arg(long, value_name = "LIST")]
+    transport: Option<String>,
+    /// Listen beyond loopback without a token
+    #[arg(long)]
+    insecure: bool,
+}
+
+impl Args {
+    fn config(&self) -> anyhow::Result<ServerConfig> {
+        let mut transport = Config::from_env()?.insecure(self.insecure);
+        if let Some(list) = &self.transport {
+            transport = transport.transports(list)?;
+        }
+        let mut config = ServerConfig::default()
+            .listen(&self.listen)
+            .transport(transport);
+        config.threads = self.threads.unwrap_or(config.threads);
+        config.engine.workers = self.workers;
+        config.memory_limit_bytes = self.memory_limit;
+        Ok(config)
+    }
+}
+
+pub(super) fn run(args: Args) -> anyhow::Result<u8> {
+    let mut signals = Signals::new([SIGINT, SIGTERM])?;
+    let server = Server::start(&args.config()?)?;
+    println!("listening on {}", server.address());
+    signals.forever().next();
+    Ok(0)
+}

@@ -1,0 +1,112 @@
+//! How a server is set up.
+
+use std::fmt;
+use std::time::Duration;
+
+use sparsewire::Result;
+use sparsewire::engine::EngineConfig;
+use sparsewire::optim::Registry;
+use sparsewire_transport::Config;
+
+/// A server's settings. By default it listens on a free port of the loopback interface.
+///
+/// ```
+/// use sparsewire_server::ServerConfig;
+///
+/// let config = ServerConfig::default().listen("127.0.0.1:7070").threads(4).workers(8);
+/// ```
+#[derive(Clone)]
+pub struct ServerConfig {
+    pub(crate) listen: String,
+    pub(crate) threads: usize,
+    pub(crate) memory_limit_bytes: Option<u64>,
+    pub(crate) transport: Config,
+    pub(crate) engine: EngineConfig,
+}
+
+impl Default for ServerConfig {
+    fn default() -> Self {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        Self {
+            listen: "127.0.0.1:0".into(),
+            threads: (cores / 2).clamp(1, 8),
+            memory_limit_bytes: None,
+            transport: Config::default(),
+            engine: EngineConfig::default(),
+        }
+    }
+}
+
+impl ServerConfig {
+    /// The defaults, changed by the transport's `SPARSEWIRE_*` variables.
+    pub fn from_env() -> Result<Self> {
+        Ok(Self::default().transport(Config::from_env()?))
+    }
+
+    /// Where to listen: `host:port` or `unix:PATH`. Port 0 picks a free port.
+    pub fn listen(mut self, address: impl Into<String>) -> Self {
+        self.listen = address.into();
+        self
+    }
+
+    /// The number of serving threads. By default half the cores, and 8 at most.
+    pub fn threads(mut self, threads: usize) -> Self {
+        self.threads = threads;
+        self
+    }
+
+    /// The number of workers, which rounds and barriers wait for.
+    pub fn workers(mut self, workers: u32) -> Self {
+        self.engine.workers = Some(workers);
+        self
+    }
+
+    /// The most memory that tables may take. By default 80% of the cgroup's or the machine's.
+    pub fn memory_limit_bytes(mut self, bytes: u64) -> Self {
+        self.memory_limit_bytes = Some(bytes);
+        self
+    }
+
+    /// The transports, the token and the way of waiting.
+    pub fn transport(mut self, transport: Config) -> Self {
+        self.transport = transport;
+        self
+    }
+
+    /// The job's id. Clients of another job are refused.
+    pub fn job(mut self, job: impl Into<String>) -> Self {
+        self.engine.job = Some(job.into());
+        self
+    }
+
+    /// How long a client whose connection broke has to resume, before it counts as dead.
+    /// 3 seconds by default.
+    pub fn grace(mut self, grace: Duration) -> Self {
+        self.engine.grace = grace;
+        self
+    }
+
+    /// The most clients at once. 16,384 by default.
+    pub fn max_clients(mut self, clients: usize) -> Self {
+        self.engine.max_clients = clients;
+        self
+    }
+
+    /// Update rules and schedules of your own, which clients then choose by name.
+    pub fn registry(mut self, registry: Registry) -> Self {
+        self.engine.registry = registry;
+        self
+    }
+}
+
+impl fmt::Debug for ServerConfig {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ServerConfig")
+            .field("listen", &self.listen)
+            .field("threads", &self.threads)
+            .field("workers", &self.engine.workers)
+            .field("memory_limit_bytes", &self.memory_limit_bytes)
+            .field("transport", &self.transport)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,123 @@
+//! A running server: its listener, its engine and its serving threads.
+
+use std::fmt;
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use sparsewire::engine::{Engine, EngineConfig};
+use sparsewire::{Error, ErrorKind, Result, ServerStats};
+use sparsewire_transport::fork::Origin;
+use sparsewire_transport::{Acceptor, Listener, Poller};
+
+use crate::ServerConfig;
+use crate::serving::{self, Bell};
+
+const MAX_THREADS: usize = 1024;
+
+/// A server that runs on threads of its own until it is dropped.
+pub struct Server {
+    address: String,
+    engine: Arc<Engine>,
+    acceptor: Option<Acceptor>,
+    threads: Vec<(Arc<Bell>, JoinHandle<()>)>,
+    origin: Origin,
+}
+
+impl Server {
+    /// Binds the address and starts serving. Clients can connect once it returns.
+    pub fn start(config: &ServerConfig) -> Result<Self> {
+        if !(1..=MAX_THREADS).contains(&config.threads) {
+            let message = format!(
+                "the number of threads must be from 1 to {MAX_THREADS}, not {}",
+                config.threads
+            );
+            return Err(Error::new(ErrorKind::InvalidArgument, message));
+        }
+        let listener = Listener::bind(&config.listen, &config.transport)?;
+        let pollers = (0..config.threads)
+            .map(|_| Poller::new(&config.transport))
+            .collect::<Result<Vec<_>, _>>()?;
+        let handles: Vec<_> = pollers.iter().map(Poller::handle).collect();
+        let bells: Vec<_> = handles.iter().cloned().map(Bell::new).collect();
+        let to_ring = bells.clone();
+        let engine = Engine::new(EngineConfig {
+            memory_limit_bytes: config
+                .memory_limit_bytes
+                .unwrap_or_else(crate::memory::default_limit_bytes),
+            on_change: Arc::new(move || to_ring.iter().for_each(|bell| bell.ring_if_parked())),
+            ..config.engine.clone()
+        })?;
+        let address = listener.local_addr().to_owned();
+        let mut server = Self {
+            address,
+            engine,
+            acceptor: None,
+            threads: Vec::new(),
+            origin: Origin::current(),
+        };
+        for (number, (poller, bell)) in pollers.into_iter().zip(bells).enumerate() {
+            let (engine, theirs, timeout) = (
+                server.engine.clone(),
+                bell.clone(),
+                config.transport.get_timeout(),
+            );
+            let thread = thread::Builder::new().name(format!("sw-serve-{number}"));
+            let thread = thread.spawn(move || serving::run(engine, poller, theirs, timeout));
+            let thread = thread.map_err(|error| {
+                Error::new(ErrorKind::Other, format!("cannot start a thread: {error}"))
+            })?;
+            server.threads.push((bell, thread));
+        }
+        server.acceptor = Some(listener.serve(handles)?);
+        Ok(server)
+    }
+
+    /// The address that clients connect to, with the port that was chosen.
+    pub fn address(&self) -> &str {
+        &self.address
+    }
+
+    /// The server's state.
+    pub fn stats(&self) -> ServerStats {
+        self.engine.stats()
+    }
+
+    /// Waits up to `timeout` for the job to end, and returns whether every worker has left.
+    /// Once all are gone and some of them died, it fails with their ranks.
+    pub fn wait_for_workers(&self, timeout: Duration) -> Result<bool> {
+        let start = Instant::now();
+        loop {
+            if let Some(outcome) = self.engine.job_outcome() {
+                return outcome.map(|()| true);
+            }
+            match timeout.checked_sub(start.elapsed()) {
+                Some(left) => thread::sleep(left.min(Duration::from_millis(50))),
+                None => return Ok(false),
+            }
+        }
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        if self.origin.is_inherited() {
+            // The threads do not run in a forked child, and their state is not to be touched.
+            return std::mem::forget(std::mem::take(&mut self.threads));
+        }
+        self.acceptor = None;
+        self.threads.iter().for_each(|(bell, _)| bell.stop());
+        for (_, thread) in self.threads.drain(..) {
+            // A panic has been reported where it happened.
+            _ = thread.join();
+        }
+    }
+}
+
+impl fmt::Debug for Server {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Server")
+            .field("address", &self.address)
+            .finish_non_exhaustive()
+    }
+}

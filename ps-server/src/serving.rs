@@ -1,0 +1,274 @@
+//! One serving thread: it joins a poller's channels to the engine.
+
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::{Duration, Instant};
+
+use sparsewire::engine::{Engine, Flow, Outbox, Peer, Workspace};
+use sparsewire_transport::{Channel, ChannelId, Event, Poller, PollerHandle};
+
+/// Requests taken from one client before the others get a turn.
+const BURST: usize = 16;
+/// Replies that may wait for a client. Above this its requests are not read, so a client that
+/// never reads costs bounded memory and no time.
+const MAX_BACKLOG_BYTES: usize = 1 << 20;
+/// How often parked requests are explained to their clients, and deadlines are checked.
+const TICK: Duration = Duration::from_millis(100);
+const IDLE_TICK: Duration = Duration::from_secs(1);
+/// Scratch is kept for this long after the last request.
+const TRIM_AFTER: Duration = Duration::from_secs(5);
+/// How long a connection that is over stays open, so that its last reply arrives.
+const LINGER: Duration = Duration::from_secs(1);
+
+/// Wakes a serving thread from outside.
+pub(crate) struct Bell {
+    poller: PollerHandle,
+    has_parked: AtomicBool,
+    stopped: AtomicBool,
+}
+
+impl Bell {
+    pub fn new(poller: PollerHandle) -> Arc<Self> {
+        Arc::new(Self {
+            poller,
+            has_parked: false.into(),
+            stopped: false.into(),
+        })
+    }
+
+    /// The engine has counted a change before this, and the thread sets `has_parked` before it
+    /// reads that count, so one of the two sees the other.
+    pub fn ring_if_parked(&self) {
+        if self.has_parked.load(SeqCst) {
+            self.poller.wake();
+        }
+    }
+
+    pub fn stop(&self) {
+        self.stopped.store(true, SeqCst);
+        self.poller.wake();
+    }
+}
+
+struct Connection {
+    id: ChannelId,
+    peer: Peer,
+    /// When it is dropped: if it has not said hello by then, or because it is over.
+    deadline: Option<Instant>,
+    is_over: bool,
+    is_listed: bool,
+}
+
+struct Replies<'a>(&'a mut Channel);
+
+impl Outbox for Replies<'_> {
+    #[inline]
+    fn send_with(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) {
+        if let Err(error) = self.0.post_with(len, fill) {
+            tracing::debug!("cannot reply: {error}");
+        }
+    }
+
+    fn pass(&mut self, descriptors: &[BorrowedFd<'_>]) -> bool {
+        self.0.can_pass_fds() && self.0.post_fds(descriptors).is_ok()
+    }
+
+    fn is_full(&self) -> bool {
+        self.0.backlog_bytes() > MAX_BACKLOG_BYTES
+    }
+}
+
+struct Thread {
+    engine: Arc<Engine>,
+    poller: Poller,
+    workspace: Workspace,
+    /// By channel index.
+    connections: Vec<Option<Connection>>,
+    /// The connections that have parked requests.
+    parked: Vec<ChannelId>,
+    hello_timeout: Duration,
+}
+
+/// Serves until the bell stops it.
+pub(crate) fn run(engine: Arc<Engine>, poller: Poller, bell: Arc<Bell>, hello_timeout: Duration) {
+    let mut thread = Thread {
+        engine,
+        poller,
+        workspace: Workspace::default(),
+        connections: Vec::new(),
+        parked: Vec::new(),
+        hello_timeout,
+    };
+    let mut events = Vec::new();
+    let mut now = Instant::now();
+    let (mut ticked_at, mut busy_at, mut has_deadlines) = (now, now, false);
+    let mut seen_changes = thread.engine.changes();
+    while !bell.stopped.load(SeqCst) {
+        let tick = if has_deadlines || !thread.parked.is_empty() {
+            TICK
+        } else {
+            IDLE_TICK
+        };
+        if let Err(error) = thread
+            .poller
+            .poll(&mut events, tick.saturating_sub(now - ticked_at))
+        {
+            tracing::error!("a serving thread has stopped: {error}");
+            break;
+        }
+        for &event in &events {
+            match event {
+                Event::Accepted(id) => thread.accept(id),
+                Event::Readable(id) => has_deadlines |= !thread.serve(id),
+                Event::Drained(id) => {
+                    thread.poller.resume(id);
+                    thread.retry(id, false);
+                }
+                _ => {}
+            }
+        }
+        now = Instant::now();
+        busy_at = if events.is_empty() { busy_at } else { now };
+        let is_tick = now - ticked_at >= tick;
+        if is_tick {
+            has_deadlines = thread.check_deadlines(now);
+            ticked_at = now;
+            if now - busy_at >= TRIM_AFTER {
+                thread.workspace.trim();
+            }
+        }
+        if bell.has_parked.load(SeqCst) == thread.parked.is_empty() {
+            bell.has_parked.store(!thread.parked.is_empty(), SeqCst);
+        }
+        let changes = thread.engine.changes();
+        if std::mem::replace(&mut seen_changes, changes) != changes || is_tick {
+            thread.retry_all(is_tick);
+        }
+    }
+}
+
+fn find(connections: &mut [Option<Connection>], id: ChannelId) -> Option<&mut Connection> {
+    connections
+        .get_mut(id.index())?
+        .as_mut()
+        .filter(|connection| connection.id == id)
+}
+
+impl Connection {
+    fn follow(&mut self, flow: Flow) {
+        if flow == Flow::Close && !self.is_over {
+            (self.is_over, self.deadline) = (true, Some(Instant::now() + LINGER));
+        }
+    }
+}
+
+impl Thread {
+    fn accept(&mut self, id: ChannelId) {
+        if self.connections.len() <= id.index() {
+            self.connections.resize_with(id.index() + 1, || None);
+        }
+        let deadline = Instant::now().checked_add(self.hello_timeout);
+        self.connections[id.index()] = Some(Connection {
+            id,
+            peer: Peer::default(),
+            deadline,
+            is_over: false,
+            is_listed: false,
+        });
+    }
+
+    /// Executes a client's next requests. Returns false if its connection has ended.
+    fn serve(&mut self, id: ChannelId) -> bool {
+        let (Some(connection), Some(channel)) =
+            (find(&mut self.connections, id), self.poller.channel(id))
+        else {
+            return true;
+        };
+        for _ in 0..BURST {
+            match channel
+                .try_recv()
+                .map(|message| message.map(|message| self.workspace.stage(&message)))
+            {
+                Ok(Some(())) if connection.is_over => {}
+                Ok(Some(())) => {
+                    let flow = self.engine.execute(
+                        &mut connection.peer,
+                        &mut self.workspace,
+                        &mut Replies(channel),
+                    );
+                    connection.follow(flow);
+                }
+                Ok(None) => break,
+                Err(error) => {
+                    tracing::debug!("a connection has ended: {error}");
+                    self.disconnect(id);
+                    return false;
+                }
+            }
+            if Replies(channel).is_full() {
+                self.poller.pause(id);
+                break;
+            }
+        }
+        if connection.peer.has_parked() && !std::mem::replace(&mut connection.is_listed, true) {
+            self.parked.push(id);
+        }
+        true
+    }
+
+    /// Returns whether the connection still has parked requests.
+    fn retry(&mut self, id: ChannelId, explain: bool) -> bool {
+        let (Some(connection), Some(channel)) =
+            (find(&mut self.connections, id), self.poller.channel(id))
+        else {
+            return false;
+        };
+        if connection.peer.has_parked() && !connection.is_over {
+            let flow = self.engine.retry(
+                &mut connection.peer,
+                &mut self.workspace,
+                &mut Replies(channel),
+                explain,
+            );
+            connection.follow(flow);
+        }
+        connection.peer.has_parked()
+    }
+
+    fn retry_all(&mut self, explain: bool) {
+        let mut parked = std::mem::take(&mut self.parked);
+        parked.retain(|&id| {
+            let still = self.retry(id, explain);
+            find(&mut self.connections, id)
+                .into_iter()
+                .for_each(|connection| connection.is_listed = still);
+            still
+        });
+        self.parked = parked;
+    }
+
+    fn disconnect(&mut self, id: ChannelId) {
+        self.poller.remove(id);
+        if let Some(connection) = self.connections[id.index()].take() {
+            self.engine.disconnect(connection.peer, Instant::now());
+        }
+    }
+
+    /// Drops what is overdue. Returns whether a client's grace period is running.
+    fn check_deadlines(&mut self, now: Instant) -> bool {
+        let waits = |connection: &&Connection| connection.is_over || !connection.peer.is_greeted();
+        let overdue =
+            |connection: &&Connection| connection.deadline.is_some_and(|deadline| deadline <= now);
+        let overdue: Vec<_> = self
+            .connections
+            .iter()
+            .flatten()
+            .filter(waits)
+            .filter(overdue)
+            .map(|connection| connection.id)
+            .collect();
+        overdue.into_iter().for_each(|id| self.disconnect(id));
+        self.engine.expire(now)
+    }
+}
