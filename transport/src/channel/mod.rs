@@ -14,7 +14,6 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 pub use loan::{Message, Reservation};
-pub(crate) use outgoing::Fragment;
 pub use split::{Receiver, Sender};
 pub(crate) use state::{Mode, State};
 pub(crate) use wait::NAP;
@@ -219,17 +218,6 @@ impl Channel {
     pub fn link_mut<L: Link>(&mut self) -> Option<&mut L> {
         self.check_origin().ok()?;
         (&mut *self.state().link as &mut dyn Any).downcast_mut()
-    }
-
-    /// [`send`](Self::send), with `write` putting each fragment on the link, or finding no room.
-    #[allow(dead_code)]
-    pub(crate) fn send_fragments(
-        &mut self,
-        len: usize,
-        write: impl FnMut(&mut dyn Link, Fragment) -> Result<bool>,
-    ) -> Result<()> {
-        let inner = &mut **self.0;
-        inner.waiter.send_fragments(&mut inner.state, len, write)
     }
 
     /// Waits, as for room, until `attempt` gives a value. Its error ends the connection.

@@ -313,9 +313,12 @@ impl Place<'_> {
                 .as_ref()
                 .map_or(&Groups::default(), |claim| claim.groups()),
         )?;
-        // First, so that dropping the listener cannot cut a channel that has been handed out.
-        drop(self);
+        // Under one lock, so that the connection is always counted exactly once, and dropping the
+        // listener cannot cut a channel that has been handed out.
         let mut lobby = shared.lock();
+        lobby.pending.remove(self.key);
+        std::mem::forget(self);
+        shared.bell.ring();
         match claim {
             _ if lobby.is_closed => {}
             Some(claim) => claim.deliver(channel),
