@@ -1,10 +1,10 @@
 //! The server's side of an array: a key is its row's id, and all rows exist from the start.
 
 use super::arena::Arena;
-use super::chunks::{ChunkList, Chunks, Geometry, load_counters, store_counters};
+use super::burst::{GROUP, group};
+use super::chunks::{ChunkList, Chunks, Geometry, RecordBurst, load_counters, store_counters};
 use super::header::BlockRef;
 use super::read::stripe;
-use super::rows::UPDATE_AHEAD;
 use super::space::{Span, own};
 use super::{OutOfMemory, RowMut};
 
@@ -71,13 +71,6 @@ impl Array {
         own(chunks.weights(key, out.len())).copy_to(out);
     }
 
-    #[inline(always)]
-    fn prefetch(&self, chunks: &Chunks<'_>, versions: Span<'_>, key: u64) {
-        self.check(key);
-        stripe(versions, key).prefetch::<true>();
-        own(chunks.record(key, &self.geometry)).prefetch(&self.geometry);
-    }
-
     /// Lends out the rows `key(0)` to `key(count - 1)` in turn, and calls `unlocked` after each.
     #[inline(always)]
     pub(super) fn visit<T>(
@@ -89,29 +82,33 @@ impl Array {
         mut unlocked: impl FnMut(&mut T, usize),
     ) {
         let ((chunks, versions), geometry) = (self.parts(), &self.geometry);
-        (0..count.min(UPDATE_AHEAD)).for_each(|i| self.prefetch(&chunks, versions, key(i)));
-        for i in 0..count {
-            if i + UPDATE_AHEAD < count {
-                self.prefetch(&chunks, versions, key(i + UPDATE_AHEAD));
+        let mut burst = RecordBurst::new();
+        for step in 0..count.div_ceil(GROUP) + 1 {
+            for key in group(step, 0, count).map(&key) {
+                self.check(key);
+                burst.push(stripe(versions, key), own(chunks.record(key, geometry)));
             }
-            let record = own(chunks.record(key(i), geometry));
-            let mut guard = stripe(versions, key(i)).lock();
-            record.edit(geometry, &mut guard, |weights, state, stored| {
-                let mut counters = load_counters(stored);
-                locked(
-                    context,
-                    i,
-                    RowMut {
-                        weights,
-                        state,
-                        counters: &mut counters,
-                        is_new: false,
-                    },
-                );
-                store_counters(stored, counters);
-            });
-            drop(guard);
-            unlocked(context, i);
+            burst.fire(geometry);
+            for i in group(step, 1, count) {
+                let record = own(chunks.record(key(i), geometry));
+                let mut guard = stripe(versions, key(i)).lock();
+                record.edit(geometry, &mut guard, |weights, state, stored| {
+                    let mut counters = load_counters(stored);
+                    locked(
+                        context,
+                        i,
+                        RowMut {
+                            weights,
+                            state,
+                            counters: &mut counters,
+                            is_new: false,
+                        },
+                    );
+                    store_counters(stored, counters);
+                });
+                drop(guard);
+                unlocked(context, i);
+            }
         }
     }
 }

@@ -11,11 +11,12 @@
 #![allow(unsafe_code)]
 
 use super::arena::Arena;
+use super::burst::Burst;
 use super::header::{BlockRef, Header};
 use super::pool::BLOCK_ALIGN;
 use super::space::{Floats, LINE_BYTES, Space, Span, own};
 use super::sync::{MODELLED, Relaxed};
-use super::version::Guard;
+use super::version::{Guard, Version};
 use super::{Counters, Layout, OutOfMemory, ReadError};
 
 /// Small enough to fit the gaps that other tables leave, large enough to keep the list in cache.
@@ -183,13 +184,6 @@ pub(super) struct Record<'a> {
 }
 
 impl Record<'_> {
-    #[inline(always)]
-    pub(super) fn prefetch(self, geometry: &Geometry) {
-        self.row
-            .prefetch::<true>(geometry.stride_bytes as usize / 4);
-        self.side.prefetch::<true>(geometry.side_bytes as usize / 4);
-    }
-
     /// Lends out the weights, the state, and an array's counters. `_guard` is the row's lock.
     #[inline(always)]
     pub(super) fn edit(
@@ -219,6 +213,38 @@ impl Record<'_> {
         // SAFETY: only the server makes records. A row has one lock, which is held and borrowed,
         // and the row and its side record do not overlap.
         unsafe { self.row.lend(|row| self.side.lend(|side| parts(row, side))) }
+    }
+}
+
+/// Prefetches a group of rows and their locks, to be written.
+pub(super) struct RecordBurst {
+    versions: Burst,
+    rows: Burst,
+    sides: Burst,
+}
+
+impl RecordBurst {
+    #[inline(always)]
+    pub(super) fn new() -> Self {
+        Self {
+            versions: Burst::new(),
+            rows: Burst::new(),
+            sides: Burst::new(),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn push(&mut self, version: Version<'_>, record: Record<'_>) {
+        self.versions.push(version.as_ptr());
+        self.rows.push(record.row.as_ptr());
+        self.sides.push(record.side.as_ptr());
+    }
+
+    #[inline]
+    pub(super) fn fire(&mut self, geometry: &Geometry) {
+        self.rows.fire::<true>(geometry.stride_bytes as usize);
+        self.sides.fire::<true>(geometry.side_bytes as usize);
+        self.versions.fire::<true>(4);
     }
 }
 

@@ -369,9 +369,6 @@ impl Growth {
     /// until the keys and the directory are in place, which is what lets readers trust a miss.
     fn rebuild(&mut self, table: Table<'_>, index: usize, how: Rebuild) {
         let (old, oldest) = (self.pages[index], table.tickets.oldest());
-        table
-            .buckets(old.block)
-            .for_each(|bucket| bucket.version().prefetch::<true>());
         let mut guards: Vec<Guard<'_>> = table
             .buckets(old.block)
             .map(|b| b.version().lock())

@@ -6,6 +6,7 @@
 
 use super::ReadError;
 use super::bucket::{Bucket, OVERFLOWED};
+use super::burst::{Burst, GROUP, group};
 use super::header::{BlockRef, Header};
 use super::space::{LINE_BYTES, Space, Span};
 use super::sync::{MODELLED, acquire, spin_loop};
@@ -15,9 +16,8 @@ use super::version::Snapshot;
 pub(super) const PAGE_LOG2: u32 = if MODELLED { 1 } else { 10 };
 /// How often a reader tries one key. It outlasts a split, but not a writer that lost its core.
 pub(super) const TRIES: u32 = if MODELLED { 2 } else { 1 << 12 };
-/// How many keys lie between two stages of a batch: enough to cover a miss to memory.
-const LAG: usize = 10;
-const RING: usize = (3 * LAG + 1).next_power_of_two();
+/// A batch has four stages, each with a group of keys in it.
+const RING: usize = 4 * GROUP;
 
 /// The hash of the index.
 #[inline(always)]
@@ -185,14 +185,15 @@ impl<'a> Index<'a> {
         Err(ReadError::Busy)
     }
 
-    /// Looks up a batch with its cache misses overlapped. Each hit goes to `found`, which may start
-    /// prefetches, and some keys later to `finish`. That gets every key in order, with `None` where
-    /// only [`find`](Self::find) can tell.
+    /// Looks up a batch with its cache misses overlapped. Each hit goes to `found`, which may name
+    /// `row_bytes` to prefetch, and some keys later to `finish`. That gets every key in order, with
+    /// `None` where only [`find`](Self::find) can tell.
     #[inline(always)]
     pub(super) fn pipeline<T: Copy>(
         &self,
         keys: &[u64],
-        found: impl Fn(Hit<'a>) -> Option<T>,
+        row_bytes: usize,
+        found: impl Fn(Hit<'a>, &mut Burst) -> Option<T>,
         mut finish: impl FnMut(usize, Option<T>) -> Result<(), ReadError>,
     ) -> Result<(), ReadError> {
         if keys.len() == 1 {
@@ -200,35 +201,52 @@ impl<'a> Index<'a> {
         }
         let directory = self.header.index();
         let entries = directory.span(self.space, 8)?;
-        let settle = |hit| found(hit).map_or(Stage::Unknown, Stage::Found);
         let mut ring = [Stage::Unknown; RING];
-        let lag = LAG.min(keys.len());
-        for step in 0..keys.len() + 3 * lag {
-            if let Some(&key) = keys.get(step) {
-                let hash = hash(self.seed, key);
+        let (mut buckets, mut rows) = (Burst::new(), Burst::new());
+        // A bit for each key of the last group that was not in its home bucket.
+        let mut displaced = 0u32;
+        for step in 0..keys.len().div_ceil(GROUP) + 3 {
+            for i in group(step, 0, keys.len()) {
+                let hash = hash(self.seed, keys[i]);
                 let page = BlockRef(acquire(entries.u64(prefix(hash, directory.log2()))));
                 let home = Probe::home(self.space, page, hash)?;
-                home.bucket().version().prefetch::<false>();
-                ring[step % RING] = Stage::Probing(home);
+                buckets.push(home.bucket().version().as_ptr());
+                ring[i % RING] = Stage::Probing(home);
             }
-            let i = step.wrapping_sub(lag);
-            if let (Some(&key), &Stage::Probing(home)) = (keys.get(i), &ring[i % RING]) {
-                ring[i % RING] = match home.look(key) {
-                    Ok(hit) => settle(hit),
-                    Err(false) => Stage::Unknown,
-                    Err(true) => {
-                        home.next().bucket().version().prefetch::<false>();
-                        home.next().next().bucket().version().prefetch::<false>();
-                        Stage::Probing(home.next())
-                    }
+            buckets.fire::<false>(LINE_BYTES);
+
+            while displaced != 0 {
+                let i = (step - 2) * GROUP + displaced.trailing_zeros() as usize;
+                displaced &= displaced - 1;
+                if let Stage::Probing(home) = ring[i % RING] {
+                    let found = home
+                        .next()
+                        .search(keys[i])
+                        .and_then(|hit| found(hit, &mut rows));
+                    ring[i % RING] = found.map_or(Stage::Unknown, Stage::Found);
+                }
+            }
+            for i in group(step, 1, keys.len()) {
+                let Stage::Probing(home) = ring[i % RING] else {
+                    continue;
                 };
+                match home.look(keys[i]) {
+                    Ok(hit) => {
+                        if let Some(found) = found(hit, &mut rows) {
+                            ring[i % RING] = Stage::Found(found);
+                        }
+                    }
+                    Err(false) => {}
+                    Err(true) => {
+                        buckets.push(home.next().bucket().version().as_ptr());
+                        displaced |= 1 << (i % GROUP);
+                    }
+                }
             }
-            let i = step.wrapping_sub(2 * lag);
-            if let (Some(&key), &Stage::Probing(next)) = (keys.get(i), &ring[i % RING]) {
-                ring[i % RING] = next.search(key).map_or(Stage::Unknown, settle);
-            }
-            let i = step.wrapping_sub(3 * lag);
-            if i < keys.len() {
+            buckets.fire::<false>(2 * LINE_BYTES);
+            rows.fire::<false>(row_bytes);
+
+            for i in group(step, 3, keys.len()) {
                 finish(
                     i,
                     if let Stage::Found(found) = ring[i % RING] {

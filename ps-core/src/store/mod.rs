@@ -27,6 +27,7 @@
 mod arena;
 mod array;
 mod bucket;
+mod burst;
 mod chunks;
 mod extents;
 mod growth;

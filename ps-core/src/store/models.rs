@@ -95,20 +95,32 @@ fn spawn<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> JoinHa
         .unwrap()
 }
 
-fn model(test: impl Fn(Arc<Pool>, PoolView) + Copy + Send + Sync + 'static) {
+fn model(test: impl Fn(Arc<Pool>, Arc<PoolView>) + Copy + Send + Sync + 'static) {
+    let (pool, view) = (Pool::new(1 << 20).unwrap(), Arc::new(PoolView::new()));
+    let (segment, fd) = pool.share(0, 1).remove(0);
+    view.add(0, segment, fd.as_fd().try_clone_to_owned().unwrap())
+        .unwrap();
+    // Every execution must find the pool as the last one did: used before, and with a spare header.
+    let used = pool.clone();
+    loom::model(move || {
+        shadow::reset();
+        table(
+            &used,
+            Layout {
+                array_rows: Some(100),
+                ..ARRAY
+            },
+            &[],
+        );
+    });
+
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound.get_or_insert(2);
-    builder.max_branches = 100_000;
+    builder.max_branches = 10_000;
     builder.check(move || {
-        let run = spawn(move || {
-            shadow::reset();
-            let (pool, view) = (Pool::new(1 << 20).unwrap(), PoolView::new());
-            let (segment, fd) = pool.share(0, 1).remove(0);
-            view.add(0, segment, fd.as_fd().try_clone_to_owned().unwrap())
-                .unwrap();
-            test(pool, view);
-        });
-        run.join().unwrap();
+        shadow::reset();
+        let (pool, view) = (pool.clone(), view.clone());
+        spawn(move || test(pool, view)).join().unwrap();
     });
 }
 

@@ -1,15 +1,13 @@
 //! Copies a batch of rows out of a table. The server and its mapped clients both run this code.
 
 use super::ReadError;
+use super::burst::{Burst, GROUP, group};
 use super::chunks::Chunks;
 use super::header::Header;
 use super::index::{Index, TRIES};
 use super::space::{Floats, Space, Span};
 use super::sync::spin_loop;
 use super::version::{Snapshot, Version};
-
-/// How many rows of an array are on their way from memory at once.
-const ARRAY_AHEAD: usize = 16;
 
 /// Reads a key whose tries are used up, and says whether it is present.
 pub(super) type Insist<'a> = &'a dyn Fn(u64, &mut [f32]) -> Result<bool, ReadError>;
@@ -94,10 +92,11 @@ impl Batch<'_> {
         let chunks = Chunks::of(space, header)?;
         Index::of(space, header).pipeline(
             keys,
+            4 * dim,
             #[inline(always)]
-            |hit| {
+            |hit, burst| {
                 let weights = chunks.weights(hit.hint.row.into(), dim).ok()?;
-                weights.prefetch::<false>(dim);
+                burst.push(weights.as_ptr());
                 Some((hit.snapshot, weights))
             },
             #[inline(always)]
@@ -133,21 +132,19 @@ impl Batch<'_> {
         } = self;
         let dim = if DIM == 0 { self.dim } else { DIM };
         let (chunks, versions) = (Chunks::of(space, header)?, header.index().span(space, 4)?);
-        let mut ring = [space.floats(0, 0)?; ARRAY_AHEAD];
-        let lag = ARRAY_AHEAD.min(keys.len());
-        for step in 0..keys.len() + lag {
-            let i = step.wrapping_sub(lag);
-            let weights = ring[i % ARRAY_AHEAD];
-            if let Some(&key) = keys.get(step) {
-                if key >= rows {
+        let (mut ring, mut burst) = ([space.floats(0, 0)?; 2 * GROUP], Burst::new());
+        for step in 0..keys.len().div_ceil(GROUP) + 1 {
+            for i in group(step, 0, keys.len()) {
+                if keys[i] >= rows {
                     return Err(ReadError::Stale);
                 }
-                let ahead = chunks.weights(key, dim)?;
-                ahead.prefetch::<false>(dim);
-                stripe(versions, key).prefetch::<false>();
-                ring[step % ARRAY_AHEAD] = ahead;
+                let weights = chunks.weights(keys[i], dim)?;
+                burst.push(weights.as_ptr());
+                ring[i % (2 * GROUP)] = weights;
             }
-            if let Some(&key) = keys.get(i) {
+            burst.fire::<false>(4 * dim);
+            for i in group(step, 1, keys.len()) {
+                let (key, weights) = (keys[i], ring[i % (2 * GROUP)]);
                 let (out, version) = (out_row(out, positions, i, dim), stripe(versions, key));
                 let snapshot = version.snapshot();
                 weights.copy_to(out);

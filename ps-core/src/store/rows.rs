@@ -11,8 +11,6 @@ use super::space::own;
 use super::sparse::Sparse;
 use super::{Address, Counters, Layout, OutOfMemory, Plan, Pool, Row, RowMut};
 
-/// How many rows of an update are on their way from memory at once.
-pub(super) const UPDATE_AHEAD: usize = 8;
 const MAX_DIM: usize = 1 << 16;
 const MAX_STATE_LEN: usize = 1 << 28;
 

@@ -17,9 +17,6 @@ pub(super) const SEGMENT_SHIFT: u32 = 40;
 const BYTE_MASK: u64 = (1 << SEGMENT_SHIFT) - 1;
 pub(super) const LINE_BYTES: usize = 64;
 
-/// Past this much of a row, the processor's own prefetcher has caught on.
-const MAX_PREFETCH_BYTES: usize = 512;
-
 /// The start of segment 0.
 #[repr(C)]
 pub(super) struct Control {
@@ -204,19 +201,9 @@ pub(super) struct Floats<'a> {
 }
 
 impl Floats<'_> {
-    /// Prefetches the first `len` floats. A constant `len` unrolls it.
     #[inline(always)]
-    pub(super) fn prefetch<const WRITE: bool>(self, len: usize) {
-        let (start, len_bytes) = (self.start.cast::<u8>(), (len * 4).min(MAX_PREFETCH_BYTES));
-        let mut at = 0;
-        while at < len_bytes {
-            prefetch::<WRITE, _>(start.wrapping_add(at));
-            at += LINE_BYTES;
-        }
-        // Rows of whole lines are aligned. Others may reach into one more.
-        if !len_bytes.is_multiple_of(LINE_BYTES) {
-            prefetch::<WRITE, _>(start.wrapping_add(len_bytes - 1));
-        }
+    pub(super) fn as_ptr(self) -> *const f32 {
+        self.start
     }
 
     /// Fills `out`. The copy may be torn, which the caller finds out from a version.
@@ -237,31 +224,6 @@ impl Floats<'_> {
     pub(super) unsafe fn lend<R>(self, edit: impl FnOnce(&mut [f32]) -> R) -> R {
         // SAFETY: it is aligned and in range, and the caller vouches for the rest.
         unsafe { access::lend(self.start, self.len, edit) }
-    }
-}
-
-/// Starts loading a cache line, to be written if `WRITE`.
-#[inline(always)]
-pub(super) fn prefetch<const WRITE: bool, T>(at: *const T) {
-    macro_rules! hint {
-        ($instruction:literal) => {
-            // SAFETY: a prefetch changes nothing and faults at no address.
-            unsafe {
-                std::arch::asm!($instruction, in(reg) at, options(nostack, readonly, preserves_flags))
-            }
-        };
-    }
-    #[cfg(target_arch = "x86_64")]
-    if WRITE {
-        hint!("prefetchw [{}]")
-    } else {
-        hint!("prefetcht0 [{}]")
-    }
-    #[cfg(target_arch = "aarch64")]
-    if WRITE {
-        hint!("prfm pstl1keep, [{}]")
-    } else {
-        hint!("prfm pldl1keep, [{}]")
     }
 }
 

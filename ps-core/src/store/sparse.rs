@@ -10,11 +10,11 @@ use crossbeam::utils::CachePadded;
 
 use super::arena::Arena;
 use super::bucket::{Bucket, Slot};
-use super::chunks::{Chunks, Geometry};
+use super::burst::{GROUP, group};
+use super::chunks::{Chunks, Geometry, RecordBurst};
 use super::growth::{Growth, Table};
 use super::index::{Hint, Index, hash};
 use super::plan::{Plan, Tickets};
-use super::rows::UPDATE_AHEAD;
 use super::space::own;
 use super::sync::{Mutex, Relaxed};
 use super::{Counters, OutOfMemory, ReadError, RowMut};
@@ -135,7 +135,8 @@ impl Sparse {
         let (index, hints, absent) = (self.index(), &mut plan.hints[..], &mut plan.absent);
         own(index.pipeline(
             keys,
-            Some,
+            0,
+            |hit, _| Some(hit),
             #[inline(always)]
             |i, hit| {
                 let hint = match hit {
@@ -225,23 +226,17 @@ impl Sparse {
         hints: &[Hint],
         mut f: impl FnMut(usize, Option<Slot<'a>>, &Chunks<'a>),
     ) {
-        let chunks = self.chunks();
-        hints
-            .iter()
-            .take(UPDATE_AHEAD)
-            .for_each(|&hint| self.prefetch(&chunks, hint));
-        for (i, (&key, &hint)) in keys.iter().zip(hints).enumerate() {
-            if let Some(&ahead) = hints.get(i + UPDATE_AHEAD) {
-                self.prefetch(&chunks, ahead);
+        let (chunks, mut burst) = (self.chunks(), RecordBurst::new());
+        for step in 0..keys.len().div_ceil(GROUP) + 1 {
+            for &hint in &hints[group(step, 0, keys.len())] {
+                let record = own(chunks.record(hint.row.into(), &self.geometry));
+                burst.push(self.bucket(hint).version(), record);
             }
-            f(i, self.lock_near(key, hint), &chunks);
+            burst.fire(&self.geometry);
+            for i in group(step, 1, keys.len()) {
+                f(i, self.lock_near(keys[i], hints[i]), &chunks);
+            }
         }
-    }
-
-    #[inline(always)]
-    fn prefetch(&self, chunks: &Chunks<'_>, hint: Hint) {
-        self.bucket(hint).version().prefetch::<true>();
-        own(chunks.record(hint.row.into(), &self.geometry)).prefetch(&self.geometry);
     }
 
     /// Lends a row to `f` and makes it live. Says whether it was new.
@@ -269,7 +264,8 @@ impl Sparse {
         for turn in keys.chunks(REMOVALS_A_TURN) {
             own(self.index().pipeline(
                 turn,
-                |hit| Some(hit.hint),
+                0,
+                |hit, _| Some(hit.hint),
                 |i, hint| {
                     let key = turn[i];
                     let slot =

@@ -7,7 +7,6 @@
 //!
 //! A reader takes a [`Snapshot`], copies, and keeps the copy only if the snapshot still holds.
 
-use super::space::prefetch;
 use super::sync::{Acquire, AtomicU32, Relaxed, Release, back_off, fence};
 
 const LOCKED: u32 = 1;
@@ -25,8 +24,8 @@ impl<'a> Version<'a> {
     }
 
     #[inline(always)]
-    pub(super) fn prefetch<const WRITE: bool>(self) {
-        prefetch::<WRITE, _>(self.0);
+    pub(super) fn as_ptr(self) -> *const AtomicU32 {
+        self.0
     }
 
     #[inline(always)]
