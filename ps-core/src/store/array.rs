@@ -82,14 +82,15 @@ impl Array {
         mut unlocked: impl FnMut(&mut T, usize),
     ) {
         let ((chunks, versions), geometry) = (self.parts(), &self.geometry);
-        let mut burst = RecordBurst::new();
+        let mut burst = RecordBurst::new(geometry);
         for step in 0..count.div_ceil(GROUP) + 1 {
             for key in group(step, 0, count).map(&key) {
                 self.check(key);
                 burst.push(stripe(versions, key), own(chunks.record(key, geometry)));
             }
-            burst.fire(geometry);
+            burst.fire();
             for i in group(step, 1, count) {
+                burst.follow(i);
                 let record = own(chunks.record(key(i), geometry));
                 let mut guard = stripe(versions, key(i)).lock();
                 record.edit(geometry, &mut guard, |weights, state, stored| {

@@ -45,28 +45,38 @@ impl Burst {
         self.len += 1;
     }
 
-    /// Prefetches `len_bytes` from each address, to be written if `WRITE`, and forgets them.
+    /// Prefetches `len_bytes` from each address, and forgets them.
     #[inline(always)]
-    pub(super) fn fire<const WRITE: bool>(&mut self, len_bytes: usize) {
+    pub(super) fn fire(&mut self, len_bytes: usize) {
         let starts = &self.starts[..std::mem::take(&mut self.len).min(CAPACITY)];
         let len_bytes = len_bytes.min(MAX_BYTES);
         for at in (0..len_bytes).step_by(LINE_BYTES) {
             starts
                 .iter()
-                .for_each(|start| prefetch::<WRITE, _>(start.wrapping_add(at)));
+                .for_each(|start| prefetch::<false, _>(start.wrapping_add(at)));
         }
-        // Words and rows of whole lines are aligned. Others may reach into one more line.
-        if len_bytes > 4 && !len_bytes.is_multiple_of(LINE_BYTES) {
+        // Rows of whole lines are aligned. Others may reach into one more line.
+        if !len_bytes.is_multiple_of(LINE_BYTES) {
             starts
                 .iter()
-                .for_each(|start| prefetch::<WRITE, _>(start.wrapping_add(len_bytes - 1)));
+                .for_each(|start| prefetch::<false, _>(start.wrapping_add(len_bytes - 1)));
         }
+    }
+}
+
+/// Starts loading every line of a range but its first, to be written.
+#[inline(always)]
+pub(super) fn prefetch_rest(start: *const u8, len_bytes: usize) {
+    let mut at = LINE_BYTES - start.addr() % LINE_BYTES;
+    while at < len_bytes.min(MAX_BYTES) {
+        prefetch::<true, _>(start.wrapping_add(at));
+        at += LINE_BYTES;
     }
 }
 
 /// Starts loading a cache line, to be written if `WRITE`.
 #[inline(always)]
-fn prefetch<const WRITE: bool, T>(at: *const T) {
+pub(super) fn prefetch<const WRITE: bool, T>(at: *const T) {
     macro_rules! hint {
         ($instruction:literal) => {
             // SAFETY: a prefetch changes nothing and faults at no address.

@@ -11,7 +11,7 @@
 #![allow(unsafe_code)]
 
 use super::arena::Arena;
-use super::burst::Burst;
+use super::burst::{GROUP, prefetch, prefetch_rest};
 use super::header::{BlockRef, Header};
 use super::pool::BLOCK_ALIGN;
 use super::space::{Floats, LINE_BYTES, Space, Span, own};
@@ -216,35 +216,64 @@ impl Record<'_> {
     }
 }
 
-/// Prefetches a group of rows and their locks, to be written.
+/// Prefetches rows and their locks, to be written. A burst takes the page walks and first lines of a
+/// group. The other lines follow a row at a time, so that they load while the optimizer computes.
 pub(super) struct RecordBurst {
-    versions: Burst,
-    rows: Burst,
-    sides: Burst,
+    /// The version, row and side record of two groups of keys.
+    starts: [[*const u8; 3]; 2 * GROUP],
+    row_bytes: usize,
+    side_bytes: usize,
+    pushed: usize,
+    fired: usize,
+    followed: usize,
 }
 
 impl RecordBurst {
     #[inline(always)]
-    pub(super) fn new() -> Self {
+    pub(super) fn new(geometry: &Geometry) -> Self {
         Self {
-            versions: Burst::new(),
-            rows: Burst::new(),
-            sides: Burst::new(),
+            starts: [[std::ptr::null(); 3]; 2 * GROUP],
+            row_bytes: geometry.stride_bytes as usize,
+            side_bytes: geometry.side_bytes as usize,
+            pushed: 0,
+            fired: 0,
+            followed: 0,
         }
     }
 
     #[inline(always)]
-    pub(super) fn push(&mut self, version: Version<'_>, record: Record<'_>) {
-        self.versions.push(version.as_ptr());
-        self.rows.push(record.row.as_ptr());
-        self.sides.push(record.side.as_ptr());
+    pub(super) fn push(&mut self, version: Version<'_>, Record { row, side }: Record<'_>) {
+        let starts = [
+            version.as_ptr().cast(),
+            row.as_ptr().cast(),
+            side.as_ptr().cast(),
+        ];
+        self.starts[self.pushed % (2 * GROUP)] = starts;
+        self.pushed += 1;
     }
 
-    #[inline]
-    pub(super) fn fire(&mut self, geometry: &Geometry) {
-        self.rows.fire::<true>(geometry.stride_bytes as usize);
-        self.sides.fire::<true>(geometry.side_bytes as usize);
-        self.versions.fire::<true>(4);
+    #[inline(always)]
+    pub(super) fn fire(&mut self) {
+        for i in self.fired..self.pushed {
+            let [version, row, side] = self.starts[i % (2 * GROUP)];
+            prefetch::<true, _>(row);
+            prefetch::<true, _>(version);
+            if self.side_bytes > 0 {
+                prefetch::<true, _>(side);
+            }
+        }
+        self.fired = self.pushed;
+    }
+
+    /// Call it before using key `i`.
+    #[inline(always)]
+    pub(super) fn follow(&mut self, i: usize) {
+        while self.followed < self.pushed.min(i + GROUP / 2) {
+            let [_, row, side] = self.starts[self.followed % (2 * GROUP)];
+            prefetch_rest(row, self.row_bytes);
+            prefetch_rest(side, self.side_bytes);
+            self.followed += 1;
+        }
     }
 }
 

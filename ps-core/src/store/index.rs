@@ -213,7 +213,7 @@ impl<'a> Index<'a> {
                 buckets.push(home.bucket().version().as_ptr());
                 ring[i % RING] = Stage::Probing(home);
             }
-            buckets.fire::<false>(LINE_BYTES);
+            buckets.fire(LINE_BYTES);
 
             while displaced != 0 {
                 let i = (step - 2) * GROUP + displaced.trailing_zeros() as usize;
@@ -243,8 +243,8 @@ impl<'a> Index<'a> {
                     }
                 }
             }
-            buckets.fire::<false>(2 * LINE_BYTES);
-            rows.fire::<false>(row_bytes);
+            buckets.fire(2 * LINE_BYTES);
+            rows.fire(row_bytes);
 
             for i in group(step, 3, keys.len()) {
                 finish(

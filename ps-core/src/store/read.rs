@@ -142,7 +142,7 @@ impl Batch<'_> {
                 burst.push(weights.as_ptr());
                 ring[i % (2 * GROUP)] = weights;
             }
-            burst.fire::<false>(4 * dim);
+            burst.fire(4 * dim);
             for i in group(step, 1, keys.len()) {
                 let (key, weights) = (keys[i], ring[i % (2 * GROUP)]);
                 let (out, version) = (out_row(out, positions, i, dim), stripe(versions, key));

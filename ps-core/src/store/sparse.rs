@@ -226,14 +226,15 @@ impl Sparse {
         hints: &[Hint],
         mut f: impl FnMut(usize, Option<Slot<'a>>, &Chunks<'a>),
     ) {
-        let (chunks, mut burst) = (self.chunks(), RecordBurst::new());
+        let (chunks, mut burst) = (self.chunks(), RecordBurst::new(&self.geometry));
         for step in 0..keys.len().div_ceil(GROUP) + 1 {
             for &hint in &hints[group(step, 0, keys.len())] {
                 let record = own(chunks.record(hint.row.into(), &self.geometry));
                 burst.push(self.bucket(hint).version(), record);
             }
-            burst.fire(&self.geometry);
+            burst.fire();
             for i in group(step, 1, keys.len()) {
+                burst.follow(i);
                 f(i, self.lock_near(keys[i], hints[i]), &chunks);
             }
         }
