@@ -45,31 +45,43 @@ impl Burst {
         self.len += 1;
     }
 
-    /// Prefetches `len_bytes` from each address, and forgets them.
+    /// Prefetches the first line at each address. [`follow`](Self::follow) does the others.
     #[inline(always)]
-    pub(super) fn fire(&mut self, len_bytes: usize) {
+    pub(super) fn lead(&self) {
+        self.starts[..self.len.min(CAPACITY)]
+            .iter()
+            .for_each(|&start| prefetch::<false, _>(start));
+    }
+
+    /// Prefetches the rest of `len_bytes` at one address, and forgets it. Says whether there was one.
+    #[inline(always)]
+    pub(super) fn follow(&mut self, len_bytes: usize) -> bool {
+        let Some(last) = self.len.checked_sub(1) else {
+            return false;
+        };
+        self.len = last;
+        prefetch_rest::<false>(self.starts[last % CAPACITY], len_bytes);
+        true
+    }
+
+    /// Prefetches `lines` lines from each address, and forgets them.
+    #[inline(always)]
+    pub(super) fn fire(&mut self, lines: usize) {
         let starts = &self.starts[..std::mem::take(&mut self.len).min(CAPACITY)];
-        let len_bytes = len_bytes.min(MAX_BYTES);
-        for at in (0..len_bytes).step_by(LINE_BYTES) {
+        for at in (0..lines).map(|line| line * LINE_BYTES) {
             starts
                 .iter()
                 .for_each(|start| prefetch::<false, _>(start.wrapping_add(at)));
         }
-        // Rows of whole lines are aligned. Others may reach into one more line.
-        if !len_bytes.is_multiple_of(LINE_BYTES) {
-            starts
-                .iter()
-                .for_each(|start| prefetch::<false, _>(start.wrapping_add(len_bytes - 1)));
-        }
     }
 }
 
-/// Starts loading every line of a range but its first, to be written.
+/// Starts loading every line of a range but its first, to be written if `WRITE`.
 #[inline(always)]
-pub(super) fn prefetch_rest(start: *const u8, len_bytes: usize) {
+pub(super) fn prefetch_rest<const WRITE: bool>(start: *const u8, len_bytes: usize) {
     let mut at = LINE_BYTES - start.addr() % LINE_BYTES;
     while at < len_bytes.min(MAX_BYTES) {
-        prefetch::<true, _>(start.wrapping_add(at));
+        prefetch::<WRITE, _>(start.wrapping_add(at));
         at += LINE_BYTES;
     }
 }

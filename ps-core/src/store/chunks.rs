@@ -270,8 +270,8 @@ impl RecordBurst {
     pub(super) fn follow(&mut self, i: usize) {
         while self.followed < self.pushed.min(i + GROUP / 2) {
             let [_, row, side] = self.starts[self.followed % (2 * GROUP)];
-            prefetch_rest(row, self.row_bytes);
-            prefetch_rest(side, self.side_bytes);
+            prefetch_rest::<true>(row, self.row_bytes);
+            prefetch_rest::<true>(side, self.side_bytes);
             self.followed += 1;
         }
     }

@@ -7,6 +7,7 @@ use std::ops::Range;
 use super::OutOfMemory;
 use super::arena::Arena;
 use super::bucket::{Bucket, Entry, NO_ROW, OVERFLOWED, SLOTS};
+use super::burst::Burst;
 use super::chunks::{ChunkList, Geometry};
 use super::header::BlockRef;
 use super::index::{Hint, PAGE_LOG2, Probe, hash, prefix};
@@ -184,6 +185,20 @@ impl Growth {
             self.pages[self.page_of(hash)].block,
             hash,
         ))
+    }
+
+    /// Starts loading the buckets that claiming a group of keys will most likely need.
+    pub(super) fn prefetch(&self, table: Table<'_>, keys: impl Iterator<Item = u64>) {
+        let mut burst = Burst::new();
+        for key in keys {
+            burst.push(
+                self.home(table, hash(table.seed, key))
+                    .bucket()
+                    .version()
+                    .as_ptr(),
+            );
+        }
+        burst.fire(3);
     }
 
     /// The bucket in which `key` has a slot, live or hidden.

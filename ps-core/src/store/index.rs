@@ -15,7 +15,7 @@ use super::version::Snapshot;
 /// A full page has `2^n` buckets. Splitting one takes tens of microseconds.
 pub(super) const PAGE_LOG2: u32 = if MODELLED { 1 } else { 10 };
 /// How often a reader tries one key. It outlasts a split, but not a writer that lost its core.
-pub(super) const TRIES: u32 = if MODELLED { 2 } else { 1 << 12 };
+pub(super) const TRIES: u32 = if MODELLED { 1 } else { 1 << 12 };
 /// A batch has four stages, each with a group of keys in it.
 const RING: usize = 4 * GROUP;
 
@@ -213,7 +213,7 @@ impl<'a> Index<'a> {
                 buckets.push(home.bucket().version().as_ptr());
                 ring[i % RING] = Stage::Probing(home);
             }
-            buckets.fire(LINE_BYTES);
+            buckets.fire(1);
 
             while displaced != 0 {
                 let i = (step - 2) * GROUP + displaced.trailing_zeros() as usize;
@@ -243,10 +243,11 @@ impl<'a> Index<'a> {
                     }
                 }
             }
-            buckets.fire(2 * LINE_BYTES);
-            rows.fire(row_bytes);
+            buckets.fire(2);
+            rows.lead();
 
             for i in group(step, 3, keys.len()) {
+                rows.follow(row_bytes);
                 finish(
                     i,
                     if let Stage::Found(found) = ring[i % RING] {
@@ -256,6 +257,7 @@ impl<'a> Index<'a> {
                     },
                 )?;
             }
+            while rows.follow(row_bytes) {}
         }
         Ok(())
     }

@@ -26,6 +26,8 @@ const MAX_SEGMENT_BYTES: u64 = 1 << (SEGMENT_SHIFT - 1);
 /// Tables leave a sixteenth of the limit to charges, but no more than this. Shared memory can never
 /// be given back, and a full server still needs private memory to train the rows that it has.
 const MAX_CHARGE_ROOM_BYTES: u64 = 1 << 30;
+/// Lets a growing table ride out tens of milliseconds in which the keeper gets no core or no page.
+const AHEAD_BYTES: u64 = 16 << 20;
 const HEADERS_PER_BLOCK: u64 = if MODELLED { 1 } else { 32 };
 
 /// The shared memory of one server. See the [module](super) for an example.
@@ -327,7 +329,11 @@ impl Shared {
 
     /// How much the keeper holds ready: little beside what is in use, and none near the limit.
     fn ahead_bytes(&self) -> u64 {
-        let wanted_bytes = (self.shared_bytes.load(Relaxed) / 256).max(self.step_bytes);
+        let shared_bytes = self.shared_bytes.load(Relaxed);
+        let wanted_bytes = (shared_bytes / 4)
+            .min(AHEAD_BYTES)
+            .max(shared_bytes / 256)
+            .max(self.step_bytes);
         wanted_bytes.min(self.unallocated_bytes() / 8)
     }
 

@@ -142,8 +142,9 @@ impl Batch<'_> {
                 burst.push(weights.as_ptr());
                 ring[i % (2 * GROUP)] = weights;
             }
-            burst.fire(4 * dim);
+            burst.lead();
             for i in group(step, 1, keys.len()) {
+                burst.follow(4 * dim);
                 let (key, weights) = (keys[i], ring[i % (2 * GROUP)]);
                 let (out, version) = (out_row(out, positions, i, dim), stripe(versions, key));
                 let snapshot = version.snapshot();
@@ -152,6 +153,7 @@ impl Batch<'_> {
                     insist(key, out)?;
                 }
             }
+            while burst.follow(4 * dim) {}
         }
         Ok(())
     }

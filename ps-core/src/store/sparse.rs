@@ -163,9 +163,12 @@ impl Sparse {
         self.check_room(keys, &plan.absent)?;
         for turn in plan.absent.chunks(CLAIMS_A_TURN) {
             let mut growth = self.growth.lock();
-            for &i in turn {
-                plan.hints[i] = growth.claim(self.table(), keys[i], ticket)?;
-                plan.claimed.push(keys[i]);
+            for group in turn.chunks(GROUP) {
+                growth.prefetch(self.table(), group.iter().map(|&i| keys[i]));
+                for &i in group {
+                    plan.hints[i] = growth.claim(self.table(), keys[i], ticket)?;
+                    plan.claimed.push(keys[i]);
+                }
             }
         }
         Ok(())

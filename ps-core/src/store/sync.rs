@@ -36,7 +36,48 @@ mod real {
 #[cfg(all(loom, test))]
 mod modelled {
     pub(crate) use loom::hint::spin_loop;
-    pub(crate) use loom::sync::atomic::{AtomicU32, AtomicU64, fence};
+    pub(crate) use loom::sync::atomic::fence;
+    use loom::sync::atomic::{self, Ordering};
+
+    /// Loom tries every store that a load could see. Leaving out relaxed stores that change nothing
+    /// saves most of that, and hides no value.
+    macro_rules! word {
+        ($name:ident, $int:ty) => {
+            pub(crate) struct $name(atomic::$name, std::sync::atomic::$name);
+
+            impl $name {
+                pub(crate) fn new(value: $int) -> Self {
+                    Self(atomic::$name::new(value), value.into())
+                }
+
+                pub(crate) fn load(&self, order: Ordering) -> $int {
+                    self.0.load(order)
+                }
+
+                pub(crate) fn store(&self, value: $int, order: Ordering) {
+                    if self.1.swap(value, Ordering::Relaxed) != value || order != Ordering::Relaxed
+                    {
+                        self.0.store(value, order);
+                    }
+                }
+            }
+        };
+    }
+    word!(AtomicU32, u32);
+    word!(AtomicU64, u64);
+
+    impl AtomicU32 {
+        pub(crate) fn compare_exchange(
+            &self,
+            old: u32,
+            new: u32,
+            success: Ordering,
+            failure: Ordering,
+        ) -> Result<u32, u32> {
+            let result = self.0.compare_exchange(old, new, success, failure);
+            result.inspect(|_| self.1.store(new, Ordering::Relaxed))
+        }
+    }
 
     pub(crate) fn back_off(_attempt: u32) {
         loom::thread::yield_now();

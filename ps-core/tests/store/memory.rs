@@ -202,7 +202,7 @@ fn the_kernel_has_allocated_all_that_is_in_use() {
             .map(|file| file.metadata().unwrap().blocks() * 512)
             .sum();
         assert!(
-            (rows.bytes()..rows.bytes() + 10 * MIB).contains(&backed_bytes),
+            (rows.bytes()..rows.bytes() + 20 * MIB).contains(&backed_bytes),
             "{backed_bytes}"
         );
         assert!(huge_pages || pool.huge_page_bytes() == 0);

@@ -342,8 +342,9 @@ fn a_new_client_has_huge_mappings_wherever_the_server_has() {
                 return eprintln!("skipped: the kernel gave only {huge_bytes} bytes of huge pages");
             }
             assert!(huge_mapped_bytes() >= huge_bytes);
+            // The pool counts a frame just before clients can see it.
             let _view = view_of(&pool);
-            assert!(huge_mapped_bytes() >= 2 * huge_bytes);
+            assert!(huge_mapped_bytes() >= 2 * huge_bytes - 2 * MIB);
         },
     );
 }
