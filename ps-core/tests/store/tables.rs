@@ -48,7 +48,7 @@ fn empty_batches_and_empty_arrays_work() {
     let pool = pool();
     for rows in [sparse(&pool, 4, 4), array(&pool, 4, 4, 0)] {
         fill(&rows, &[]).unwrap();
-        assert_eq!(read(&rows, &[]), []);
+        assert!(read(&rows, &[]).is_empty());
         assert_eq!(read_mapped(&view_of(&pool), &rows, &[]), Ok(vec![]));
         assert_eq!(rows.scan(0, 10, |key, _| panic!("found key {key}")), None);
         assert!(rows.is_empty());
