@@ -143,7 +143,7 @@ fn a_bad_line_is_an_error_with_file_line_and_cause() {
         .encode_utf16()
         .flat_map(u16::to_le_bytes)
         .collect();
-    let cases: [(Vec<u8>, &str); 18] = [
+    let cases: [(Vec<u8>, &str); 19] = [
         (
             "1 1:1\n\n2 1:1".into(),
             "data:3: the label must be 0 or 1, or -1 or +1, not `2`",
@@ -168,6 +168,7 @@ fn a_bad_line_is_an_error_with_file_line_and_cause() {
             "hello world".into(),
             "data:1: `hello world` is neither LIBSVM",
         ),
+        (format!("#N/A{}", &native(1)[1..]).into(), "data:1: the label must be"),
         ("a,b,c".into(), "data:1: expected 40 fields"),
         (
             (native(2) + "1\t5").into(),

@@ -110,6 +110,11 @@ impl Columns {
     }
 }
 
+/// Whether a line has enough cells to be meant as a sample.
+pub(super) fn is_row(line: &str) -> bool {
+    line.matches(SEPARATORS).count() > INTEGERS
+}
+
 /// Splits at separators outside quotes, and drops the quotes and the spaces around a cell.
 fn cells(line: &str, separator: char) -> impl Iterator<Item = &str> {
     let mut quoted = false;

@@ -97,7 +97,7 @@ impl Reader {
     /// The label of the sample on this line, if there is one. It leaves the features in `self`.
     fn line(&mut self, bytes: &[u8]) -> Result<Option<bool>> {
         let line = text(bytes)?;
-        if line.trim_start().starts_with('#') || line.chars().all(is_padding) {
+        if self.is_comment(line) || line.chars().all(is_padding) {
             return Ok(None);
         }
         self.features.clear();
@@ -114,6 +114,12 @@ impl Reader {
             }
         };
         label.map(|label| self.label(label)).transpose()
+    }
+
+    /// A Criteo row that starts with a spreadsheet's `#N/A` is an error, not a comment.
+    fn is_comment(&self, line: &str) -> bool {
+        line.trim_start().starts_with('#')
+            && (matches!(self.layout, Some(Layout::Libsvm)) || !criteo::is_row(line))
     }
 
     fn label(&mut self, text: &str) -> Result<bool> {
