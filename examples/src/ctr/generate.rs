@@ -10,10 +10,8 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{Feature, Samples, Share};
 
-/// The samples to train on.
-pub const TRAIN: Range<u64> = 0..400_000;
-/// The held-out samples.
-pub const TEST: Range<u64> = 400_000..440_000;
+/// The default number of samples to train on.
+pub const SAMPLES: u64 = 400_000;
 
 /// How many categories each field has.
 const FIELDS: [u32; 16] = [

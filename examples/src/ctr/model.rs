@@ -31,9 +31,9 @@ pub const DIM: usize = 8;
 /// The key of a feature that every sample has. Its weight is the model's bias.
 pub const BIAS_KEY: u64 = u64::MAX;
 /// The default number of samples in a step.
-pub const BATCH_SIZE: usize = 128;
+pub const BATCH_SIZE: u32 = 128;
 /// The default number of passes over the samples.
-pub const EPOCHS: usize = 2;
+pub const EPOCHS: u32 = 2;
 /// The default learning rate.
 pub const LEARNING_RATE: f64 = 0.05;
 /// The L2 penalty on a row's factors, for each use of the row.

@@ -1,4 +1,5 @@
 //! The `ctr` program and its readers.
 
 mod files;
+mod program;
 mod readers;

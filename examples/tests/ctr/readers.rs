@@ -168,7 +168,10 @@ fn a_bad_line_is_an_error_with_file_line_and_cause() {
             "hello world".into(),
             "data:1: `hello world` is neither LIBSVM",
         ),
-        (format!("#N/A{}", &native(1)[1..]).into(), "data:1: the label must be"),
+        (
+            format!("#N/A{}", &native(1)[1..]).into(),
+            "data:1: the label must be",
+        ),
         ("a,b,c".into(), "data:1: expected 40 fields"),
         (
             (native(2) + "1\t5").into(),

@@ -1,0 +1,159 @@
+//! Trains a click model on parameter servers, with processes that it starts itself.
+//!
+//! `worker.rs` is the part to read first: it is all that a training program needs.
+
+mod job;
+mod summary;
+mod worker;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Result, bail};
+use clap::{Parser, value_parser};
+use indicatif::{ProgressBar, ProgressStyle};
+use sparsewire::transport::Config;
+use sparsewire_examples::ctr::{generate, model};
+use sparsewire_server::{Server, ServerConfig};
+
+use crate::job::{Event, Job};
+use crate::summary::Summary;
+
+/// Trains a factorization machine for click prediction on Sparsewire servers.
+///
+/// Without files it trains on generated clicks.
+#[derive(Parser)]
+#[command(name = "ctr", version)]
+struct Args {
+    /// Samples to train on: LIBSVM, or Criteo in its Kaggle or native form
+    #[arg(long, value_name = "FILE", requires = "test")]
+    train: Option<PathBuf>,
+    /// Held-out samples, in the same format
+    #[arg(long, value_name = "FILE", requires = "train")]
+    test: Option<PathBuf>,
+    /// Worker processes
+    #[arg(long, default_value_t = 2, value_parser = value_parser!(u32).range(1..=256))]
+    workers: u32,
+    /// Server processes
+    #[arg(long, default_value_t = 2, value_parser = value_parser!(u32).range(1..=256))]
+    servers: u32,
+    /// Transports to try, in order [default: SPARSEWIRE_TRANSPORT, or shm,rdma,tcp]
+    #[arg(long, value_name = "LIST")]
+    transport: Option<String>,
+    /// Print the result as one JSON object, and no progress
+    #[arg(long)]
+    json: bool,
+    /// Passes over the samples
+    #[arg(long, default_value_t = model::EPOCHS, value_parser = value_parser!(u32).range(1..))]
+    epochs: u32,
+    /// Samples in one worker's step
+    #[arg(long, default_value_t = model::BATCH_SIZE, value_parser = value_parser!(u32).range(1..))]
+    batch_size: u32,
+    /// Adagrad's learning rate
+    #[arg(long, default_value_t = model::LEARNING_RATE, allow_negative_numbers = true)]
+    lr: f64,
+    /// How many samples to generate for training; a tenth as many are held out
+    #[arg(long, default_value_t = generate::SAMPLES, conflicts_with = "train",
+          value_parser = value_parser!(u64).range(1_000..=100_000_000))]
+    samples: u64,
+
+    /// Makes this process a server of the job that started it.
+    #[arg(long, hide = true)]
+    serve: bool,
+    /// Makes this process a worker of the job that started it.
+    #[arg(long, hide = true)]
+    rank: Option<u32>,
+}
+
+impl Args {
+    fn transport(&self) -> Result<Config> {
+        let config = Config::from_env()?;
+        Ok(match &self.transport {
+            Some(list) => config.transports(list)?,
+            None => config,
+        })
+    }
+}
+
+fn main() -> ExitCode {
+    let args = Args::parse();
+    if args.serve {
+        return job::as_child(|| serve(&args));
+    }
+    if let Some(rank) = args.rank {
+        return job::as_child(|| worker::run(&args, rank));
+    }
+    match lead(&args).and_then(|summary| summary.print(args.json)) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("ctr: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// Serves until the job ends this process.
+fn serve(args: &Args) -> Result<()> {
+    // The servers share this machine with each other and with the workers.
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let threads = (cores / 2 / args.servers as usize).clamp(1, args.workers.min(8) as usize);
+    let config = ServerConfig::from_env()?.transport(args.transport()?);
+    let server = Server::start(&config.workers(args.workers).threads(threads))?;
+    Event::Listening(server.address().to_owned()).send()?;
+    loop {
+        std::thread::park();
+    }
+}
+
+/// Starts the servers and then the workers, and gathers what they report.
+fn lead(args: &Args) -> Result<Summary> {
+    args.transport()?;
+    model::optimizer(args.lr).validate()?;
+    let mut job = Job::new()?;
+    let mut addresses = Vec::new();
+    for index in 0..args.servers {
+        job.start(format!("server {index}"), &["--serve"], &[])?;
+        match job.next_event()? {
+            Event::Listening(address) => addresses.push(address),
+            _ => bail!("server {index} did not say where it listens"),
+        }
+    }
+    for rank in 0..args.workers {
+        job.start(
+            format!("worker {rank}"),
+            &["--rank", &rank.to_string()],
+            &addresses,
+        )?;
+    }
+
+    let bar = if args.json {
+        ProgressBar::hidden()
+    } else {
+        ProgressBar::new(0)
+    };
+    let template = "{wide_bar} {human_pos}/{human_len} samples, training loss {msg}";
+    let bar = bar.with_style(ProgressStyle::with_template(template)?);
+    let (mut ready, mut logged_tenths, mut reports) = (0, 0, Vec::new());
+    while reports.len() < args.workers as usize {
+        match job.next_event().inspect_err(|_| bar.finish_and_clear())? {
+            Event::Ready { samples } => {
+                bar.inc_length(samples);
+                ready += 1;
+            }
+            Event::Trained { samples, loss } => {
+                bar.set_message(format!("{loss:.4}"));
+                bar.inc(samples);
+            }
+            Event::Finished(report) => reports.push(report),
+            Event::Listening(_) | Event::Failed(_) => {}
+        }
+        // Where there is no terminal for the bar, a log gets a line for each tenth.
+        let tenths = 10 * bar.position() / bar.length().unwrap_or(1).max(1);
+        if bar.is_hidden() && !args.json && ready == args.workers && tenths > logged_tenths {
+            eprintln!("{:3}%  training loss {}", 10 * tenths, bar.message());
+            logged_tenths = tenths;
+        }
+    }
+    bar.finish_and_clear();
+    Summary::of(args, &reports)
+}
