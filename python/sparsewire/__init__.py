@@ -1,0 +1,120 @@
+"""Sparse push, pull and embedding lookup over shared memory, RDMA and TCP.
+
+>>> import sparsewire as sw
+>>> with sw.Server() as server, sw.connect(server.address) as client:
+...     items = client.sparse_table("items", dim=2, optimizer=sw.SGD(lr=0.5))
+...     items.push([7], [[1.0, -2.0]])
+...     items.pull([7, 8]).tolist()
+[[-0.5, 1.0], [0.0, 0.0]]
+
+`sparsewire.torch` has modules for PyTorch, and is imported on first use.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from ._native import Bags, Client, DenseTensor, Future, Server, Table, __version__, connect
+from .errors import (
+    ArgumentTypeError,
+    CheckpointError,
+    ClosedError,
+    ConflictError,
+    DisconnectedError,
+    Error,
+    ForkedError,
+    InvalidArgumentError,
+    LimitExceededError,
+    NotFiniteError,
+    NotFoundError,
+    OutcomeUnknownError,
+    OutOfMemoryError,
+    OutOfRangeError,
+    PartlyAppliedError,
+    ProtocolError,
+    RefusedError,
+    RoundFailedError,
+    ServerRestartedError,
+    TimedOutError,
+    WorkerDiedError,
+    WrongServerListError,
+)
+from .optim import (
+    SGD,
+    Adadelta,
+    Adagrad,
+    Adam,
+    AdamW,
+    Constant,
+    Ftrl,
+    Initializer,
+    LazyAdam,
+    Normal,
+    Optimizer,
+    Replace,
+    RMSprop,
+    RowWiseAdagrad,
+    Schedule,
+    Signum,
+    Uniform,
+    Zeros,
+)
+
+__all__ = [
+    "SGD",
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "ArgumentTypeError",
+    "Bags",
+    "CheckpointError",
+    "Client",
+    "ClosedError",
+    "ConflictError",
+    "Constant",
+    "DenseTensor",
+    "DisconnectedError",
+    "Error",
+    "ForkedError",
+    "Ftrl",
+    "Future",
+    "Initializer",
+    "InvalidArgumentError",
+    "LazyAdam",
+    "LimitExceededError",
+    "Normal",
+    "NotFiniteError",
+    "NotFoundError",
+    "Optimizer",
+    "OutOfMemoryError",
+    "OutOfRangeError",
+    "OutcomeUnknownError",
+    "PartlyAppliedError",
+    "ProtocolError",
+    "RMSprop",
+    "RefusedError",
+    "Replace",
+    "RoundFailedError",
+    "RowWiseAdagrad",
+    "Schedule",
+    "Server",
+    "ServerRestartedError",
+    "Signum",
+    "Table",
+    "TimedOutError",
+    "Uniform",
+    "WorkerDiedError",
+    "WrongServerListError",
+    "Zeros",
+    "__version__",
+    "connect",
+]
+
+if TYPE_CHECKING:
+    from . import torch as torch
+else:
+
+    def __getattr__(name: str) -> object:
+        if name == "torch":
+            return importlib.import_module(".torch", __name__)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,248 @@
+//! The arguments of pulls and pushes, checked and borrowed.
+
+use std::ops::Range;
+
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyTuple};
+use sparsewire::{Pooling, Pull, Push};
+
+use crate::array::{Input, Output, show_shape};
+use crate::error::{Failure, Result};
+use crate::settings::choice;
+use crate::table::Table;
+
+const POOLINGS: [(&str, Pooling); 3] = [
+    ("sum", Pooling::Sum),
+    ("mean", Pooling::Mean),
+    ("max", Pooling::Max),
+];
+
+/// Cuts a request's keys into bags, for `Client.pull_many` and `Client.push_many`.
+///
+/// The arguments are those of `Table.lookup`.
+#[pyclass(frozen, module = "sparsewire")]
+pub struct Bags {
+    offsets: Py<PyAny>,
+    pooling: Pooling,
+    weights: Option<Py<PyAny>>,
+}
+
+#[pymethods]
+impl Bags {
+    #[new]
+    #[pyo3(signature = (offsets, mode="sum", weights=None))]
+    fn new(
+        offsets: &Bound<'_, PyAny>,
+        mode: &str,
+        weights: Option<&Bound<'_, PyAny>>,
+    ) -> Result<Self> {
+        let cuts = Cuts::new(offsets, mode, weights)?;
+        Ok(Self {
+            offsets: cuts.offsets.array().clone().unbind(),
+            pooling: cuts.pooling,
+            weights: cuts.weights.map(|weights| weights.array().clone().unbind()),
+        })
+    }
+}
+
+/// [`Bags`], borrowed.
+pub struct Cuts<'py> {
+    offsets: Input<'py, usize>,
+    pooling: Pooling,
+    weights: Option<Input<'py, f32>>,
+}
+
+impl<'py> Cuts<'py> {
+    pub fn new(
+        offsets: &Bound<'py, PyAny>,
+        mode: &str,
+        weights: Option<&Bound<'py, PyAny>>,
+    ) -> Result<Self> {
+        Self::with(offsets, choice("mode", mode, &POOLINGS)?, weights)
+    }
+
+    fn with(
+        offsets: &Bound<'py, PyAny>,
+        pooling: Pooling,
+        weights: Option<&Bound<'py, PyAny>>,
+    ) -> Result<Self> {
+        Ok(Self {
+            offsets: Input::new(offsets, "offsets")?,
+            pooling,
+            weights: weights
+                .map(|weights| Input::new(weights, "weights"))
+                .transpose()?,
+        })
+    }
+
+    fn of(object: &Bound<'py, PyAny>) -> Result<Self> {
+        let wrong = |_| Failure::wrong_type("a request's bags", "a sparsewire.Bags", object);
+        let (bags, py) = (object.cast::<Bags>().map_err(wrong)?.get(), object.py());
+        let weights = bags.weights.as_ref().map(|weights| weights.bind(py));
+        Self::with(bags.offsets.bind(py), bags.pooling, weights)
+    }
+
+    fn bags(&self) -> sparsewire::Bags<'_> {
+        let bags = sparsewire::Bags::new(self.offsets.values(), self.pooling);
+        self.weights
+            .as_ref()
+            .map_or(bags, |weights| bags.weights(weights.values()))
+    }
+}
+
+/// Some keys of one table.
+pub struct Selection<'py> {
+    table: Bound<'py, Table>,
+    keys: Input<'py, u64>,
+    cuts: Option<Cuts<'py>>,
+}
+
+impl<'py> Selection<'py> {
+    #[inline]
+    pub fn new(
+        table: &Bound<'py, Table>,
+        keys: &Bound<'py, PyAny>,
+        cuts: Option<Cuts<'py>>,
+    ) -> Result<Self> {
+        let keys = Input::new(keys, "keys")?;
+        if let Some(cuts) = &cuts {
+            if keys.shape().len() != 1 || cuts.offsets.shape().len() != 1 {
+                return Err(Failure::invalid(format!(
+                    "expected keys and offsets with one axis each, got shapes {} and {}",
+                    show_shape(keys.shape()),
+                    show_shape(cuts.offsets.shape())
+                )));
+            }
+            if let Some(weights) = &cuts.weights {
+                weights.expect_shape("weights", keys.shape(), None)?;
+            }
+        }
+        Ok(Self {
+            table: table.clone(),
+            keys,
+            cuts,
+        })
+    }
+
+    /// Reads a tuple of `fixed` items, which starts with a table and keys, and may have bags after.
+    fn parse(request: &Bound<'py, PyAny>, fixed: usize, form: &str) -> Result<Self> {
+        let tuple = request.cast::<PyTuple>().ok();
+        let tuple = tuple.filter(|tuple| (fixed..=fixed + 1).contains(&tuple.len()));
+        let tuple = tuple.ok_or_else(|| {
+            let message = format!("each request must be a tuple ({form}) or ({form}, bags)");
+            Failure::new("ArgumentTypeError", message)
+        })?;
+        let table = tuple.get_item(0)?;
+        let wrong = |_| Failure::wrong_type("a request's table", "a sparsewire.Table", &table);
+        let bags = (tuple.len() > fixed)
+            .then(|| tuple.get_item(fixed))
+            .transpose()?;
+        let cuts = bags
+            .filter(|bags| !bags.is_none())
+            .map(|bags| Cuts::of(&bags));
+        Self::new(
+            table.cast().map_err(wrong)?,
+            &tuple.get_item(1)?,
+            cuts.transpose()?,
+        )
+    }
+
+    /// Reads the argument of `pull_many`.
+    pub fn parse_all(requests: &Bound<'py, PyAny>) -> Result<Vec<Self>> {
+        let requests = match requests.cast::<PyDict>() {
+            Ok(by_table) => by_table.items().into_any(),
+            Err(_) => requests.clone(),
+        };
+        let parse = |request: PyResult<_>| Self::parse(&request?, 2, "table, keys");
+        requests.try_iter()?.map(parse).collect()
+    }
+
+    pub fn keys(&self) -> &[u64] {
+        self.keys.values()
+    }
+
+    /// The shape of the rows, without the last axis.
+    fn axes(&self) -> &[usize] {
+        self.cuts
+            .as_ref()
+            .map_or(self.keys.shape(), |cuts| cuts.offsets.shape())
+    }
+
+    fn dim(&self) -> usize {
+        self.table.get().inner.dim()
+    }
+
+    pub fn result_shape(&self) -> Vec<usize> {
+        [self.axes(), &[self.dim()]].concat()
+    }
+
+    pub fn spans(&self) -> impl Iterator<Item = Range<usize>> {
+        let of_cuts = self.cuts.iter().flat_map(|cuts| {
+            let weights = cuts.weights.iter().map(Input::span);
+            weights.chain([cuts.offsets.span()])
+        });
+        std::iter::once_with(|| self.keys.span()).chain(of_cuts)
+    }
+
+    /// Where its rows go; see [`Output::new`].
+    #[inline]
+    pub fn output(
+        &self,
+        out: Option<&Bound<'py, PyAny>>,
+        in_use: impl IntoIterator<Item = Range<usize>>,
+    ) -> Result<Output<'py>> {
+        Output::new(self.table.py(), out, self.axes(), Some(self.dim()), in_use)
+    }
+
+    pub fn bags(&self) -> Option<sparsewire::Bags<'_>> {
+        self.cuts.as_ref().map(Cuts::bags)
+    }
+
+    #[inline]
+    pub fn pull(&self, zeros_for_missing: bool) -> Pull<'_> {
+        let pull = Pull::new(&self.table.get().inner, self.keys());
+        let pull = pull.zeros_for_missing(zeros_for_missing);
+        self.bags().map_or(pull, |bags| pull.bags(bags))
+    }
+
+    /// Adds a row for each key or bag. Errors call them `name`.
+    pub fn with_rows(self, rows: &Bound<'py, PyAny>, name: &str) -> Result<Update<'py>> {
+        let rows = Input::new(rows, name)?;
+        // An empty list has no way to show its last axis.
+        if rows.shape() != [0] || !self.axes().contains(&0) {
+            rows.expect_shape(name, self.axes(), Some(self.dim()))?;
+        }
+        Ok(Update {
+            selection: self,
+            rows,
+        })
+    }
+}
+
+/// Some keys of one table, with gradients or values.
+pub struct Update<'py> {
+    pub selection: Selection<'py>,
+    pub rows: Input<'py, f32>,
+}
+
+impl<'py> Update<'py> {
+    /// Reads the argument of `push_many`.
+    pub fn parse_all(requests: &Bound<'py, PyAny>) -> Result<Vec<Self>> {
+        let parse = |request: PyResult<Bound<'py, PyAny>>| {
+            let request = request?;
+            let selection = Selection::parse(&request, 3, "table, keys, grads")?;
+            selection.with_rows(&request.get_item(2)?, "grads")
+        };
+        requests.try_iter()?.map(parse).collect()
+    }
+
+    pub fn push(&self) -> Push<'_> {
+        let selection = &self.selection;
+        let push = Push::new(
+            &selection.table.get().inner,
+            selection.keys(),
+            self.rows.values(),
+        );
+        selection.bags().map_or(push, |bags| push.bags(bags))
+    }
+}

@@ -1,0 +1,36 @@
+//! `sparsewire._native`: the compiled part of the Python package.
+//!
+//! Calls on the data path go from Python straight to the classes here. Everything that is rare,
+//! such as converting an unusual array, is handed to the package's Python modules. `_native.pyi`
+//! holds the types, and a test checks it against this module.
+
+mod array;
+mod batch;
+mod client;
+mod dense;
+mod error;
+mod future;
+mod lifetime;
+mod server;
+mod settings;
+mod table;
+mod wait;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add_class::<batch::Bags>()?;
+    module.add_class::<client::Client>()?;
+    module.add_class::<dense::DenseTensor>()?;
+    module.add_class::<future::Future>()?;
+    module.add_class::<server::Server>()?;
+    module.add_class::<table::Scan>()?;
+    module.add_class::<table::Table>()?;
+    module.add_function(wrap_pyfunction!(client::connect, module)?)?;
+    module.add_function(wrap_pyfunction!(server::run_command, module)?)?;
+    module.add_function(wrap_pyfunction!(settings::check_setting, module)?)?;
+    module.add_function(wrap_pyfunction!(settings::parse_mxnet, module)?)?;
+    Ok(())
+}
