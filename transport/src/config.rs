@@ -80,8 +80,10 @@ impl Default for Config {
 
 impl Config {
     /// The defaults, changed by `SPARSEWIRE_TRANSPORT`, `SPARSEWIRE_TOKEN`, `SPARSEWIRE_TIMEOUT`
-    /// (seconds) and `SPARSEWIRE_SPIN`. An empty variable counts as unset.
+    /// (seconds) and `SPARSEWIRE_SPIN`. An empty variable counts as unset. A bad `SPARSEWIRE_IB_*`
+    /// variable fails here too, rather than showing later as a reason for TCP.
     pub fn from_env() -> Result<Self> {
+        crate::rdma::Rdma::from_env()?;
         Self::from_vars(|name| env::var_os(name))
     }
 
@@ -153,7 +155,8 @@ impl Config {
 
     /// Sets the size of a channel's ring in each direction; by default 1 MiB. It is rounded up to a
     /// power of two from 4 KiB to 64 MiB, and the smaller of the two sides' sizes is used. A
-    /// message below a quarter of the ring travels in one piece.
+    /// message below a quarter of the ring travels in one piece. RDMA pins its rings, and so uses at
+    /// most 256 KiB unless `SPARSEWIRE_IB_RING_BYTES` is set.
     pub fn ring_bytes(mut self, bytes: usize) -> Self {
         let bytes = bytes.clamp(MIN_RING_BYTES, MAX_RING_BYTES);
         self.ring_bytes = bytes.next_power_of_two();

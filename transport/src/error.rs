@@ -29,6 +29,8 @@ pub enum ErrorKind {
     Config,
     /// The channel's transport lacks the ability that was asked for.
     Unsupported,
+    /// A [`RegisteredBuffer`](crate::RegisteredBuffer) is being sent, or is granted to a peer.
+    Busy,
     /// The operating system or a device reported a failure.
     Io,
 }

@@ -45,7 +45,7 @@ pub use error::{Error, ErrorKind, Result};
 pub use handshake::Skipped;
 pub use listener::{Acceptor, Listener};
 pub use poller::{ChannelId, Event, Poller, PollerHandle};
-
+pub use rdma::{buffer::RegisteredBuffer, direct::Grant};
 pub use socket::connect;
 
 /// The backend that comes with the crate under this name.

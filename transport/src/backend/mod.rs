@@ -126,6 +126,10 @@ pub trait Link: Any + Send {
         Ok(true)
     }
 
+    /// Says that the link is about to be dropped after a clean goodbye, so that what is not yet
+    /// [delivered](Self::is_delivered) is still wanted.
+    fn linger(&mut self) {}
+
     /// The oldest record not yet released, the same one until then. This is what waiting spins on,
     /// so it makes no system call and does not poll the [`Group`].
     fn peek(&mut self) -> Result<Option<Record<'_>>>;

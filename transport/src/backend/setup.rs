@@ -2,7 +2,7 @@
 
 use std::any::Any;
 use std::net::SocketAddr;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Instant;
 
 use parking_lot::Mutex;
@@ -46,7 +46,11 @@ impl From<Error> for SetupError {
 
 /// The groups of one poller, or of one channel that was made without a poller.
 #[derive(Default)]
-pub(crate) struct Groups(Mutex<Vec<Weak<dyn Group>>>);
+pub(crate) struct Groups {
+    live: Mutex<Vec<Weak<dyn Group>>>,
+    /// Decides which of several equally good cards these links prefer.
+    pub turn: OnceLock<usize>,
+}
 
 /// One attempt to set up a link, after both sides have proved that they know the token.
 pub struct Setup<'a> {
@@ -138,7 +142,7 @@ impl Setup<'_> {
         mut fits: impl FnMut(&G) -> bool,
         make: impl FnOnce() -> Result<G, SetupError>,
     ) -> Result<Arc<G>, SetupError> {
-        let mut groups = self.groups.0.lock();
+        let mut groups = self.groups.live.lock();
         groups.retain(|group| group.strong_count() > 0);
         let found = groups
             .iter()

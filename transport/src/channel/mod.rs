@@ -1,5 +1,6 @@
 //! A reliable, ordered stream of messages to one peer, over any backend.
 
+mod direct;
 mod incoming;
 mod loan;
 mod outgoing;
@@ -221,7 +222,6 @@ impl Channel {
     }
 
     /// Waits, as for room, until `attempt` gives a value. Its error ends the connection.
-    #[allow(dead_code)]
     pub(crate) fn wait_for_link<T>(
         &mut self,
         mut attempt: impl FnMut(&mut dyn Link) -> Result<Option<T>>,

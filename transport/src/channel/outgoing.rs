@@ -2,6 +2,7 @@
 
 use std::ptr::NonNull;
 
+use super::direct::Transfer;
 use super::state::{State, tag};
 use crate::backend::Link;
 use crate::{Error, ErrorKind, Result};
@@ -23,7 +24,7 @@ pub(crate) struct Fragment {
 
 impl Fragment {
     /// The record that follows the `sent` bytes of a message of `total`; `None` if none has gone.
-    fn after(sent: Option<usize>, total: usize, max_record_bytes: usize) -> Self {
+    pub(super) fn after(sent: Option<usize>, total: usize, max_record_bytes: usize) -> Self {
         let offset = sent.unwrap_or(0);
         let len = (total - offset).min(max_record_bytes);
         let tag = match (sent.is_none(), offset + len == total) {
@@ -85,7 +86,8 @@ impl State {
     }
 
     pub(super) fn backlog_bytes(&self) -> usize {
-        self.backlog.bytes() - self.front_sent.unwrap_or(0) + self.unflushed_bytes
+        let leased: usize = self.transfers.iter().map(Transfer::leased_bytes).sum();
+        self.backlog.bytes() + leased - self.front_sent.unwrap_or(0) + self.unflushed_bytes
     }
 
     /// Fails unless a message of `len` bytes may be sent.
@@ -181,6 +183,13 @@ impl State {
             return Err(self.send_error());
         }
         while let Some(message) = self.backlog.front() {
+            if self.backlog.is_front_marked() {
+                match self.push_transfer() {
+                    Ok(true) => continue,
+                    Ok(false) => break,
+                    Err(error) => return Err(self.send_failed(error)),
+                }
+            }
             let fragment = Fragment::after(self.front_sent, message.len(), self.max_record_bytes);
             match fragment.write(&mut *self.link, &[message]) {
                 Ok(true) => self.sent_records += 1,
@@ -196,7 +205,7 @@ impl State {
     }
 
     /// Before a new message, collects what room there is and lets older ones go first.
-    fn make_way(&mut self) -> Result<()> {
+    pub(super) fn make_way(&mut self) -> Result<()> {
         self.poll_group();
         if !self.is_polled {
             self.check_if_quiet();
@@ -237,7 +246,7 @@ impl State {
         Ok(())
     }
 
-    fn queue(&mut self, len: usize) -> Result<&mut [u8]> {
+    pub(super) fn queue(&mut self, len: usize) -> Result<&mut [u8]> {
         let room = self.backlog.begin().and_then(|()| self.backlog.append(len));
         room.map_err(|error| error.context(&self.name))
     }

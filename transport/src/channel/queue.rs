@@ -8,6 +8,9 @@ use crate::buffer::Buffer;
 /// Each message is preceded by its length, and padded to a multiple of this.
 const WORD: usize = 8;
 
+/// A bit of the length, for the queue's user to mark messages with.
+const MARK: u64 = 1 << 63;
+
 /// An emptied queue keeps its memory for the next message, unless it has more than this.
 const KEEP_BYTES: usize = 96 << 20;
 
@@ -53,17 +56,34 @@ impl Queue {
     }
 
     pub fn finish(&mut self) -> Result<()> {
+        self.finish_with(0)
+    }
+
+    pub fn finish_marked(&mut self) -> Result<()> {
+        self.finish_with(MARK)
+    }
+
+    fn finish_with(&mut self, mark: u64) -> Result<()> {
         let len = self.unfinished().expect("a message was begun");
         self.buffer.grow(len.next_multiple_of(WORD) - len)?;
-        self.buffer.bytes_mut()[self.end..][..WORD].copy_from_slice(&(len as u64).to_ne_bytes());
+        self.buffer.bytes_mut()[self.end..][..WORD]
+            .copy_from_slice(&(len as u64 | mark).to_ne_bytes());
         self.end = self.buffer.len();
         Ok(())
     }
 
+    fn front_word(&self) -> Option<u64> {
+        let word = self.buffer.bytes()[self.head..self.end].first_chunk()?;
+        Some(u64::from_ne_bytes(*word))
+    }
+
+    pub fn is_front_marked(&self) -> bool {
+        self.front_word().is_some_and(|word| word & MARK != 0)
+    }
+
     fn front_range(&self) -> Option<Range<usize>> {
-        let len = self.buffer.bytes()[self.head..self.end].first_chunk()?;
         let start = self.head + WORD;
-        Some(start..start + u64::from_ne_bytes(*len) as usize)
+        Some(start..start + (self.front_word()? & !MARK) as usize)
     }
 
     pub fn front(&self) -> Option<&[u8]> {

@@ -1,11 +1,13 @@
 //! A channel's state, and how it learns that its peer has gone. Nothing here blocks.
 
+use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::net::Shutdown;
 
+use super::direct::Transfer;
 use super::queue::Queue;
 use crate::backend::{Armed, Group, Interest, Link, Notifier, Readiness};
 use crate::fork::Origin;
@@ -26,6 +28,9 @@ pub(super) mod tag {
 /// The link and the control socket are separate paths. When one has ended, this is how long the
 /// other gets to bring what is still missing.
 const GRACE: Duration = Duration::from_millis(500);
+
+/// The same for records that a goodbye has announced, where a card may be sending them again.
+const RETRANSMISSION_GRACE: Duration = Duration::from_secs(5);
 
 /// How often a channel with no traffic, and nobody asleep on it, looks at its control socket.
 const CHECK_EVERY_MS: u64 = 20;
@@ -71,6 +76,10 @@ pub(crate) struct State {
     pub(super) backlog: Queue,
     /// How much of the backlog's first message has gone, if any fragment of it has.
     pub(super) front_sent: Option<usize>,
+    /// What the backlog's marked messages stand for.
+    pub(super) transfers: VecDeque<Transfer>,
+    /// Counts the progress of writes to grants, which are not records.
+    pub(super) writes: u64,
     /// Roughly the bytes that the link still holds back. It is zero only if there are none.
     pub(super) unflushed_bytes: usize,
     /// Whether there has been a backlog since the poller last said that it had drained.
@@ -109,6 +118,8 @@ impl State {
             ending: Ending::default(),
             backlog: Queue::default(),
             front_sent: None,
+            transfers: VecDeque::new(),
+            writes: 0,
             unflushed_bytes: 0,
             was_backlogged: false,
             lost_output: false,
@@ -128,7 +139,7 @@ impl State {
     /// Changes whenever a record moves.
     #[inline]
     pub fn progress(&self) -> u64 {
-        self.sent_records + self.received_records
+        self.sent_records + self.received_records + self.writes
     }
 
     #[inline]
@@ -194,6 +205,10 @@ impl State {
             self.ending.control = Some(match frame {
                 Ok(None) => continue,
                 Ok(Some((Frame::Goodbye(records), _))) => Ok(records),
+                Ok(Some((Frame::Refuse(reason), _))) => Err(Error::new(
+                    ErrorKind::PeerDied,
+                    format!("it reports: {reason}"),
+                )),
                 Ok(Some(_)) => Err(Error::new(ErrorKind::Protocol, "unexpected control frame")),
                 Err(error) => Err(error),
             });
@@ -233,10 +248,14 @@ impl State {
             Ok(None) => {}
             Err(error) => self.link_failed(error),
         }
+        let grace = match (self.mode, &self.ending.control) {
+            (Mode::Notified, Some(Ok(_))) => RETRANSMISSION_GRACE,
+            _ => GRACE,
+        };
         let is_patient = self
             .ending
             .since
-            .is_some_and(|since| since.elapsed() < GRACE);
+            .is_some_and(|since| since.elapsed() < grace);
         let error = match (&self.ending.control, &self.ending.link) {
             (Some(Ok(records)), _) if *records <= self.received_records => closed(),
             (_, Some(error)) if error.kind() == ErrorKind::Protocol => error.clone(),
@@ -261,9 +280,24 @@ impl State {
             self.ending.verdict = Some(self.named(&error));
             self.ending.since.get_or_insert_with(Instant::now);
             self.inbox.abandon();
+            self.report_link_failure();
             let _ = rustix::net::shutdown(&self.socket, Shutdown::Both);
         }
         self.ending.verdict.clone().unwrap_or(error)
+    }
+
+    /// Tells the peer why the link failed. A side with nothing in flight learns it no other way.
+    #[cold]
+    fn report_link_failure(&self) {
+        if let Some(error) = &self.ending.link
+            && error.kind() == ErrorKind::Io
+            && !self.takes_socket
+        {
+            let _ = sys::send(
+                self.socket.as_fd(),
+                &Frame::Refuse(error.to_string()).encode(),
+            );
+        }
     }
 
     /// Why nothing more can be sent on an ending connection.
@@ -271,6 +305,7 @@ impl State {
     pub(super) fn send_error(&mut self) -> Error {
         self.lost_output |= self.has_output();
         self.backlog = Queue::default();
+        self.transfers.clear();
         (self.front_sent, self.unflushed_bytes, self.was_backlogged) = (None, 0, false);
         self.read_control();
         if self.takes_socket {
@@ -320,6 +355,9 @@ impl Drop for State {
             && !std::thread::panicking()
         {
             let _ = self.try_goodbye();
+            self.link.linger();
+        } else if self.ending.verdict.is_none() {
+            self.report_link_failure();
         }
         if self.takes_socket {
             // Closing with input unread would reset the connection and discard unsent output.

@@ -10,6 +10,7 @@
 //!
 //! A test normally calls [`Suite::run`], with [`Suite::peer_process`] set.
 
+mod buffers;
 mod data;
 mod endings;
 mod polling;
@@ -47,6 +48,9 @@ const CASES: &[Case] = cases![
     data::sleepers_are_woken,
     data::split_halves_work_at_once,
     data::descriptors_pass_or_are_refused,
+    buffers::messages_from_a_buffer_keep_their_order,
+    buffers::granted_writes_precede_later_messages,
+    buffers::a_revoked_grant_lets_nothing_in,
     polling::a_poller_echoes_for_many_channels,
     polling::a_poller_drains_a_backlog,
     polling::a_paused_channel_reports_only_its_end,

@@ -191,6 +191,9 @@ impl Authenticated<'_> {
                 Ok((transport, made)) => {
                     let peer = self.control.peer().to_owned();
                     tracing::info!(%peer, transport, skipped = %list(&skipped), "connected");
+                    if transport == "tcp" && allowed.contains(&"rdma") {
+                        crate::rdma::warn_if_unused(&peer, &skipped);
+                    }
                     return Ok(Channel::new(made, transport, peer, skipped, self.config));
                 }
                 Err(reason) => skipped.push(Skipped {

@@ -65,8 +65,8 @@ pub(super) fn establish(
     setup: &mut Setup<'_>,
 ) -> Result<RdmaLink, SetupError> {
     let control = setup.local_addr().map(|address| address.ip());
-
-    let turn = host.next_turn();
+    // The links of one poller prefer one card, and so share one completion queue.
+    let turn = *setup.groups.turn.get_or_init(|| host.next_turn());
     let candidates = host
         .candidates(settings, control, turn)
         .map_err(SetupError::decline)?;
@@ -193,7 +193,7 @@ fn attempt(
         address: peer.ring_address,
         key: peer.ring_key,
     };
-
+    link.peer_queue_pair = peer.queue_pair;
     let path = Path {
         peer_queue_pair: peer.queue_pair,
         peer_sequence: peer.sequence & SEQUENCE_MASK,

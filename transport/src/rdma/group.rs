@@ -1,5 +1,6 @@
 //! The completion queue that a poller's links share, and the inboxes that it fills.
 
+use std::collections::VecDeque;
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -11,6 +12,7 @@ use parking_lot::Mutex;
 use rustix::event::{Timespec, epoll};
 use slab::Slab;
 
+use super::buffer::Lease;
 use super::flow::{Immediate, Shape};
 use super::verbs::{Completion, CompletionQueue, Device};
 use crate::backend::{Group, Notifier};
@@ -41,6 +43,9 @@ pub(super) struct Inbox {
     record_credit: AtomicU64,
     /// The number of the latest send known to be complete.
     completed: AtomicU32,
+    /// Users' buffers that the card may be reading, each until the send of that number.
+    leases: Mutex<VecDeque<(u32, Lease)>>,
+    has_leases: AtomicBool,
     has_failed: AtomicBool,
     /// The failure, and whether it is only the consequence of one that is yet to be reported.
     failure: Mutex<Option<(Error, bool)>>,
@@ -77,6 +82,29 @@ impl Inbox {
     #[inline]
     pub fn completed(&self) -> u32 {
         self.completed.load(Acquire)
+    }
+
+    /// Keeps `lease` until the send `number`, which is about to be posted, or a later one completes.
+    pub fn hold(&self, number: u32, lease: Lease) {
+        let mut leases = self.leases.lock();
+        leases.push_back((number, lease));
+        self.has_leases.store(true, Release);
+    }
+
+    fn end_leases(&self, completed: u32) {
+        let mut leases = self.leases.lock();
+        while leases
+            .front()
+            .is_some_and(|(number, _)| completed.wrapping_sub(*number) as i32 >= 0)
+        {
+            leases.pop_front();
+        }
+        self.has_leases.store(!leases.is_empty(), Release);
+    }
+
+    /// Whether the card may still be reading a buffer that `is_meant`.
+    pub fn holds(&self, is_meant: impl Fn(&Lease) -> bool) -> bool {
+        self.leases.lock().iter().any(|(_, lease)| is_meant(lease))
     }
 
     #[inline]
@@ -120,6 +148,9 @@ impl Inbox {
     fn deliver(&self, completion: &Completion) {
         if completion.id() & RECEIVE == 0 {
             self.completed.store(completion.id() as u32, Release);
+            if self.has_leases.load(Acquire) {
+                self.end_leases(completion.id() as u32);
+            }
         } else if let Err(what) = self.accept(completion) {
             self.fail(
                 Error::new(ErrorKind::Protocol, format!("the peer sent {what}")),
@@ -362,6 +393,8 @@ impl Member {
             byte_credit: AtomicU64::new(0),
             record_credit: AtomicU64::new(0),
             completed: AtomicU32::new(0),
+            leases: Mutex::default(),
+            has_leases: AtomicBool::new(false),
             has_failed: AtomicBool::new(false),
             failure: Mutex::new(None),
             notifier,

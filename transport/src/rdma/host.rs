@@ -1,9 +1,10 @@
 //! This process's devices, opened once, and which of their ports can be used.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
@@ -18,12 +19,15 @@ use crate::fork::{self, Origin};
 /// The most ports offered to a peer. Their descriptions must fit one set-up message.
 pub(super) const MAX_OFFERED: usize = 16;
 
+/// How long a port that has failed is offered last.
+const SUSPICION: Duration = Duration::from_secs(600);
+
 pub(super) struct Host {
     /// Why libibverbs cannot be used, if it cannot.
     pub problem: Option<String>,
     pub devices: Vec<Listed>,
-    /// Ports whose latest round trip failed. They are offered last.
-    suspects: Mutex<HashSet<String>>,
+    /// Ports whose latest set-up failed, and when.
+    suspects: Mutex<HashMap<String, Instant>>,
     turn: AtomicUsize,
     pub janitor: Janitor,
 }
@@ -92,7 +96,7 @@ impl Host {
         if worked {
             suspects.remove(&port.name);
         } else {
-            suspects.insert(port.name.clone());
+            suspects.insert(port.name.clone(), Instant::now());
         }
     }
 
@@ -122,7 +126,8 @@ impl Host {
                 let port = device.port(number).map_err(|error| error.to_string());
                 match port.and_then(|port| examine(device, &port, settings, control)) {
                     Ok(candidate) => {
-                        let is_suspect = self.suspects.lock().contains(&candidate.endpoint.name);
+                        let failed_at = self.suspects.lock().get(&candidate.endpoint.name).copied();
+                        let is_suspect = failed_at.is_some_and(|then| then.elapsed() < SUSPICION);
                         usable.push(((is_suspect, is_far, candidate.gid.kind as u8), candidate));
                     }
                     Err(problem) => problems.push(format!("{name}:{number}: {problem}")),

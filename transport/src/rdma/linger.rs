@@ -17,11 +17,15 @@ const LIMIT: Duration = Duration::from_secs(10);
 pub(crate) struct Lingering {
     /// Taken only when dropping.
     link: Option<RdmaLink>,
+    has_said_goodbye: bool,
 }
 
 impl Lingering {
     pub fn new(link: RdmaLink) -> Self {
-        Self { link: Some(link) }
+        Self {
+            link: Some(link),
+            has_said_goodbye: false,
+        }
     }
 
     #[inline]
@@ -57,6 +61,10 @@ impl Link for Lingering {
         self.link().is_delivered()
     }
 
+    fn linger(&mut self) {
+        self.has_said_goodbye = true;
+    }
+
     #[inline]
     fn peek(&mut self) -> Result<Option<Record<'_>>> {
         self.link().peek()
@@ -70,7 +78,7 @@ impl Link for Lingering {
 
 impl Drop for Lingering {
     fn drop(&mut self) {
-        let Some(mut link) = self.link.take() else {
+        let Some(mut link) = self.link.take().filter(|_| self.has_said_goodbye) else {
             return;
         };
         let start = Instant::now();

@@ -3,6 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
+use super::buffer::Registry;
 use super::flow::{Credit, Debt, Immediate, SendQueue, Shape};
 use super::group::Member;
 use super::host::Host;
@@ -50,12 +51,12 @@ pub(crate) struct RdmaLink {
     // Dropped in this order: the card must be done with the memory and the completion queue.
     pub(super) queue_pair: QueuePair,
     pub(super) rings: Rings,
-
+    pub(super) registry: Arc<Registry>,
     pub(super) member: Member,
     pub(super) host: Arc<Host>,
     pub(super) shape: Shape,
     pub(super) peer_ring: Remote,
-
+    pub(super) peer_queue_pair: u32,
     pub(super) credit: Credit,
     debt: Debt,
     pub(super) queue: SendQueue,
@@ -82,10 +83,10 @@ impl RdmaLink {
         let link = Self {
             queue_pair,
             rings,
-
+            registry: Arc::default(),
             member,
             host: host.clone(),
-
+            peer_queue_pair: 0,
             shape,
             peer_ring: Remote::default(),
             credit: Credit::new(shape),

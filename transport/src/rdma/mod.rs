@@ -7,8 +7,9 @@
 //! The backend is in the default list of transports and reads the `SPARSEWIRE_IB_*` variables by
 //! itself. Use [`Rdma`] to set them from code, or for a [`Report`] of what it finds.
 
+pub(crate) mod buffer;
 mod connect;
-
+pub(crate) mod direct;
 mod flow;
 mod group;
 mod host;
@@ -29,13 +30,13 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 pub(crate) use linger::Lingering;
-
+pub(crate) use link::RdmaLink;
 pub use report::{DeviceReport, GidReport, PortReport, Report};
 
 use self::host::Host;
 use self::settings::Settings;
 use crate::backend::{Backend, Link, Setup, SetupError};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, Skipped};
 
 /// The `rdma` transport, with its settings.
 ///
@@ -121,5 +122,25 @@ impl Backend for FromEnv {
 
     fn establish(&self, setup: &mut Setup<'_>) -> Result<Box<dyn Link>, SetupError> {
         Rdma::from_env()?.establish(setup)
+    }
+}
+
+/// Warns that a connection has ended on TCP although RDMA was wanted and this host has a device.
+pub(crate) fn warn_if_unused(peer: &str, skipped: &[Skipped]) {
+    let Some(Skipped { reason, .. }) = skipped.iter().find(|skipped| skipped.transport == "rdma")
+    else {
+        return;
+    };
+    // The kernel's list, since a missing library is one of the reasons.
+    let mut devices = std::fs::read_dir("/sys/class/infiniband")
+        .into_iter()
+        .flatten()
+        .flatten();
+    if let Some(device) = devices.next() {
+        let device = device.file_name();
+        tracing::warn!(
+            "the connection to {peer} uses TCP, although this host has the RDMA device {}: {reason}",
+            device.display()
+        );
     }
 }

@@ -10,7 +10,9 @@ use std::{env, thread};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use sparsewire_transport::conformance::Suite;
 use sparsewire_transport::rdma::Rdma;
-use sparsewire_transport::{Channel, Config, ErrorKind, Event, Listener, Poller, connect};
+use sparsewire_transport::{
+    Channel, Config, ErrorKind, Event, Listener, Poller, RegisteredBuffer, connect,
+};
 
 const TIMEOUT: Duration = Duration::from_secs(120);
 /// Tells a test that it is a helper process, and which.
@@ -202,10 +204,38 @@ fn a_link_taken_down_names_the_peer_and_the_completion_status() {
 
 #[test]
 #[ignore = "needs the Soft-RoCE guest: scripts/test-rdma"]
+fn a_fabric_that_loses_everything_ends_on_tcp_with_a_warning() {
+    let _fault = Fault::new("tc qdisc add dev rx0 root netem loss 100%");
+    let config = |device| {
+        on(device, &[("SPARSEWIRE_IB_TIMEOUT", "14")])
+            .transports("rdma,tcp")
+            .unwrap()
+    };
+    let log = tempfile::NamedTempFile::new().unwrap();
+    let logger = tracing_subscriber::fmt()
+        .with_max_level(tracing::Level::WARN)
+        .with_writer(log.reopen().unwrap())
+        .finish();
+    tracing::subscriber::set_global_default(logger).unwrap();
+    let (mut client, mut server) = pair(&config("rxe0"), &config("rxe1"));
+    assert_eq!(client.transport(), "tcp");
+    talk(&mut client, &mut server);
+    let log = std::fs::read_to_string(log.path()).unwrap();
+    assert!(
+        log.contains("uses TCP, although this host has the RDMA device rxe")
+            && log.contains("192.0.2.2"),
+        "{log}"
+    );
+}
+
+#[test]
+#[ignore = "needs the Soft-RoCE guest: scripts/test-rdma"]
 fn a_process_that_forks_after_connecting_goes_on_working() {
     let (mut client, mut server) = pair(&on("rxe0", &[]), &on("rxe1", &[]));
     talk(&mut client, &mut server);
     client.send(b"sent before the fork").unwrap();
+    let mut buffer = RegisteredBuffer::new(4096).unwrap();
+    let grant = client.grant(&mut buffer, 0..4096, TIMEOUT).unwrap();
     // SAFETY: the other threads hold no lock that the child needs, and the child ends in `_exit`.
     let child = unsafe { libc::fork() };
     if child == 0 {
@@ -222,7 +252,8 @@ fn a_process_that_forks_after_connecting_goes_on_working() {
                 client.send(b"stolen").unwrap_err().kind(),
                 ErrorKind::Forked
             );
-            drop((client, server));
+            assert_eq!(buffer.bytes().unwrap_err().kind(), ErrorKind::Forked);
+            drop((client, server, grant, buffer));
             let (mut client, mut server) = pair(&on("rxe0", &[]), &on("rxe1", &[]));
             talk(&mut client, &mut server);
         }));
@@ -236,7 +267,10 @@ fn a_process_that_forks_after_connecting_goes_on_working() {
         .unwrap()
         .unwrap();
     assert_eq!(status.exit_status(), Some(0));
+    server.post_write(grant.token(), 0, &[9; 4096]).unwrap();
     talk(&mut client, &mut server);
+    grant.revoke().unwrap();
+    assert!(buffer.bytes().unwrap() == [9; 4096]);
 }
 
 /// Serves until `count` channels have come and gone, and returns the most that was pinned.
@@ -370,8 +404,11 @@ fn two_servers_and_four_workers_fit_an_unprivileged_8_mib() {
             .split(',')
             .map(|address| connect(address, &defaults()).unwrap())
             .collect();
+        // With these the six processes pin 12 MiB, which shows that each has a limit of its own.
+        let mut buffer = RegisteredBuffer::new(512 << 10).unwrap();
+        buffer.bytes_mut().unwrap().fill(7);
         for channel in &mut channels {
-            channel.send(&[7; 300_000]).unwrap();
+            channel.post_from(&[], &buffer, 0..300_000).unwrap();
             assert!(*channel.recv().unwrap() == [7; 300_000]);
         }
         let report = Rdma::from_env().unwrap().report(None);
@@ -390,7 +427,7 @@ fn two_servers_and_four_workers_fit_an_unprivileged_8_mib() {
     let mut workers = [&*addresses; 4].map(Helper::start);
     assert_eq!(
         workers.each_mut().map(|worker| worker.answer("pinned ")),
-        ["1048576"; 4]
+        ["2097152"; 4]
     );
     workers.into_iter().chain(servers).for_each(Helper::finish);
 }
@@ -407,6 +444,14 @@ fn a_64_kib_limit_gives_the_limit_the_need_and_the_remedy() {
             &on("rxe", &[("SPARSEWIRE_IB_RING_BYTES", "16KiB")]),
         )
         .unwrap();
+        let error = channel
+            .register(&RegisteredBuffer::new(1 << 20).unwrap())
+            .unwrap_err()
+            .to_string();
+        assert!(
+            error.contains("cannot pin 1 MiB for a buffer") && error.contains("limit is 64 KiB"),
+            "{error}"
+        );
         channel.send(&[7; 100_000]).unwrap();
         return channel.close().unwrap();
     }

@@ -123,7 +123,8 @@ fn assert_caught(rule: Rule, misdeed: impl FnOnce(&Fabric)) {
 fn a_wrong_path_is_caught() {
     let roce = |host| PortSpec::roce(&[(3, &format!("192.0.2.{host}"), 2)]);
     let ib = PortSpec::infiniband;
-    let cases: [(Rule, PortSpec, PortSpec, fn(&mut Path)); 6] = [
+    type Spoil = fn(&mut Path);
+    let cases: [(Rule, PortSpec, PortSpec, Spoil); 6] = [
         (Rule::Addressing, roce(1), roce(2), |path| {
             path.global = None
         }),
@@ -327,10 +328,8 @@ fn loose_access_rights_are_caught() {
             IBV_ACCESS_REMOTE_WRITE as i32,
         );
         // SAFETY: the domain is alive, and the call is refused.
-        assert!(
-            unsafe { (calls.ibv_reg_mr)(domain, [0u8; 8].as_mut_ptr().cast(), 8, access) }
-                .is_null()
-        );
+        let region = unsafe { (calls.ibv_reg_mr)(domain, [0u8; 8].as_mut_ptr().cast(), 8, access) };
+        assert!(region.is_null());
     });
 }
 
@@ -351,10 +350,8 @@ fn arming_late_wakes_nobody_and_an_unacknowledged_event_is_caught() {
         let calls = super::calls::install(fabric.shared, &[], fabric.sysfs.path());
         let channel = place(place(raw_pair(fabric, &a)).send_cq).channel;
         // SAFETY: the channel is alive.
-        assert_eq!(
-            unsafe { (calls.ibv_get_cq_event)(channel, &mut null_mut(), &mut null_mut()) },
-            0
-        );
+        let code = unsafe { (calls.ibv_get_cq_event)(channel, &mut null_mut(), &mut null_mut()) };
+        assert_eq!(code, 0);
     });
 }
 

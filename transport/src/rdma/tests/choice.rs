@@ -262,7 +262,7 @@ fn a_pair_of_ports_without_a_path_gives_way_to_the_next() {
 fn queues_for_a_crowd(card: impl Fn(&str, u16) -> Card) -> usize {
     const CLIENTS: usize = 40;
     let fabric = Fabric::new(0);
-    let server = config(fabric.host(&[card("a", 1)], &[])).ring_bytes(4096);
+    let server = config(fabric.host(&[card("a", 1), card("b", 2)], &[])).ring_bytes(4096);
     let mut poller = Poller::new(&server).unwrap();
     let acceptor = Listener::bind("127.0.0.1:0", &server)
         .unwrap()

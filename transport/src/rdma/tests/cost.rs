@@ -6,6 +6,7 @@ use std::cell::Cell;
 
 use super::*;
 use crate::rdma::sim;
+use crate::{ErrorKind, RegisteredBuffer};
 
 thread_local! {
     static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
@@ -122,5 +123,43 @@ fn a_large_message_is_pipelined_and_pins_nothing_more() {
     );
 
     client.close().unwrap();
+    assert_eq!(rdma.report(None).pinned_bytes, 0);
+}
+
+#[test]
+fn a_registered_buffer_is_read_in_place_and_pinned_once() {
+    const LEN: usize = 1 << 20;
+    let fabric = Fabric::new(4);
+    let rdma = fabric.host(&[Card::new("sim0", [PortSpec::infiniband(1)])], &[]);
+    let (mut client, mut server) =
+        try_pair(&config(rdma.clone()), &plain_host(&fabric, 2)).unwrap();
+    let (rings_bytes, registrations) = (
+        rdma.report(None).pinned_bytes,
+        fabric.counts().registrations,
+    );
+    let mut buffer = RegisteredBuffer::new(LEN).unwrap();
+    let start = buffer.bytes().unwrap().as_ptr().addr();
+    for offset in [0, 5000, LEN - 1000] {
+        fabric.pause(true);
+        client
+            .post_from(b"header", &buffer, offset..offset + 1000)
+            .unwrap();
+        assert_eq!(fabric.counts().last_source, start + offset);
+        assert_eq!(buffer.bytes_mut().unwrap_err().kind(), ErrorKind::Busy);
+        fabric.pause(false);
+        assert_eq!(server.recv().unwrap().len(), 1006);
+        client.reclaim(&buffer).unwrap();
+        assert!(buffer.is_idle());
+    }
+    assert_eq!(fabric.counts().registrations, registrations + 1);
+    assert_eq!(rdma.report(None).pinned_bytes, rings_bytes + LEN as u64);
+    drop(buffer);
+    assert_eq!(rdma.report(None).pinned_bytes, rings_bytes);
+
+    // A channel that ends frees and unpins a buffer that it was still sending.
+    let buffer = RegisteredBuffer::new(LEN).unwrap();
+    client.post_from(&[], &buffer, 0..LEN).unwrap();
+    drop(client);
+    assert!(buffer.is_idle());
     assert_eq!(rdma.report(None).pinned_bytes, 0);
 }

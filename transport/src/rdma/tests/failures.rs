@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::*;
 use crate::rdma::host::Host;
 use crate::rdma::verbs::Calls;
-use crate::rdma::{Lingering, flow::Immediate, link::RdmaLink};
+use crate::rdma::{Lingering, RdmaLink, flow::Immediate};
 use crate::{ErrorKind, Spin};
 
 #[test]
@@ -79,7 +79,10 @@ fn a_dead_link_names_the_peer_and_the_completion_status() {
     assert_eq!(&*client.recv().unwrap(), b"before");
     let error = client.recv().unwrap_err();
     assert_mentions(error, &[client.peer(), "sim0", "IBV_WC_RETRY_EXC_ERR"]);
-    assert_eq!(server.recv().unwrap_err().kind(), ErrorKind::PeerDied);
+    // The server had nothing in flight, so only the client can tell it.
+    let error = server.recv().unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::PeerDied);
+    assert_mentions(error, &[server.peer(), "IBV_WC_RETRY_EXC_ERR"]);
 }
 
 #[test]

@@ -99,6 +99,8 @@ pub(crate) struct Device {
     pub max_queue_depth: u32,
     pub max_completions: u32,
     pub(super) is_software: bool,
+    /// Nothing reads or does atomics, but 1 is the depth that every driver is tested with.
+    pub(super) rd_atomic: u8,
 }
 
 impl Device {
@@ -161,6 +163,7 @@ impl Device {
             max_queue_depth: 0,
             max_completions: 0,
             is_software: false,
+            rd_atomic: 0,
         };
         let mut limits: ibv_device_attr = zeroed();
         // SAFETY: the context is open.
@@ -168,6 +171,10 @@ impl Device {
             (calls.ibv_query_device)(this.raw.get(), &mut limits)
         })?;
         this.is_software = matches!(limits.vendor_id, 0 | 0xff_ffff);
+        this.rd_atomic = limits
+            .max_qp_rd_atom
+            .min(limits.max_qp_init_rd_atom)
+            .clamp(0, 1) as u8;
         this.port_count = limits.phys_port_cnt;
         this.max_queue_depth = limits.max_qp_wr.max(0) as u32;
         this.max_completions = limits.max_cqe.max(0) as u32;
@@ -319,9 +326,10 @@ impl Device {
                 IBV_EVENT_QP_FATAL => raise_for_queue_pair("IBV_EVENT_QP_FATAL"),
                 IBV_EVENT_QP_REQ_ERR => raise_for_queue_pair("IBV_EVENT_QP_REQ_ERR"),
                 IBV_EVENT_QP_ACCESS_ERR => raise_for_queue_pair("IBV_EVENT_QP_ACCESS_ERR"),
-                // SAFETY: this event names a completion queue.
                 IBV_EVENT_CQ_ERR => {
-                    raise(Some(unsafe { event.element.cq }), None, "IBV_EVENT_CQ_ERR")
+                    // SAFETY: this event names a completion queue.
+                    let queue = unsafe { event.element.cq };
+                    raise(Some(queue), None, "IBV_EVENT_CQ_ERR");
                 }
                 IBV_EVENT_DEVICE_FATAL => raise(None, None, "IBV_EVENT_DEVICE_FATAL"),
                 // Connections outlive a short flap. After a long one their requests fail.

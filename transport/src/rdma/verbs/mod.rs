@@ -24,7 +24,7 @@ use crate::fork::Origin;
 pub(super) use completion::{Completion, CompletionQueue};
 pub(super) use device::{Device, Gid, GidKind, LinkLayer, Listed, Port};
 pub(super) use library::{Calls, SONAME};
-pub(super) use memory::{Access, Domain, Region, Ring};
+pub(super) use memory::{Access, Domain, Pages, Region, Ring};
 pub(super) use queue_pair::{Path, QueuePair, Source, Write};
 
 /// A pointer to an object of libibverbs, and the process that made it.

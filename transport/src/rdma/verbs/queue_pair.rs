@@ -133,14 +133,13 @@ impl QueuePair {
     }
 
     /// Readies the queue pair to receive and to send.
-    ///
-    /// Nothing reads or does atomics, so both `rd_atomic` depths stay 0, which every card allows.
     pub fn connect(&self, path: &Path) -> io::Result<()> {
         let mut attr: ibv_qp_attr = zeroed();
         attr.qp_state = IBV_QPS_RTR;
         attr.path_mtu = (path.mtu_bytes / 128).ilog2();
         (attr.dest_qp_num, attr.rq_psn) = (path.peer_queue_pair, path.peer_sequence);
         attr.min_rnr_timer = MIN_RNR_TIMER;
+        attr.max_dest_rd_atomic = self.domain.device.rd_atomic;
         let route = &mut attr.ah_attr;
         (route.port_num, route.dlid, route.sl) = (path.port, path.peer_lid, path.service_level);
         if let Some((gid_index, peer_gid)) = path.global {
@@ -166,6 +165,7 @@ impl QueuePair {
             RETRY_COUNT
         };
         attr.rnr_retry = RNR_RETRY_COUNT;
+        attr.max_rd_atomic = self.domain.device.rd_atomic;
         let mask = IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY;
         self.modify(
             "ibv_modify_qp to RTS",
