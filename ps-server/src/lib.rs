@@ -15,6 +15,7 @@
 //! # Ok::<(), sparsewire::Error>(())
 //! ```
 
+mod bench;
 pub mod cli;
 mod config;
 mod memory;

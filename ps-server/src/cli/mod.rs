@@ -1,5 +1,6 @@
 //! The `sparsewire` command.
 
+pub(crate) mod bench;
 mod serve;
 mod size;
 
@@ -19,6 +20,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Serve(serve::Args),
+    Bench(Box<bench::Args>),
 }
 
 /// Runs the command, and returns its exit status. The first argument is the program's name.
@@ -32,6 +34,9 @@ pub fn run(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
     };
     let result = start_logging().and_then(|()| match cli.command {
         Command::Serve(args) => serve::run(args),
+        Command::Bench(args) => {
+            bench::run(*args, std::process::Command::new(std::env::current_exe()?))
+        }
     });
     result.unwrap_or_else(|error| {
         eprintln!("sparsewire: {error:#}");
