@@ -46,7 +46,7 @@ pub use crate::error::{Error, ErrorKind, Result};
 pub use crate::optim::{Init, Optimizer, Schedule};
 pub use crate::pooling::{Bags, Pooling};
 pub use crate::spec::{Mode, Reduce, TableKind, TableOptions, TableSpec};
-pub use crate::stats::{ServerStats, TableStats};
+pub use crate::stats::{RequestStats, ServerStats, TableStats};
 
 fn random_id() -> Result<u64> {
     getrandom::u64().map_err(|error| {

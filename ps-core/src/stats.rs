@@ -1,5 +1,7 @@
 //! What a server reports about itself.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 /// One server's state.
@@ -19,6 +21,23 @@ pub struct ServerStats {
     pub limit_bytes: u64,
     /// Clients that are connected, or within their grace period.
     pub clients: usize,
+    /// Open connections, by transport.
+    pub connections: BTreeMap<String, u64>,
+    /// Requests received, by operation: `pull`, `push`, `assign`, `remove` or `control`. Reads of
+    /// mapped memory make no request; [`ClientStats`](crate::ClientStats) counts those.
+    pub requests: BTreeMap<String, RequestStats>,
+    /// Bytes of replies.
+    pub reply_bytes: u64,
+    /// Requests that failed, by [`ErrorKind`](crate::ErrorKind) in snake case.
+    pub errors: BTreeMap<String, u64>,
+    /// The rings and buffers that the server's process has pinned for RDMA.
+    pub rdma_pinned_bytes: u64,
+    /// The time since the server started.
+    pub uptime_ms: u64,
+    /// The number of serving threads.
+    pub threads: usize,
+    /// A sentence for each serving thread that is stuck or gone. A healthy server has none.
+    pub problems: Vec<String>,
     /// The number of workers in the job, if it is known.
     pub workers: Option<u32>,
     /// The ranks that a barrier is waiting for.
@@ -46,4 +65,48 @@ pub struct TableStats {
     pub waiting_for: Vec<u32>,
     /// Why a synchronous table has failed, if it has.
     pub failure: Option<String>,
+}
+
+/// The requests of one kind that a server has received.
+///
+/// A sample of them is timed, from when a serving thread takes one up until it has replied or has
+/// set it aside to wait for other workers.
+///
+/// ```
+/// let mut pulls = sparsewire::RequestStats::default();
+/// pulls.latency_ns = vec![(1024, 98), (2048, 2), (u64::MAX, 0)];
+/// assert_eq!(pulls.timed(), 100);
+/// assert_eq!(pulls.quantile_ns(0.98), Some(1024));
+/// assert_eq!(pulls.quantile_ns(0.99), Some(2048));
+/// ```
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct RequestStats {
+    /// How many.
+    pub count: u64,
+    /// Their size in all.
+    pub bytes: u64,
+    /// The total time of those that were timed.
+    pub timed_ns: u64,
+    /// Their histogram: rising upper bounds, each with the number that took longer than the bound
+    /// before it and no longer than this one. The last bound is `u64::MAX`.
+    pub latency_ns: Vec<(u64, u64)>,
+}
+
+impl RequestStats {
+    /// How many were timed.
+    pub fn timed(&self) -> u64 {
+        let counts = self.latency_ns.iter().map(|&(_, count)| count);
+        counts.fold(0, u64::saturating_add)
+    }
+
+    /// The lowest bound that `share` of the timed requests stayed within, if any was timed.
+    pub fn quantile_ns(&self, share: f64) -> Option<u64> {
+        let mut missing = ((self.timed() as f64 * share.min(1.0)).ceil() as u64).max(1);
+        self.latency_ns.iter().find_map(|&(bound_ns, count)| {
+            missing = missing.saturating_sub(count);
+            (missing == 0).then_some(bound_ns)
+        })
+    }
 }

@@ -18,6 +18,7 @@ use sparsewire_transport::Config;
 #[derive(Clone)]
 pub struct ServerConfig {
     pub(crate) listen: String,
+    pub(crate) metrics: Option<String>,
     pub(crate) threads: usize,
     pub(crate) memory_limit_bytes: Option<u64>,
     pub(crate) transport: Config,
@@ -29,6 +30,7 @@ impl Default for ServerConfig {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         Self {
             listen: "127.0.0.1:0".into(),
+            metrics: None,
             threads: (cores / 2).clamp(1, 8),
             memory_limit_bytes: None,
             transport: Config::default(),

@@ -19,6 +19,7 @@ mod bench;
 pub mod cli;
 mod config;
 mod memory;
+mod metrics;
 mod server;
 mod serving;
 

@@ -11,6 +11,7 @@ use sparsewire_transport::fork::Origin;
 use sparsewire_transport::{Acceptor, Listener, Poller};
 
 use crate::ServerConfig;
+use crate::metrics::{Endpoint, Monitor};
 use crate::serving::{self, Bell};
 
 const MAX_THREADS: usize = 1024;
@@ -22,6 +23,7 @@ pub struct Server {
     acceptor: Option<Acceptor>,
     threads: Vec<(Arc<Bell>, JoinHandle<()>)>,
     origin: Origin,
+    pub(crate) metrics: Option<Endpoint>,
 }
 
 impl Server {
@@ -40,8 +42,10 @@ impl Server {
             .collect::<Result<Vec<_>, _>>()?;
         let handles: Vec<_> = pollers.iter().map(Poller::handle).collect();
         let bells: Vec<_> = handles.iter().cloned().map(Bell::new).collect();
+        let monitor = Monitor::new(config, &bells);
         let to_ring = bells.clone();
         let engine = Engine::new(EngineConfig {
+            on_report: monitor.reporter(),
             memory_limit_bytes: config
                 .memory_limit_bytes
                 .unwrap_or_else(crate::memory::default_limit_bytes),
@@ -50,6 +54,7 @@ impl Server {
         })?;
         let address = listener.local_addr().to_owned();
         let mut server = Self {
+            metrics: Endpoint::start(config, &engine, monitor)?,
             address,
             engine,
             acceptor: None,
@@ -80,7 +85,7 @@ impl Server {
 
     /// The server's state.
     pub fn stats(&self) -> ServerStats {
-        self.engine.stats()
+        self.engine.report()
     }
 
     /// Waits up to `timeout` for the job to end, and returns whether every worker has left.

@@ -5,8 +5,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
+use crossbeam::utils::CachePadded;
+use rustix::process::{Resource, getrlimit, setrlimit};
+use sparsewire::ErrorKind;
 use sparsewire::engine::{Engine, Flow, Outbox, Peer, Workspace};
-use sparsewire_transport::{Channel, ChannelId, Event, Poller, PollerHandle};
+use sparsewire_transport::{Channel, ChannelId, Event, Message, Poller, PollerHandle};
+
+use crate::metrics::Meter;
 
 /// Requests taken from one client before the others get a turn.
 const BURST: usize = 16;
@@ -21,11 +26,22 @@ const TRIM_AFTER: Duration = Duration::from_secs(5);
 /// How long a connection that is over stays open, so that its last reply arrives.
 const LINGER: Duration = Duration::from_secs(1);
 
-/// Wakes a serving thread from outside.
+/// Raises the soft limit on descriptors to the hard one. The usual 1,024 would end at some 340
+/// clients, because a connection over shared memory holds three.
+pub(crate) fn raise_descriptor_limit() {
+    let mut limit = getrlimit(Resource::Nofile);
+    limit.current = limit.maximum;
+    if let Err(error) = setrlimit(Resource::Nofile, limit) {
+        tracing::warn!("cannot raise the limit on open files: {error}");
+    }
+}
+
+/// Wakes a serving thread from outside, and shows what it has done.
 pub(crate) struct Bell {
     poller: PollerHandle,
     has_parked: AtomicBool,
     stopped: AtomicBool,
+    pub meter: CachePadded<Meter>,
 }
 
 impl Bell {
@@ -34,6 +50,7 @@ impl Bell {
             poller,
             has_parked: false.into(),
             stopped: false.into(),
+            meter: Meter::new().into(),
         })
     }
 
@@ -60,7 +77,7 @@ struct Connection {
     is_listed: bool,
 }
 
-struct Replies<'a>(&'a mut Channel);
+struct Replies<'a>(&'a mut Channel, &'a Meter);
 
 impl Outbox for Replies<'_> {
     #[inline]
@@ -68,6 +85,7 @@ impl Outbox for Replies<'_> {
         if let Err(error) = self.0.post_with(len, fill) {
             tracing::debug!("cannot reply: {error}");
         }
+        self.1.replied(len);
     }
 
     fn pass(&mut self, descriptors: &[BorrowedFd<'_>]) -> bool {
@@ -77,9 +95,14 @@ impl Outbox for Replies<'_> {
     fn is_full(&self) -> bool {
         self.0.backlog_bytes() > MAX_BACKLOG_BYTES
     }
+
+    fn failing(&mut self, kind: ErrorKind) {
+        self.1.refused(kind);
+    }
 }
 
-struct Thread {
+struct Thread<'a> {
+    meter: &'a Meter,
     engine: Arc<Engine>,
     poller: Poller,
     workspace: Workspace,
@@ -92,7 +115,9 @@ struct Thread {
 
 /// Serves until the bell stops it.
 pub(crate) fn run(engine: Arc<Engine>, poller: Poller, bell: Arc<Bell>, hello_timeout: Duration) {
+    let _alive = bell.meter.alive();
     let mut thread = Thread {
+        meter: &bell.meter,
         engine,
         poller,
         workspace: Workspace::default(),
@@ -134,6 +159,7 @@ pub(crate) fn run(engine: Arc<Engine>, poller: Poller, bell: Arc<Bell>, hello_ti
         if is_tick {
             has_deadlines = thread.check_deadlines(now);
             ticked_at = now;
+            thread.meter.tick(now);
             if now - busy_at >= TRIM_AFTER {
                 thread.workspace.trim();
             }
@@ -163,8 +189,11 @@ impl Connection {
     }
 }
 
-impl Thread {
+impl Thread<'_> {
     fn accept(&mut self, id: ChannelId) {
+        if let Some(channel) = self.poller.channel(id) {
+            self.meter.connected(channel.transport(), 1);
+        }
         if self.connections.len() <= id.index() {
             self.connections.resize_with(id.index() + 1, || None);
         }
@@ -186,17 +215,18 @@ impl Thread {
             return true;
         };
         for _ in 0..BURST {
-            match channel
-                .try_recv()
-                .map(|message| message.map(|message| self.workspace.stage(&message)))
-            {
-                Ok(Some(())) if connection.is_over => {}
-                Ok(Some(())) => {
-                    let flow = self.engine.execute(
-                        &mut connection.peer,
-                        &mut self.workspace,
-                        &mut Replies(channel),
-                    );
+            let stage = |message: Message<'_>| {
+                self.workspace.stage(&message);
+                message.len()
+            };
+            match channel.try_recv().map(|message| message.map(stage)) {
+                Ok(Some(_)) if connection.is_over => {}
+                Ok(Some(bytes)) => {
+                    let replies = &mut Replies(channel, self.meter);
+                    let flow = self.meter.requests(self.workspace.op()).measure(bytes, || {
+                        self.engine
+                            .execute(&mut connection.peer, &mut self.workspace, replies)
+                    });
                     connection.follow(flow);
                 }
                 Ok(None) => break,
@@ -206,7 +236,7 @@ impl Thread {
                     return false;
                 }
             }
-            if Replies(channel).is_full() {
+            if Replies(channel, self.meter).is_full() {
                 self.poller.pause(id);
                 break;
             }
@@ -228,7 +258,7 @@ impl Thread {
             let flow = self.engine.retry(
                 &mut connection.peer,
                 &mut self.workspace,
-                &mut Replies(channel),
+                &mut Replies(channel, self.meter),
                 explain,
             );
             connection.follow(flow);
@@ -249,7 +279,9 @@ impl Thread {
     }
 
     fn disconnect(&mut self, id: ChannelId) {
-        self.poller.remove(id);
+        if let Some(channel) = self.poller.remove(id) {
+            self.meter.connected(channel.transport(), -1);
+        }
         if let Some(connection) = self.connections[id.index()].take() {
             self.engine.disconnect(connection.peer, Instant::now());
         }

@@ -199,6 +199,11 @@ impl Config {
         self.token.as_deref()
     }
 
+    /// Whether listening beyond loopback without a token is allowed.
+    pub fn get_insecure(&self) -> bool {
+        self.insecure
+    }
+
     /// How to wait.
     pub fn get_spin(&self) -> Spin {
         self.spin

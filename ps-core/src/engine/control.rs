@@ -76,7 +76,7 @@ impl Engine {
                     .map(|table| &table.spec)
                     .collect::<Vec<_>>(),
             ),
-            Control::Stats { table: None } => json(&self.stats()),
+            Control::Stats { table: None } => json(&self.report()),
             Control::Stats { table: Some(id) } => {
                 json(&self.stats_of([self.catalog.read().get(id)?].into_iter()))
             }

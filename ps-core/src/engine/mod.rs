@@ -50,6 +50,8 @@ pub struct EngineConfig {
     pub services: HashMap<String, Arc<dyn Service>>,
     /// Called whenever a parked request may have become ready.
     pub on_change: Arc<dyn Fn() + Send + Sync>,
+    /// Adds what the engine does not know to a [report](Engine::report).
+    pub on_report: Arc<dyn Fn(&mut ServerStats) + Send + Sync>,
 }
 
 impl Default for EngineConfig {
@@ -63,6 +65,7 @@ impl Default for EngineConfig {
             registry: Registry::default(),
             services: HashMap::new(),
             on_change: Arc::new(|| {}),
+            on_report: Arc::new(|_| {}),
         }
     }
 }
@@ -130,6 +133,13 @@ impl Engine {
         self.roster.lock().outcome()
     }
 
+    /// The [statistics](Self::stats), with those of the server around the engine.
+    pub fn report(&self) -> ServerStats {
+        let mut stats = self.stats();
+        (self.config.on_report)(&mut stats);
+        stats
+    }
+
     /// The global step.
     pub fn step(&self) -> u64 {
         self.step.load(Ordering::Relaxed)
@@ -154,6 +164,7 @@ impl Engine {
             workers: roster.size(),
             barrier_waiting_for: roster.barrier_waiting_for(),
             step: self.step(),
+            ..ServerStats::default()
         }
     }
 

@@ -30,6 +30,8 @@ pub trait Outbox {
     fn pass(&mut self, descriptors: &[BorrowedFd<'_>]) -> bool;
     /// Whether the client is behind in reading, so that nothing more should be sent yet.
     fn is_full(&self) -> bool;
+    /// The next frame is an error of this kind.
+    fn failing(&mut self, _kind: crate::ErrorKind) {}
 }
 
 /// Whether a connection goes on.
@@ -128,6 +130,7 @@ fn send(outbox: &mut impl Outbox, op: Op, seq: u64, body: &[u8]) {
 
 fn send_error(outbox: &mut impl Outbox, seq: u64, error: &Error) {
     tracing::debug!(?error, "refused a request");
+    outbox.failing(error.kind());
     send(outbox, Op::Failed, seq, &to_json(error));
 }
 

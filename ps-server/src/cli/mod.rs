@@ -3,6 +3,7 @@
 pub(crate) mod bench;
 mod serve;
 mod size;
+mod stats;
 
 use std::ffi::OsString;
 
@@ -20,6 +21,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Serve(serve::Args),
+    Stats(stats::Args),
     Bench(Box<bench::Args>),
 }
 
@@ -34,6 +36,7 @@ pub fn run(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
     };
     let result = start_logging().and_then(|()| match cli.command {
         Command::Serve(args) => serve::run(args),
+        Command::Stats(args) => stats::run(args),
         Command::Bench(args) => {
             bench::run(*args, std::process::Command::new(std::env::current_exe()?))
         }
@@ -59,6 +62,7 @@ pub fn start_logging() -> anyhow::Result<()> {
     _ = tracing_subscriber::fmt()
         .with_max_level(level)
         .with_target(false)
+        .fmt_fields(crate::metrics::text::log_fields())
         .with_writer(std::io::stderr)
         .try_init();
     Ok(())

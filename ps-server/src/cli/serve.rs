@@ -27,6 +27,9 @@ pub(super) struct Args {
     /// The transports to offer [default: SPARSEWIRE_TRANSPORT, or shm,rdma,tcp]
     #[arg(long, value_name = "LIST")]
     transport: Option<String>,
+    /// Serve /metrics and /health over HTTP at this host:port
+    #[arg(long, value_name = "ADDR")]
+    metrics: Option<String>,
     /// Listen beyond loopback without a token
     #[arg(long)]
     insecure: bool,
@@ -41,6 +44,7 @@ impl Args {
         let mut config = ServerConfig::default()
             .listen(&self.listen)
             .transport(transport);
+        config.metrics = self.metrics.clone();
         config.threads = self.threads.unwrap_or(config.threads);
         config.engine.workers = self.workers;
         config.memory_limit_bytes = self.memory_limit;
@@ -50,8 +54,12 @@ impl Args {
 
 pub(super) fn run(args: Args) -> anyhow::Result<u8> {
     let mut signals = Signals::new([SIGINT, SIGTERM])?;
+    crate::serving::raise_descriptor_limit();
     let server = Server::start(&args.config()?)?;
     println!("listening on {}", server.address());
+    if let Some(address) = server.metrics_address() {
+        println!("metrics on {address}");
+    }
     signals.forever().next();
     Ok(0)
 }

@@ -90,6 +90,11 @@ impl Rdma {
         report::report(&self.host(), &self.settings, local)
     }
 
+    /// [`Report::pinned_bytes`] alone, without querying the ports.
+    pub fn pinned_bytes(&self) -> u64 {
+        self.host().pinned_bytes() as u64
+    }
+
     fn host(&self) -> Arc<Host> {
         self.host.clone().unwrap_or_else(Host::system)
     }

@@ -1,0 +1,181 @@
+//! A server's statistics as OpenMetrics text, which Prometheus reads.
+
+use std::fmt;
+
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, MetricEncoder, NoLabelSet, text};
+use prometheus_client::metrics::MetricType::{self, Counter, Gauge, Histogram};
+use prometheus_client::registry::Registry;
+use sparsewire::{ServerStats, TableStats};
+
+pub(super) const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+/// Each awaited rank is a series, so only the first few are named.
+const RANKS_NAMED: usize = 32;
+
+pub(super) fn render(stats: ServerStats) -> String {
+    let (mut registry, mut page) = (Registry::with_prefix("sparsewire"), String::new());
+    registry.register_collector(Box::new(Snapshot(stats)));
+    text::encode(&mut page, &registry).expect("a string takes any text");
+    page
+}
+
+#[derive(Debug)]
+struct Snapshot(ServerStats);
+
+type Labels = Vec<(&'static str, String)>;
+
+fn by(label: &'static str, value: impl ToString) -> Labels {
+    vec![(label, value.to_string())]
+}
+
+fn value(mut encoder: MetricEncoder<'_>, kind: MetricType, value: u64) -> fmt::Result {
+    match kind {
+        Counter => encoder.encode_counter::<NoLabelSet, _, u64>(&value, None),
+        _ => encoder.encode_gauge(&value.min(i64::MAX as u64)),
+    }
+}
+
+struct Page<'a>(DescriptorEncoder<'a>);
+
+impl Page<'_> {
+    fn single(&mut self, kind: MetricType, name: &str, help: &str, number: u64) -> fmt::Result {
+        value(
+            self.0.encode_descriptor(name, help, None, kind)?,
+            kind,
+            number,
+        )
+    }
+
+    fn family(
+        &mut self,
+        kind: MetricType,
+        name: &str,
+        help: &str,
+        mut series: impl Iterator<Item = (Labels, u64)>,
+    ) -> fmt::Result {
+        let mut family = self.0.encode_descriptor(name, help, None, kind)?;
+        series.try_for_each(|(labels, number)| value(family.encode_family(&labels)?, kind, number))
+    }
+
+    fn server(&mut self, stats: &ServerStats) -> fmt::Result {
+        let mut gauge = |name, help, number| self.single(Gauge, name, help, number);
+        gauge(
+            "uptime_seconds",
+            "Time since the start.",
+            stats.uptime_ms / 1000,
+        )?;
+        gauge("threads", "Serving threads.", stats.threads as u64)?;
+        gauge(
+            "healthy",
+            "Whether all of them turn.",
+            stats.problems.is_empty().into(),
+        )?;
+        gauge("used_bytes", "Memory that tables occupy.", stats.used_bytes)?;
+        gauge(
+            "allocated_bytes",
+            "Memory taken for tables.",
+            stats.allocated_bytes,
+        )?;
+        gauge(
+            "huge_page_bytes",
+            "Of that, on huge pages.",
+            stats.huge_page_bytes,
+        )?;
+        gauge("limit_bytes", "The memory limit.", stats.limit_bytes)?;
+        gauge(
+            "rdma_pinned_bytes",
+            "Pinned for RDMA.",
+            stats.rdma_pinned_bytes,
+        )?;
+        gauge(
+            "clients",
+            "Connected, or free to resume.",
+            stats.clients as u64,
+        )?;
+        gauge(
+            "workers",
+            "Workers in the job, or 0.",
+            stats.workers.unwrap_or(0).into(),
+        )?;
+        gauge("step", "The global step.", stats.step)?;
+        let ranks = &stats.barrier_waiting_for;
+        gauge(
+            "barrier_missing_workers",
+            "Workers awaited.",
+            ranks.len() as u64,
+        )?;
+        let named = ranks
+            .iter()
+            .take(RANKS_NAMED)
+            .map(|rank| (by("rank", rank), 1));
+        self.family(Gauge, "barrier_waiting_for", "An awaited rank.", named)
+    }
+
+    fn tables(&mut self, tables: &[TableStats]) -> fmt::Result {
+        let mut each = |kind, name, help, number: fn(&TableStats) -> u64| {
+            let series = tables.iter().map(|t| (by("table", &t.name), number(t)));
+            self.family(kind, name, help, series)
+        };
+        each(Gauge, "table_rows", "Stored rows.", |t| t.rows)?;
+        each(Gauge, "table_candidates", "Keys not admitted.", |t| {
+            t.candidates
+        })?;
+        each(Gauge, "table_bytes", "Rows, state and index.", |t| t.bytes)?;
+        each(Counter, "table_updates", "Pushes or rounds.", |t| t.updates)?;
+        each(Gauge, "table_failed", "Whether a round failed.", |t| {
+            t.failure.is_some().into()
+        })?;
+        each(Gauge, "round_missing_workers", "Workers awaited.", |t| {
+            t.waiting_for.len() as u64
+        })?;
+        let named = tables.iter().flat_map(|table| {
+            let ranks = table.waiting_for.iter().take(RANKS_NAMED);
+            ranks.map(|rank| ([by("table", &table.name), by("rank", rank)].concat(), 1))
+        });
+        self.family(Gauge, "round_waiting_for", "An awaited rank.", named)
+    }
+
+    fn traffic(&mut self, stats: &ServerStats) -> fmt::Result {
+        let open = stats
+            .connections
+            .iter()
+            .map(|(name, &n)| (by("transport", name), n));
+        self.family(Gauge, "connections", "Open connections.", open)?;
+        let errors = stats.errors.iter().map(|(kind, &n)| (by("kind", kind), n));
+        self.family(Counter, "errors", "Requests that failed.", errors)?;
+        let requests = || stats.requests.iter().map(|(op, sum)| (by("op", op), sum));
+        let counts = requests().map(|(labels, sum)| (labels, sum.count));
+        self.family(Counter, "requests", "Requests received.", counts)?;
+        let bytes = requests().map(|(labels, sum)| (labels, sum.bytes));
+        self.family(Counter, "request_bytes", "Their size.", bytes)?;
+        self.single(
+            Counter,
+            "reply_bytes",
+            "The size of replies.",
+            stats.reply_bytes,
+        )?;
+
+        let (name, help) = ("request_seconds", "Execution time of a sample of requests.");
+        let mut family = self.0.encode_descriptor(name, help, None, Histogram)?;
+        requests().try_for_each(|(labels, sum)| {
+            let bucket = |&(bound_ns, count): &(u64, u64)| match bound_ns {
+                u64::MAX => (f64::INFINITY, count),
+                _ => (bound_ns as f64 / 1e9, count),
+            };
+            let buckets: Vec<_> = sum.latency_ns.iter().map(bucket).collect();
+            let (seconds, count) = (sum.timed_ns as f64 / 1e9, sum.timed());
+            let mut series = family.encode_family(&labels)?;
+            series.encode_histogram::<NoLabelSet>(seconds, count, &buckets, None)
+        })
+    }
+}
+
+impl Collector for Snapshot {
+    fn encode(&self, encoder: DescriptorEncoder<'_>) -> fmt::Result {
+        let mut page = Page(encoder);
+        page.server(&self.0)?;
+        page.tables(&self.0.tables)?;
+        page.traffic(&self.0)
+    }
+}

@@ -1,0 +1,118 @@
+//! What a server shows of itself: each thread's counters, their sum, and the HTTP endpoint.
+
+mod endpoint;
+mod exposition;
+mod meter;
+pub(crate) mod text;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use sparsewire::ServerStats;
+use sparsewire_transport::rdma::Rdma;
+
+pub(crate) use self::endpoint::Endpoint;
+pub(crate) use self::meter::Meter;
+use crate::serving::Bell;
+use crate::{Server, ServerConfig};
+
+/// A thread counts as stuck after a third of the request time-out, kept within these bounds. An
+/// idle one turns once a second.
+const STUCK_AFTER: [Duration; 2] = [Duration::from_secs(3), Duration::from_secs(10)];
+
+/// Reads the serving threads' meters. It takes none of the engine's locks.
+#[derive(Clone)]
+pub(crate) struct Monitor {
+    threads: Arc<[Arc<Bell>]>,
+    started: Instant,
+    stuck_after: Duration,
+}
+
+impl Monitor {
+    pub fn new(config: &ServerConfig, threads: &[Arc<Bell>]) -> Self {
+        let [least, most] = STUCK_AFTER;
+        Self {
+            threads: threads.into(),
+            started: Instant::now(),
+            stuck_after: (config.transport.get_timeout() / 3).clamp(least, most),
+        }
+    }
+
+    /// A sentence for each serving thread that is stuck or gone.
+    fn problems(&self) -> Vec<String> {
+        let problem = |(number, thread): (usize, &Arc<Bell>)| match thread.meter.silence() {
+            None => Some(format!("serving thread {number} has ended")),
+            Some(silence) => (silence > self.stuck_after).then(|| {
+                let seconds = silence.as_secs();
+                format!("serving thread {number} has been stuck for {seconds} s")
+            }),
+        };
+        let threads = self.threads.iter().enumerate();
+        threads.filter_map(problem).collect()
+    }
+
+    /// Adds what the engine does not know to its statistics.
+    pub fn reporter(&self) -> Arc<dyn Fn(&mut ServerStats) + Send + Sync> {
+        let monitor = self.clone();
+        Arc::new(move |stats| {
+            stats.uptime_ms = monitor.started.elapsed().as_millis() as u64;
+            stats.threads = monitor.threads.len();
+            stats.problems = monitor.problems();
+            for thread in monitor.threads.iter() {
+                thread.meter.add_to(stats);
+            }
+            // Asking opens the devices, which a server that has had no RDMA client leaves alone.
+            if stats.connections.contains_key("rdma") {
+                stats.rdma_pinned_bytes = Rdma::from_env().map_or(0, |rdma| rdma.pinned_bytes());
+            }
+        })
+    }
+}
+
+impl ServerConfig {
+    /// Serves `/metrics` for Prometheus and `/health` over HTTP at `host:port`. Port 0 picks a
+    /// free port. An address beyond loopback needs a token or `insecure`, but HTTP clients are not
+    /// asked for the token.
+    ///
+    /// ```
+    /// use sparsewire_server::{Server, ServerConfig};
+    ///
+    /// let server = Server::start(&ServerConfig::default().metrics("127.0.0.1:0"))?;
+    /// println!("http://{}/metrics", server.metrics_address().unwrap());
+    /// # Ok::<(), sparsewire::Error>(())
+    /// ```
+    pub fn metrics(mut self, address: impl Into<String>) -> Self {
+        self.metrics = Some(address.into());
+        self
+    }
+}
+
+impl Server {
+    /// Where [metrics](ServerConfig::metrics) are served, with the port that was chosen.
+    pub fn metrics_address(&self) -> Option<&str> {
+        self.metrics.as_ref().map(Endpoint::address)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use sparsewire_transport::Poller;
+
+    use super::*;
+
+    #[test]
+    fn a_thread_that_panics_is_a_problem_at_once() {
+        let config = ServerConfig::default();
+        let poller = Poller::new(&config.transport).unwrap();
+        let bells = [(); 2].map(|()| Bell::new(poller.handle()));
+        let monitor = Monitor::new(&config, &bells);
+        assert_eq!(monitor.problems(), [""; 0]);
+        let [_, bell] = bells;
+        let thread = std::thread::spawn(move || {
+            let _alive = bell.meter.alive();
+            panic!("on purpose");
+        });
+        thread.join().unwrap_err();
+        assert_eq!(monitor.problems(), ["serving thread 1 has ended"]);
+    }
+}
