@@ -30,7 +30,7 @@ pub enum Event {
         samples: u64,
         loss: f64,
     },
-    Finished(Report),
+    Finished(Box<Report>),
     Failed(String),
 }
 

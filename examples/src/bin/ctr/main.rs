@@ -144,7 +144,7 @@ fn lead(args: &Args) -> Result<Summary> {
                 bar.set_message(format!("{loss:.4}"));
                 bar.inc(samples);
             }
-            Event::Finished(report) => reports.push(report),
+            Event::Finished(report) => reports.push(*report),
             Event::Listening(_) | Event::Failed(_) => {}
         }
         // Where there is no terminal for the bar, a log gets a line for each tenth.

@@ -68,7 +68,7 @@ pub fn run(args: &Args, rank: u32) -> Result<()> {
         .map(|samples| evaluate(&table, &samples))
         .transpose()?;
     client.close()?;
-    Event::Finished(report).send()
+    Event::Finished(Box::new(report)).send()
 }
 
 fn train(args: &Args, rank: u32, table: &Table, samples: &Samples) -> Result<Report> {
