@@ -21,6 +21,7 @@
 mod client;
 mod distinct;
 mod error;
+pub mod job;
 pub mod limits;
 pub mod optim;
 mod placement;

@@ -18,6 +18,7 @@
 mod bench;
 pub mod cli;
 mod config;
+pub mod job;
 mod memory;
 mod metrics;
 mod server;

@@ -1,6 +1,7 @@
 //! The `sparsewire` command.
 
 pub(crate) mod bench;
+mod launch;
 mod serve;
 mod size;
 mod stats;
@@ -23,10 +24,22 @@ enum Command {
     Serve(serve::Args),
     Stats(stats::Args),
     Bench(Box<bench::Args>),
+    #[command(flatten)]
+    Job(launch::Command),
 }
 
 /// Runs the command, and returns its exit status. The first argument is the program's name.
 pub fn run(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
+    let program = std::env::current_exe().unwrap_or_else(|_| "sparsewire".into());
+    run_as(&[program.into()], args)
+}
+
+/// Like [`run`], for a program that is not itself the `sparsewire` command. `command` is how to run
+/// that command in another process, such as `["python", "-m", "sparsewire"]`.
+pub fn run_as(
+    command: &[OsString],
+    args: impl IntoIterator<Item = impl Into<OsString> + Clone>,
+) -> u8 {
     let cli = match Cli::try_parse_from(args) {
         Ok(cli) => cli,
         Err(error) => {
@@ -37,9 +50,8 @@ pub fn run(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
     let result = start_logging().and_then(|()| match cli.command {
         Command::Serve(args) => serve::run(args),
         Command::Stats(args) => stats::run(args),
-        Command::Bench(args) => {
-            bench::run(*args, std::process::Command::new(std::env::current_exe()?))
-        }
+        Command::Bench(args) => bench::run(*args, crate::job::child::command(command)?),
+        Command::Job(job) => launch::run(job, command),
     });
     result.unwrap_or_else(|error| {
         eprintln!("sparsewire: {error:#}");

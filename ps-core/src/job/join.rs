@@ -1,0 +1,146 @@
+//! A worker's way into its job.
+
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use sparsewire_transport::Config;
+
+use super::Role;
+use super::env::{Job, Listed, Variables};
+use super::lineage::{self, Mark};
+use super::meeting::{Kind, Meeting, Member, Seat, Start};
+use super::patience::Patience;
+use crate::{Client, ClientConfig, Error, Result};
+
+const NO_JOB: &str = "there is no job to join: start this program with `sparsewire launch -- PROGRAM`, \
+    or run `sparsewire serve` and put its address in SPARSEWIRE_SERVERS";
+const NO_SERVER: &str = "torchrun starts no servers: put `sparsewire launch --` before it, \
+    or join with `sparsewire_server::job::connect`";
+
+/// Starts a node's server under `torchrun`. The result is called once the job has started; if it
+/// is dropped instead, the server ends.
+pub type StartServer<'a> = &'a dyn Fn(&Config, &Patience) -> Result<Box<dyn FnOnce()>>;
+
+/// This process's place in a job. It is kept, so that the process can close a client and join
+/// again, and so that the coordinator and descendants see the process for as long as it lives.
+struct Membership {
+    key: String,
+    pid: u32,
+    mark: Option<Mark>,
+    meeting: Option<(Seat, Start)>,
+}
+
+static MEMBERSHIP: Mutex<Option<Membership>> = Mutex::new(None);
+
+fn with_membership<T>(act: impl FnOnce(&mut Option<Membership>) -> T) -> T {
+    act(&mut MEMBERSHIP.lock().unwrap_or_else(PoisonError::into_inner))
+}
+
+/// Whether this process is the worker that `key` describes, and not one of its descendants.
+fn become_worker(key: &str) -> bool {
+    let pid = std::process::id();
+    let holder = with_membership(|held| held.as_ref().filter(|m| m.key == key).map(|m| m.pid));
+    if let Some(holder) = holder {
+        return holder == pid;
+    }
+    if lineage::descends_from_worker(key) {
+        return false;
+    }
+    let mut new = Membership {
+        key: key.to_owned(),
+        pid,
+        mark: lineage::mark(key),
+        meeting: None,
+    };
+    with_membership(|held| match held {
+        // Another thread was quicker, though perhaps not to the mark.
+        Some(old) if old.key == key => old.mark = old.mark.take().or(new.mark.take()),
+        _ => *held = Some(new),
+    });
+    true
+}
+
+/// What the coordinator told this process, if that job still runs.
+fn earlier_start() -> Option<Start> {
+    with_membership(|held| {
+        let (seat, start) = held.as_mut()?.meeting.as_mut()?;
+        matches!(seat.has_ended(Duration::ZERO), Ok(false)).then(|| start.clone())
+    })
+}
+
+/// [`Client::join`], which with `start_server` also works under a bare `torchrun`.
+pub fn join(config: &ClientConfig, start_server: Option<StartServer<'_>>) -> Result<Client> {
+    let variables = Variables::of_process();
+    if !config.servers.is_empty() && config.servers != variables.servers() {
+        return Client::connect(config);
+    }
+    let job = Job::find(&variables)?.ok_or_else(|| Error::invalid(NO_JOB))?;
+    let mut config = config.clone();
+    if config.transport.get_token().is_none()
+        && let Some(token) = variables.text("SPARSEWIRE_TOKEN")
+    {
+        config.transport = config.transport.token(token);
+    }
+    let key = format!("{job:?}");
+    let found = match job {
+        Job::Listed(mut listed) => {
+            listed.rank = listed.rank.filter(|_| become_worker(&key));
+            listed
+        }
+        Job::Dmlc(meeting, Role::Worker) => meet(&key, meeting, &config, config.rank, None)?,
+        Job::Dmlc(_, role) => {
+            return Err(Error::invalid(format!(
+                "DMLC_ROLE is {role}, and only a worker joins with a client: run `sparsewire role` in this process's place"
+            )));
+        }
+        Job::Torchrun(meeting, place) => {
+            let refuse = |_: &Config, _: &Patience| Err(Error::invalid(NO_SERVER));
+            let start_server = match start_server {
+                Some(start) => Some(start).filter(|_| place.local_rank == 0),
+                None => Some(&refuse as StartServer<'_>),
+            };
+            meet(&key, meeting, &config, Some(place.rank), start_server)?
+        }
+    };
+    config.servers = found.servers;
+    config.job = config.job.or(found.id);
+    config.rank = config.rank.or(found.rank);
+    config.workers = config.workers.or(found.workers);
+    Client::connect(&config)
+}
+
+fn meet(
+    key: &str,
+    meeting: Meeting,
+    config: &ClientConfig,
+    rank: Option<u32>,
+    start_server: Option<StartServer<'_>>,
+) -> Result<Listed> {
+    let patience = Patience::new(config);
+    let attend =
+        |kind, index| meeting.attend(&Member::new(kind, index), &config.transport, &patience);
+    let is_worker = become_worker(key);
+    let start = if !is_worker {
+        attend(Kind::Observer, None)?.1
+    } else if let Some(start) = earlier_start() {
+        start
+    } else {
+        meeting.transport(&config.transport)?;
+        let server = start_server.map(|start| start(&config.transport, &patience));
+        let server = server.transpose()?;
+        let (seat, start) = attend(Kind::Worker, rank)?;
+        server.into_iter().for_each(|confirm| confirm());
+        with_membership(|held| {
+            if let Some(membership) = held {
+                membership.meeting = Some((seat, start.clone()));
+            }
+        });
+        start
+    };
+    Ok(Listed {
+        servers: start.servers,
+        id: Some(meeting.job),
+        rank: is_worker.then_some(start.rank),
+        workers: Some(start.workers),
+    })
+}

@@ -1,0 +1,123 @@
+//! `sparsewire launch` and `sparsewire role`, and the hidden commands that a job runs for itself.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::ServerConfig;
+use crate::job::{self, Launch, guard, node};
+
+#[derive(clap::Subcommand)]
+pub(super) enum Command {
+    Launch(Args),
+    /// Play the server or scheduler role of a job that the DMLC_* variables describe
+    ///
+    /// It exits when the last worker has left.
+    Role(ServerArgs),
+    #[command(hide = true)]
+    LaunchServer {
+        listen: String,
+        #[arg(long)]
+        job: String,
+        #[arg(long)]
+        threads: usize,
+        #[arg(long)]
+        memory_limit_bytes: u64,
+    },
+    #[command(hide = true)]
+    LaunchGuard {
+        id: String,
+    },
+    #[command(hide = true)]
+    TorchrunServer,
+}
+
+/// Run servers, and a command as each worker.
+///
+/// It stops everything when one process fails, and exits with that process's status. Under srun or
+/// mpirun, start one task a node; the counts are then per node.
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// Servers on this machine
+    #[arg(long, value_name = "S", default_value_t = 1)]
+    servers: u32,
+    /// Copies of the command on this machine. Leave it at 1 around torchrun, whose ranks then count
+    #[arg(long, value_name = "W", default_value_t = 1)]
+    workers: u32,
+    /// The transports to try [default: SPARSEWIRE_TRANSPORT, or shm,rdma,tcp]
+    #[arg(long, value_name = "LIST")]
+    transport: Option<String>,
+    /// Where the servers keep checkpoints [default: SPARSEWIRE_CHECKPOINT_DIR]
+    #[arg(long, value_name = "DIR")]
+    checkpoint_dir: Option<PathBuf>,
+    #[command(flatten)]
+    server: ServerArgs,
+    /// How long workers have to end after a signal, before they are killed
+    #[arg(long, value_name = "SECONDS", default_value_t = 30)]
+    grace: u32,
+    /// The workers' program and its arguments
+    #[arg(value_name = "COMMAND", required = true, trailing_var_arg = true)]
+    program: Vec<OsString>,
+}
+
+#[derive(clap::Args)]
+pub(super) struct ServerArgs {
+    /// A server's serving threads [default: half the cores, at most 8; launch divides them]
+    #[arg(long, value_name = "N")]
+    threads: Option<usize>,
+    /// A server's most memory for tables, such as 8GiB [default: 80% of the cgroup's or the
+    /// machine's; launch divides it]
+    #[arg(long, value_name = "SIZE", value_parser = super::size::parse_bytes)]
+    memory_limit: Option<u64>,
+}
+
+impl Args {
+    fn run(self, cli: &[OsString]) -> sparsewire::Result<u8> {
+        let mut launch = Launch::new(cli)
+            .servers(self.servers)
+            .workers(self.workers)
+            .grace(Duration::from_secs(self.grace.into()))
+            .forward_signals(true);
+        if let Some(list) = self.transport {
+            launch = launch.transports(list);
+        }
+        if let Some(dir) = self.checkpoint_dir {
+            launch = launch.checkpoint_dir(dir);
+        }
+        if let Some(threads) = self.server.threads {
+            launch = launch.threads(threads);
+        }
+        if let Some(bytes) = self.server.memory_limit {
+            launch = launch.memory_limit_bytes(bytes);
+        }
+        launch.run(self.program)
+    }
+}
+
+/// `cli` is how to run the `sparsewire` command again.
+pub(super) fn run(command: Command, cli: &[OsString]) -> anyhow::Result<u8> {
+    Ok(match command {
+        Command::Launch(args) => args.run(cli)?,
+        Command::Role(args) => {
+            let mut config = ServerConfig::from_env()?;
+            config.threads = args.threads.unwrap_or(config.threads);
+            config.memory_limit_bytes = args.memory_limit;
+            job::run_server(&config).map(|()| 0)?
+        }
+        Command::LaunchServer {
+            listen,
+            job,
+            threads,
+            memory_limit_bytes,
+        } => {
+            let config = ServerConfig::from_env()?.listen(listen).job(job);
+            node::serve_launched(
+                &config
+                    .threads(threads)
+                    .memory_limit_bytes(memory_limit_bytes),
+            )?
+        }
+        Command::LaunchGuard { id } => guard::run(&id)?,
+        Command::TorchrunServer => node::serve_torchrun()?,
+    })
+}
