@@ -33,6 +33,8 @@ mod stats;
 #[doc(hidden)]
 pub mod engine;
 #[doc(hidden)]
+pub mod fuzz;
+#[doc(hidden)]
 pub mod store;
 #[doc(hidden)]
 pub mod wire;

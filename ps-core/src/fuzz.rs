@@ -1,0 +1,377 @@
+//! Entry points for property tests and fuzzers. Each takes any bytes, and panics only on a bug.
+//!
+//! A script for [`engine`] is a run of steps: a byte that says who acts and how, a little-endian
+//! `u16` length, and a frame of that length.
+
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use zerocopy::IntoBytes;
+
+use crate::engine::{Engine, EngineConfig, Flow, Outbox, Peer, Workspace};
+use crate::limits::MAX_FRAME_BYTES;
+use crate::wire::{
+    Buffer, Control, HEADER_BYTES, Header, Op, Place, Sections, VERSION, Waiting, WireBags, flag,
+    from_json, to_json,
+};
+use crate::{Error, Init, Mode, Optimizer, Schedule, TableKind, TableOptions, TableSpec};
+
+const MEMORY_LIMIT_BYTES: u64 = 2 << 20;
+/// The low bits of a step's first byte choose ranks 0 or 1, a client without a rank, or a stranger
+/// who has not said hello.
+const WHO: u8 = 3;
+/// The frame keeps its own sequence number, which is otherwise the client's next.
+const OWN_NUMBER: u8 = 0x40;
+/// In place of a frame, the client dies, and another joins in its place.
+const DIES: u8 = 0xbc;
+
+/// Decodes a frame, and checks that encoding it again loses nothing. Returns whether it is valid.
+pub fn frame(bytes: &[u8]) -> bool {
+    let mut staged = Buffer::default();
+    staged.set(bytes);
+    let Ok((header, body)) = Header::split(staged.bytes()) else {
+        return false;
+    };
+    match header.op() {
+        Err(_) => false,
+        Ok(Op::Control) => from_json::<Control>(body).is_ok(),
+        Ok(Op::Failed) => from_json::<Error>(body).is_ok(),
+        Ok(Op::Waiting) => from_json::<Waiting>(body).is_ok(),
+        Ok(op) => Sections::parse(&header, body).is_ok_and(|sections| {
+            let again = encode(op, sections);
+            assert_eq!(again.bytes().len(), bytes.len());
+            let (header, body) = Header::split(again.bytes()).expect("it has a header");
+            let decoded = Sections::parse(&header, body).expect("an encoded frame decodes");
+            assert_eq!(
+                format!("{:?}", Vec::from_iter(decoded)),
+                format!("{:?}", Vec::from_iter(sections))
+            );
+            true
+        }),
+    }
+}
+
+fn encode(op: Op, sections: Sections<'_>) -> Buffer {
+    let mut frame = Buffer::default();
+    frame.start(op);
+    for section in sections {
+        frame.append_section(
+            section.table,
+            section.dim,
+            section.flags,
+            section.keys,
+            section.bags,
+        );
+        frame.append_copy(section.values);
+    }
+    frame
+}
+
+/// How an engine answered a script.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tally {
+    /// Requests that succeeded.
+    pub done: usize,
+    /// Requests that were refused.
+    pub failed: usize,
+}
+
+/// Checks each reply as it is sent, but leaves the verdict for later: the engine catches panics.
+#[derive(Default)]
+struct Replies {
+    frame: Buffer,
+    tally: Tally,
+    is_working: bool,
+    failures: Vec<String>,
+    is_malformed: bool,
+}
+
+impl Outbox for Replies {
+    fn send_with(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) {
+        if !(HEADER_BYTES..=MAX_FRAME_BYTES).contains(&len) {
+            return self.is_malformed = true;
+        }
+        self.frame.set(&[]);
+        fill(self.frame.append(len));
+        let (header, body) = Header::split(self.frame.bytes()).expect("the length was checked");
+        match (header.op(), from_json::<Error>(body), from_json(body)) {
+            (Ok(Op::Done), ..) => self.tally.done += 1,
+            (Ok(Op::Failed), Ok(error), _) => {
+                self.tally.failed += 1;
+                self.failures.push(error.to_string());
+            }
+            (Ok(Op::Waiting), _, Ok(why)) => self.is_working |= matches!(why, Waiting::Work { .. }),
+            _ => self.is_malformed = true,
+        }
+    }
+
+    fn pass(&mut self, _: &[BorrowedFd<'_>]) -> bool {
+        true
+    }
+
+    fn is_full(&self) -> bool {
+        false
+    }
+}
+
+struct Bench {
+    engine: Arc<Engine>,
+    workspace: Workspace,
+    peers: [Peer; 4],
+    replies: Replies,
+    /// The last sequence number, which also serves as the id of a new client.
+    seq: u64,
+}
+
+impl Bench {
+    fn send(&mut self, who: usize, frame: &[u8], keeps_its_number: bool) {
+        let mut frame = frame.to_vec();
+        self.seq += 1;
+        if !keeps_its_number && frame.len() >= HEADER_BYTES {
+            // It awaits all earlier replies.
+            frame[4..8].copy_from_slice(&u32::MAX.to_le_bytes());
+            frame[8..16].copy_from_slice(&self.seq.to_le_bytes());
+        }
+        self.workspace.stage(&frame);
+        let peer = &mut self.peers[who];
+        if self
+            .engine
+            .execute(peer, &mut self.workspace, &mut self.replies)
+            == Flow::Close
+        {
+            self.disconnect(who);
+        }
+        self.settle();
+    }
+
+    /// Retries what is parked, until only other workers are awaited.
+    fn settle(&mut self) {
+        let start = Instant::now();
+        loop {
+            for peer in self.peers.iter_mut().filter(|peer| peer.has_parked()) {
+                _ = self
+                    .engine
+                    .retry(peer, &mut self.workspace, &mut self.replies, true);
+            }
+            if !std::mem::take(&mut self.replies.is_working) {
+                return;
+            }
+            assert!(start.elapsed().as_secs() < 60, "an operation never ends");
+            std::thread::sleep(Duration::from_micros(20));
+        }
+    }
+
+    fn disconnect(&mut self, who: usize) {
+        let now = Instant::now();
+        self.engine
+            .disconnect(std::mem::take(&mut self.peers[who]), now);
+        self.engine.expire(now);
+    }
+
+    fn join(&mut self, who: usize) {
+        let (index, count, cluster) = (0, 1, 0);
+        let join = Control::Join {
+            place: Place {
+                index,
+                count,
+                cluster,
+            },
+            rank: (who < 2).then_some(who as u32),
+            workers: None,
+        };
+        for control in [hello(self.seq), join] {
+            self.send(who, &json(&control), false);
+        }
+    }
+}
+
+/// Plays a script to a new engine with little memory, which expects two workers.
+pub fn engine(mut script: &[u8]) -> Tally {
+    // An error may quote the script.
+    let is_quoted = script.windows(8).any(|word| word == b"panicked");
+    let config = EngineConfig {
+        memory_limit_bytes: MEMORY_LIMIT_BYTES,
+        workers: Some(2),
+        grace: Duration::ZERO,
+        max_clients: 4,
+        ..EngineConfig::default()
+    };
+    let mut bench = Bench {
+        engine: Engine::new(config).expect("an engine starts"),
+        workspace: Workspace::default(),
+        peers: Default::default(),
+        replies: Replies::default(),
+        seq: 0,
+    };
+    (0..3).for_each(|who| bench.join(who));
+    assert_eq!(std::mem::take(&mut bench.replies.tally).done, 6);
+    while let [how, low, high, rest @ ..] = script {
+        let len = usize::from(u16::from_le_bytes([*low, *high]));
+        let (frame, who) = (&rest[..len.min(rest.len())], usize::from(how & WHO));
+        script = &rest[frame.len()..];
+        if how & !WHO == DIES {
+            bench.disconnect(who);
+            bench.join(who);
+        } else {
+            bench.send(who, frame, how & OWN_NUMBER != 0);
+        }
+        assert!(!bench.replies.is_malformed, "a reply is malformed");
+        for failure in bench.replies.failures.drain(..) {
+            assert!(is_quoted || !failure.contains("panicked"), "{failure}");
+        }
+    }
+    (0..4).for_each(|who| bench.disconnect(who));
+    let stats = bench.engine.stats();
+    assert_eq!(stats.clients, 0);
+    assert!(stats.allocated_bytes <= MEMORY_LIMIT_BYTES);
+    bench.replies.tally
+}
+
+fn hello(client: u64) -> Control {
+    let (version, job, resume) = (VERSION, None, None);
+    Control::Hello {
+        version,
+        client,
+        job,
+        resume,
+    }
+}
+
+fn json(control: &Control) -> Vec<u8> {
+    [Header::new(Op::Control, 0).as_bytes(), &to_json(control)].concat()
+}
+
+/// A request with one section, for table 1, whose rows have two values.
+fn rows(op: Op, flags: u32, keys: &[u64], bags: Option<WireBags<'_>>) -> Vec<u8> {
+    let mut frame = Buffer::default();
+    frame.start(op);
+    frame.append_section(1, 2, flags, keys, bags);
+    if matches!(op, Op::Push | Op::Assign) {
+        let count = bags.map_or(keys.len(), |bags| bags.ends.len());
+        frame.append_copy(&vec![0.5f32; 2 * count]);
+    }
+    frame.bytes().to_vec()
+}
+
+/// A step of a script: its first byte, and its frame.
+pub type Step = (u8, Vec<u8>);
+
+/// Joins steps into a script.
+pub fn script(steps: &[Step]) -> Vec<u8> {
+    let encode =
+        |(how, frame): &Step| [&[*how][..], &(frame.len() as u16).to_le_bytes(), frame].concat();
+    steps.iter().flat_map(encode).collect()
+}
+
+/// Sessions to start mutating from: each kind of table, in each mode, meets each kind of request.
+pub fn samples() -> Vec<Vec<Step>> {
+    let (sparse, dim) = (TableKind::Sparse { dim: 2 }, 2);
+    let with = |optimizer| TableOptions::new(optimizer).scheduled(true);
+    let tables = [
+        (
+            sparse.clone(),
+            with(Optimizer::adagrad(0.1)).init(Init::normal(0.0, 1.0, 7)),
+        ),
+        (sparse, with(Optimizer::ftrl(0.1)).admit_at(2)),
+        (
+            TableKind::Bounded { rows: 9, dim },
+            with(Optimizer::adam(0.1)).init(Init::uniform(0.0, 1.0, 7)),
+        ),
+        (
+            TableKind::Dense { shape: vec![1, 2] },
+            with(Optimizer::rmsprop(0.1)),
+        ),
+    ];
+    let schedules = [
+        Schedule::cosine(9, 0.5).warmup(2),
+        Schedule::piecewise(&[1, 5], &[1.0, 0.5, 0.25]),
+        Schedule::polynomial(9, 0.5, 2.0).interval(2),
+        Schedule::noam(8, 4),
+    ];
+    let mut samples = Vec::new();
+    for ((kind, options), schedule) in tables.into_iter().zip(schedules) {
+        for mode in [Mode::Async, Mode::Sync] {
+            let spec = TableSpec::new("t", kind.clone(), &options.clone().mode(mode));
+            samples.push(sample(spec, schedule.clone()));
+        }
+    }
+    samples
+}
+
+fn sample(spec: TableSpec, schedule: Schedule) -> Vec<Step> {
+    let (table, name) = (1, spec.name.clone());
+    let keys: &[u64] = if spec.kind.is_dense() {
+        &[0, 0]
+    } else {
+        &[3, 8, 3]
+    };
+    let bags = Some(WireBags {
+        ends: &[1, 3],
+        rows: &[0, 1, 1],
+        weights: Some(&[1.0, 2.0, 3.0]),
+    });
+    let say = |who, control| (who, json(&control));
+    vec![
+        say(0, Control::Create { spec }),
+        say(0, Control::SetSchedule { schedule }),
+        say(0, Control::ClaimInit { table }),
+        say(1, Control::ClaimInit { table }),
+        (0, rows(Op::Assign, 0, &keys[..1], None)),
+        say(0, Control::EndInit { table, done: true }),
+        say(0, Control::AdvanceStep { by: 3 }),
+        (0, rows(Op::Push, 0, keys, None)),
+        (0, rows(Op::Pull, flag::ZEROS, keys, None)),
+        say(0, Control::Unapplied { table }),
+        (1, rows(Op::Push, 0, keys, bags)),
+        (2, rows(Op::Pull, flag::MAX, keys, bags)),
+        (
+            1,
+            rows(Op::Push, flag::DISTINCT | flag::MORE, &keys[..1], None),
+        ),
+        (
+            1,
+            rows(
+                Op::Push,
+                flag::DISTINCT | flag::CONTINUED,
+                &keys[1..2],
+                None,
+            ),
+        ),
+        say(0, Control::FinishRounds),
+        say(0, Control::Barrier { generation: 0 }),
+        say(1, Control::Barrier { generation: 0 }),
+        say(2, Control::Scan { table, cursor: 0 }),
+        say(2, Control::Map { table, from: 0 }),
+        say(
+            2,
+            Control::SetOptimizer {
+                table: Some(table),
+                optimizer: Optimizer::sgd(0.5),
+            },
+        ),
+        (2, rows(Op::Remove, 0, keys, None)),
+        say(
+            2,
+            Control::Shrink {
+                table,
+                idle_steps: Some(1),
+                min_pushes: Some(2),
+            },
+        ),
+        say(3, hello(99)),
+        say(3, Control::Stats { table: Some(table) }),
+        say(
+            1,
+            Control::FailRound {
+                table,
+                cause: Error::invalid("no"),
+            },
+        ),
+        say(2, Control::Clear { table }),
+        (DIES | 1, Vec::new()),
+        (0, rows(Op::Push, 0, keys, None)),
+        say(2, Control::Drop { name }),
+        say(0, Control::Goodbye { withdraw: false }),
+    ]
+}
