@@ -22,6 +22,7 @@ mod client;
 mod distinct;
 mod error;
 pub mod job;
+pub mod kvstore;
 pub mod limits;
 pub mod optim;
 mod placement;
@@ -43,7 +44,7 @@ pub use sparsewire_transport as transport;
 
 pub use crate::client::{
     Client, ClientConfig, ClientStats, DenseTensor, PendingPull, PendingPush, PendingTensor, Pull,
-    Push, RowBatch, Scan, Shrink, Table,
+    Push, RowBatch, Scan, Shrink, Table, TensorBuffer,
 };
 pub use crate::error::{Error, ErrorKind, Result};
 pub use crate::optim::{Init, Optimizer, Schedule};

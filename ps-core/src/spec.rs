@@ -221,6 +221,10 @@ impl TableSpec {
         if values > MAX_VALUES {
             return Err(Error::limit("values", values, MAX_VALUES));
         }
+        self.options
+            .optimizer
+            .as_ref()
+            .map_or(Ok(()), Optimizer::validate)?;
         match self.options.admit_at {
             Some(_) if self.kind.fixed_rows().is_some() => {
                 Err(Error::invalid("only a sparse table can have admission"))

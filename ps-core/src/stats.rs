@@ -44,6 +44,8 @@ pub struct ServerStats {
     pub barrier_waiting_for: Vec<u32>,
     /// The global step.
     pub step: u64,
+    /// The optimizer of tables that have none of their own.
+    pub default_optimizer: Option<crate::Optimizer>,
 }
 
 /// One server's share of a table.

@@ -17,6 +17,7 @@
 
 mod bench;
 pub mod cli;
+mod command;
 mod config;
 pub mod job;
 mod memory;

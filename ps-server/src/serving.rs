@@ -92,6 +92,10 @@ impl Outbox for Replies<'_> {
         self.0.can_pass_fds() && self.0.post_fds(descriptors).is_ok()
     }
 
+    fn write(&mut self, token: &[u8], offset: usize, bytes: &[u8]) -> sparsewire::Result<()> {
+        Ok(self.0.post_write(token, offset, bytes)?)
+    }
+
     fn is_full(&self) -> bool {
         self.0.backlog_bytes() > MAX_BACKLOG_BYTES
     }

@@ -1,11 +1,14 @@
 //! A call: the requests that one operation makes, and what became of them.
 
 use std::cell::RefCell;
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::thread::LocalKey;
 use std::time::Instant;
+
+use sparsewire_transport::RegisteredBuffer;
 
 use super::recycle::{Recycle, Recycled, Shelf};
 use super::state::TableState;
@@ -43,6 +46,8 @@ pub(super) struct Request {
     pub server: usize,
     /// Kept until it is answered, to be sent again after a reconnection.
     pub frame: Buffer,
+    /// Bytes that follow the frame, and are sent from where they are.
+    pub attached: Option<(Arc<RegisteredBuffer>, Range<usize>)>,
     /// 0 until it is first sent.
     pub seq: u64,
     /// Its share of the window for bulk transfers.
@@ -54,7 +59,12 @@ pub(super) struct Request {
 }
 
 impl Request {
-    fn error(&self) -> Option<&Error> {
+    pub fn is(&self, op: Op) -> bool {
+        Header::split(self.frame.bytes())
+            .is_ok_and(|(header, _)| header.op().is_ok_and(|found| found == op))
+    }
+
+    pub fn error(&self) -> Option<&Error> {
         match &self.answer {
             Answer::Refused(error) | Answer::Lost(error) => Some(error),
             _ => None,
@@ -168,16 +178,11 @@ impl Call {
 
     /// Whether the servers may now disagree on a synchronous table's round.
     pub fn splits_a_round(&self) -> bool {
-        let is_push = |request: &Request| {
-            Header::split(request.frame.bytes())
-                .is_ok_and(|(header, _)| matches!(header.op(), Ok(Op::Push)))
-        };
         self.error.is_some()
             && self.tables.iter().any(|table| table.spec.is_sync())
-            && self
-                .requests()
-                .iter()
-                .any(|request| is_push(request) && !matches!(request.answer, Answer::Refused(_)))
+            && self.requests().iter().any(|request| {
+                request.is(Op::Push) && !matches!(request.answer, Answer::Refused(_))
+            })
     }
 
     /// The call's error, once every request is answered. A write's says which keys it concerns.
@@ -234,6 +239,9 @@ impl Recycle for Call {
     }
 
     fn reset(&mut self) -> usize {
+        self.requests_mut()
+            .iter_mut()
+            .for_each(|request| request.attached = None);
         self.tables.clear();
         self.pushed.clear();
         self.descriptors.clear();

@@ -6,9 +6,10 @@ use std::time::{Duration, Instant};
 
 use sparsewire_transport as transport;
 
+use super::call::Answer;
 use super::driver::Driver;
 use super::exchange::Exchange;
-use super::link::LinkState;
+use super::link::{LinkState, RequestId};
 use crate::wire::{Buffer, Control, Op, VERSION, Welcome};
 use crate::{Error, ErrorKind, Result};
 
@@ -120,6 +121,15 @@ impl Driver {
             .take()
             .and_then(|channel| self.poller.remove(channel));
         link.requeue();
+        // A grant ends with its connection, so a request that names one cannot be sent again.
+        let names_a_grant =
+            |id: &mut RequestId| self.calls[id.call].requests()[id.number].is(Op::PullInto);
+        let mut queue = Vec::from(std::mem::take(&mut link.queue));
+        let void: Vec<_> = queue.extract_if(.., names_a_grant).collect();
+        link.queue = queue.into();
+        let error = link.blame(Error::new(ErrorKind::Disconnected, "the connection broke"));
+        void.into_iter()
+            .for_each(|id| self.answer(id, Answer::Lost(error.clone())));
     }
 
     pub fn connection_failed(&mut self, server: usize, error: transport::Error) {

@@ -10,7 +10,7 @@ use super::push::finish_write;
 use super::recycle::{Recycle, Recycled, Shelf};
 use super::{PendingPull, PendingPush, Pull, Push, Table};
 use crate::optim::vector;
-use crate::wire::{Control, Op, flag};
+use crate::wire::{Op, flag};
 use crate::{Error, ErrorKind, Optimizer, Result, TableKind, TableSpec, TableStats};
 
 /// Pieces for one server in one request.
@@ -37,11 +37,11 @@ const WINDOW: usize = 6;
 /// ```
 #[derive(Clone)]
 pub struct DenseTensor {
-    pieces: Table,
+    pub(super) pieces: Table,
     shape: Vec<usize>,
     len: usize,
     /// The pieces' keys: 0, 1, and so on.
-    keys: std::sync::Arc<[u64]>,
+    pub(super) keys: std::sync::Arc<[u64]>,
 }
 
 /// Room for the end of a tensor with its padding.
@@ -126,17 +126,7 @@ impl DenseTensor {
     /// return false once that value is on every server.
     pub fn init(&self, values: &[f32]) -> Result<bool> {
         self.check_values(values)?;
-        let Table { session, state, .. } = &self.pieces;
-        let (_initialising, table) = (state.initialising.lock(), state.ids[0]);
-        if !session.ask::<bool>(0, Control::ClaimInit { table })? {
-            return Ok(false);
-        }
-        let assigned = self.assign(values);
-        let ended = session.tell([0], |_| Control::EndInit {
-            table,
-            done: assigned.is_ok(),
-        });
-        assigned.and(ended).map(|()| true)
+        self.pieces.init_with(|| self.assign(values))
     }
 
     /// Overwrites the value at once, outside any round. The optimizer state is kept.
@@ -234,7 +224,7 @@ impl DenseTensor {
         )
     }
 
-    fn check_len(&self, len: usize) -> Result<()> {
+    pub(super) fn check_len(&self, len: usize) -> Result<()> {
         if len != self.len {
             return Err(Error::invalid(format!(
                 "tensor {:?} has shape {:?}: expected {} values, got {len}",
@@ -246,7 +236,7 @@ impl DenseTensor {
         Ok(())
     }
 
-    fn check_values(&self, values: &[f32]) -> Result<()> {
+    pub(super) fn check_values(&self, values: &[f32]) -> Result<()> {
         self.check_len(values.len())?;
         if vector::all_finite(values) {
             return Ok(());
@@ -260,6 +250,16 @@ impl DenseTensor {
             self.name()
         );
         Err(Error::new(ErrorKind::NotFinite, message).with_keys(vec![at as u64]))
+    }
+
+    /// The flags of the request that carries this run of the pieces.
+    pub(super) fn piece_flags(&self, keys: &[u64]) -> u32 {
+        let more = if keys.last() == self.keys.last() {
+            0
+        } else {
+            flag::MORE
+        };
+        more | if keys[0] == 0 { 0 } else { flag::CONTINUED }
     }
 
     /// Sends `values` a few pieces at a time. If `waits`, the caller drives and buffers are reused
@@ -287,9 +287,7 @@ impl DenseTensor {
                 tail.0.resize(keys.len() * dim, 0.0);
                 values = &tail.0;
             }
-            let more = keys.last() != self.keys.last();
-            let flags =
-                if more { flag::MORE } else { 0 } | if keys[0] > 0 { flag::CONTINUED } else { 0 };
+            let flags = self.piece_flags(keys);
             let mut call =
                 session.encode_write(op, &[Push::new(&self.pieces, keys, values)], flags)?;
             call.priority = *priority;
@@ -303,7 +301,7 @@ impl DenseTensor {
             } else {
                 session.exchange.launch(call)
             }?;
-            if !more {
+            if flags & flag::MORE == 0 {
                 return Ok(PendingPush { earlier, last });
             }
             earlier.push_back(last);

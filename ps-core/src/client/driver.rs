@@ -8,7 +8,7 @@ use slab::Slab;
 use sparsewire_transport::{self as transport, ChannelId, Event, Poller};
 
 use super::ClientConfig;
-use super::call::{Answer, Call, Sink};
+use super::call::{Access, Answer, Call, Sink};
 use super::exchange::Exchange;
 use super::link::{Link, LinkState, RequestId};
 use super::recycle::Recycled;
@@ -152,11 +152,7 @@ impl Driver {
 
     fn discard(&mut self, key: usize) {
         let mut call = self.calls.remove(key);
-        if let Some(error) = call
-            .error
-            .take()
-            .filter(|_| call.access == super::call::Access::Write)
-        {
+        if let Some(error) = call.error.take().filter(|_| call.access == Access::Write) {
             if self.deferred.is_none() {
                 tracing::warn!("a push that no one waits for has failed: {error}");
             }
@@ -206,7 +202,13 @@ impl Driver {
             } else {
                 0
             };
-            match channel.post(&[request.frame.bytes()]) {
+            let posted = match &request.attached {
+                None => channel.post(&[request.frame.bytes()]),
+                Some((memory, range)) => {
+                    channel.post_from(request.frame.bytes(), memory, range.clone())
+                }
+            };
+            match posted {
                 Ok(()) => {}
                 Err(error) if error.kind() == transport::ErrorKind::TooLarge => {
                     let (at, error) = (link.sent.len() - 1, link.blame(error.into()));
@@ -292,6 +294,18 @@ impl Driver {
     fn note_waiting(&mut self, server: usize, at: usize, reason: Waiting) {
         let (link, now) = (&mut self.links[server], Instant::now());
         let id = link.sent[at].1;
+        // There is no use in waiting on for a call that has failed elsewhere. A refused operation
+        // is seen to its end on the other servers, so that it is over when the caller hears of it.
+        let is_work = matches!(reason, Waiting::Work { .. });
+        let mut siblings = self.calls[id.call].requests().iter();
+        let failed = siblings.find_map(|sibling| {
+            sibling
+                .error()
+                .filter(|_| !is_work || matches!(sibling.answer, Answer::Lost(_)))
+        });
+        if let Some(error) = failed.cloned() {
+            return self.answer_sent(server, at, Answer::Lost(error));
+        }
         let request = &mut self.calls[id.call].requests_mut()[id.number];
         link.bulk_bytes -= std::mem::take(&mut request.bulk_bytes);
         let since = match (request.waiting.take(), &reason) {
@@ -363,7 +377,7 @@ impl Driver {
         self.answer(id, answer);
     }
 
-    fn answer(&mut self, id: RequestId, answer: Answer) {
+    pub fn answer(&mut self, id: RequestId, answer: Answer) {
         let call = &mut self.calls[id.call];
         call.requests_mut()[id.number].answer = answer;
         call.unanswered -= 1;

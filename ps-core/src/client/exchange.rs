@@ -144,9 +144,7 @@ impl Exchange {
 
     /// Makes a call and waits for its replies.
     pub fn run(&self, call: Recycled<Call>, sink: Sink<'_>) -> Result<Recycled<Call>> {
-        let mut turn = self.enter()?;
-        let key = turn.admit(call)?;
-        turn.finish(key, sink)
+        self.enter()?.run(call, sink)
     }
 
     /// Makes a call that the caller will soon wait for, and so drives itself.
@@ -315,6 +313,12 @@ impl<'a> Turn<'a> {
             timeout = deadline.map_or(SLICE, |deadline| (deadline - now).min(SLICE));
         }
         Ok(true)
+    }
+
+    /// Makes a call and waits for its replies.
+    pub fn run(mut self, call: Recycled<Call>, sink: Sink<'_>) -> Result<Recycled<Call>> {
+        let key = self.admit(call)?;
+        self.finish(key, sink)
     }
 
     fn admit(&mut self, call: Recycled<Call>) -> Result<usize> {

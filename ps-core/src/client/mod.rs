@@ -17,6 +17,7 @@ mod order;
 mod pull;
 mod push;
 mod recycle;
+mod registered;
 mod route;
 mod session;
 mod state;
@@ -32,6 +33,7 @@ pub use self::counters::ClientStats;
 pub use self::dense::{DenseTensor, PendingTensor};
 pub use self::pull::{PendingPull, Pull};
 pub use self::push::{PendingPush, Push};
+pub use self::registered::TensorBuffer;
 use self::session::Session;
 pub use self::table::{RowBatch, Scan, Shrink, Table};
 use crate::wire::{Clock, Control, Opened};
@@ -233,6 +235,7 @@ impl Client {
     /// Sets the schedule that scales the learning rate of [scheduled](TableOptions::scheduled)
     /// tables, on every server.
     pub fn set_schedule(&self, schedule: &Schedule) -> Result<()> {
+        schedule.validate()?;
         self.session.tell_all(|_| Control::SetSchedule {
             schedule: schedule.clone(),
         })
@@ -240,6 +243,7 @@ impl Client {
 
     /// Sets the optimizer of all tables, present and future, that have none of their own.
     pub fn set_default_optimizer(&self, optimizer: &Optimizer) -> Result<()> {
+        optimizer.validate()?;
         self.session.tell_all(|_| Control::SetOptimizer {
             table: None,
             optimizer: optimizer.clone(),
@@ -257,6 +261,10 @@ impl Client {
     /// This client's own counters.
     pub fn stats(&self) -> ClientStats {
         self.session.exchange.counters.snapshot()
+    }
+
+    pub(crate) fn check_dropped_pushes(&self) -> Result<()> {
+        self.session.check_dropped_pushes()
     }
 
     /// Calls a [`Service`](crate::engine::Service) on some servers, each with its own body.

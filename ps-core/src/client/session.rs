@@ -142,6 +142,11 @@ impl Session {
         }
     }
 
+    /// Reports, once, the failure of a push whose handle was dropped.
+    pub fn check_dropped_pushes(&self) -> Result<()> {
+        self.exchange.enter()?.deferred.take().map_or(Ok(()), Err)
+    }
+
     pub fn servers(&self) -> usize {
         self.transports.len()
     }

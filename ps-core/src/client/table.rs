@@ -142,6 +142,23 @@ impl Table {
             .map(drop)
     }
 
+    /// Runs `assign` unless a client has initialised the table, and returns whether it did.
+    pub(crate) fn init_with(&self, assign: impl FnOnce() -> Result<()>) -> Result<bool> {
+        self.session.exchange.check_origin()?;
+        let (_initialising, table) = (self.state.initialising.lock(), self.state.ids[0]);
+        let claimed = self.session.ask::<bool>(0, Control::ClaimInit { table });
+        if let Ok(false) = claimed {
+            return Ok(false);
+        }
+        // Also after an interrupted claim, which the server may yet grant.
+        let assigned = claimed.and_then(|_| assign());
+        let ended = self.session.tell([0], |_| Control::EndInit {
+            table,
+            done: assigned.is_ok(),
+        });
+        assigned.and(ended).map(|()| true)
+    }
+
     /// Deletes rows of a sparse table, and returns how many there were.
     pub fn remove(&self, keys: &[u64]) -> Result<u64> {
         let call = self
@@ -176,12 +193,7 @@ impl Table {
     pub fn flush(&self) -> Result<()> {
         self.session
             .settle([&self.state].into_iter(), self.priority)?;
-        self.session
-            .exchange
-            .enter()?
-            .deferred
-            .take()
-            .map_or(Ok(()), Err)
+        self.session.check_dropped_pushes()
     }
 
     /// Whether a push would go ahead without waiting for other workers.
@@ -261,6 +273,7 @@ impl Table {
     /// So that all servers change at the same round of a synchronous table, call this between
     /// two barriers.
     pub fn set_optimizer(&self, optimizer: &Optimizer) -> Result<()> {
+        optimizer.validate()?;
         self.tell_all(|table| Control::SetOptimizer {
             table: Some(table),
             optimizer: optimizer.clone(),

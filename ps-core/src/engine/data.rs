@@ -10,7 +10,9 @@ use super::table::{Table, Work};
 use crate::distinct::Distinct;
 use crate::limits::MAX_FRAME_BYTES;
 use crate::pooling::check_finite;
-use crate::wire::{HEADER_BYTES, Header, Op, Section, Sections, array_mut, flag, padded};
+use crate::wire::{
+    HEADER_BYTES, Header, Op, Section, Sections, array_mut, flag, padded, take_array,
+};
 use crate::{Error, Pooling, Result};
 
 /// Memory that one thread reuses from request to request.
@@ -103,29 +105,14 @@ impl Engine {
         scratch: &mut Scratch,
         request: &mut Request<'_, impl Outbox>,
     ) -> Result<Outcome> {
-        check_volume(sections)?;
         let catalog = self.catalog.read();
-        let mut len = HEADER_BYTES;
-        for section in sections {
-            let table = checked(&catalog, &section)?;
-            len += padded(section.values_len() * 4);
-            let Some(mut rounds) = table.rounds.as_ref().map(|rounds| rounds.lock()) else {
-                continue;
-            };
-            rounds.check()?;
-            // Once it is admitted, no round can close before this worker's next request.
-            if request
-                .session
-                .rank
-                .is_some_and(|rank| !rounds.admit_pull(rank, section.flags))
-            {
-                return Ok(Outcome::Parked(
-                    request
-                        .explain
-                        .then(|| rounds.explain(table, &self.roster.lock())),
-                ));
-            }
+        if let Some(parked) = self.admit_pull(&catalog, sections, request)? {
+            return Ok(parked);
         }
+        let len = HEADER_BYTES
+            + sections
+                .map(|section| padded(section.values_len() * 4))
+                .sum::<usize>();
         request.outbox.send_with(len, |frame| {
             let (header, mut rest) = frame.split_at_mut(HEADER_BYTES);
             header.copy_from_slice(Header::new(Op::Done, request.seq).as_bytes());
@@ -140,6 +127,68 @@ impl Engine {
             }
         });
         Ok(Outcome::Sent)
+    }
+
+    /// Checks a pull, and returns its outcome if it has to wait for a round.
+    fn admit_pull<O>(
+        &self,
+        catalog: &Catalog,
+        sections: Sections<'_>,
+        request: &Request<'_, O>,
+    ) -> Result<Option<Outcome>> {
+        check_volume(sections)?;
+        for section in sections {
+            let table = checked(catalog, &section)?;
+            let Some(mut rounds) = table.rounds.as_ref().map(|rounds| rounds.lock()) else {
+                continue;
+            };
+            rounds.check()?;
+            // Once it is admitted, no round can close before this worker's next request.
+            if request
+                .session
+                .rank
+                .is_some_and(|rank| !rounds.admit_pull(rank, section.flags))
+            {
+                return Ok(Some(Outcome::Parked(
+                    request
+                        .explain
+                        .then(|| rounds.explain(table, &self.roster.lock())),
+                )));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Writes each row to its place in the whole array, in the memory that the client has granted.
+    pub(super) fn pull_into(
+        &self,
+        header: &Header,
+        mut body: &[u8],
+        scratch: &mut Scratch,
+        request: &mut Request<'_, impl Outbox>,
+    ) -> Result<Outcome> {
+        let token_len = take_array::<u64>(&mut body, 1)?[0];
+        let token = take_array::<u8>(&mut body, token_len as usize)?;
+        let (sections, catalog) = (Sections::parse(header, body)?, self.catalog.read());
+        if let Some(parked) = self.admit_pull(&catalog, sections, request)? {
+            return Ok(parked);
+        }
+        for (table, section) in with_tables(&catalog, sections) {
+            if !table.spec.kind.is_dense() {
+                return Err(Error::protocol(
+                    "only a dense tensor is written into a grant",
+                ));
+            }
+            scratch.rows.resize(scratch.rows.len().max(table.dim), 0.0);
+            let row = &mut scratch.rows[..table.dim];
+            for &key in section.keys {
+                table.read(&[key], false, row, &mut scratch.work);
+                request
+                    .outbox
+                    .write(token, key as usize * table.dim * 4, row.as_bytes())?;
+            }
+        }
+        Ok(Outcome::EMPTY)
     }
 
     /// Applies or stages every section, or none.

@@ -8,6 +8,7 @@
 mod catalog;
 mod control;
 mod data;
+mod direct;
 mod peer;
 mod roster;
 mod rounds;
@@ -23,6 +24,7 @@ use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
 
+pub(crate) use self::direct::Direct;
 pub use self::peer::{Flow, Outbox, Peer, Workspace};
 pub use self::task::{Progress, Service};
 use self::{catalog::Catalog, roster::Roster, session::Sessions};
@@ -147,7 +149,11 @@ impl Engine {
 
     /// The server's state, with all tables.
     pub fn stats(&self) -> ServerStats {
-        self.stats_of(self.catalog.read().tables())
+        let catalog = self.catalog.read();
+        ServerStats {
+            default_optimizer: catalog.default_optimizer.clone(),
+            ..self.stats_of(catalog.tables())
+        }
     }
 
     fn stats_of<'a>(&self, tables: impl Iterator<Item = &'a table::Table>) -> ServerStats {

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -28,6 +29,10 @@ pub trait Outbox {
     fn send_with(&mut self, len: usize, fill: impl FnOnce(&mut [u8]));
     /// Passes descriptors ahead of the next frame. Returns false if it cannot.
     fn pass(&mut self, descriptors: &[BorrowedFd<'_>]) -> bool;
+    /// Writes into the client's grant, ahead of the next frame. Never blocks.
+    fn write(&mut self, _token: &[u8], _offset: usize, _bytes: &[u8]) -> Result<()> {
+        Err(Error::protocol("this connection has no grants"))
+    }
     /// Whether the client is behind in reading, so that nothing more should be sent yet.
     fn is_full(&self) -> bool;
     /// The next frame is an error of this kind.
@@ -307,7 +312,16 @@ impl Engine {
         scratch: &mut Scratch,
         mut request: Request<'_, O>,
     ) -> bool {
-        match self.dispatch(header, body, scratch, &mut request) {
+        // An embedder's update rule or schedule may panic, and must not take the thread with it.
+        let outcome = catch_unwind(AssertUnwindSafe(|| {
+            self.dispatch(header, body, scratch, &mut request)
+        }));
+        match outcome.unwrap_or_else(|_| {
+            *scratch = Scratch::default();
+            let failure = Err(super::task::panicked());
+            request.session.remember(header.seq, &failure);
+            failure.map(Outcome::Done)
+        }) {
             Ok(Outcome::Sent) => {}
             Ok(Outcome::Done(body)) => send(request.outbox, Op::Done, header.seq, &body),
             Ok(Outcome::Parked(reason)) => {
@@ -342,6 +356,7 @@ impl Engine {
                 Err(Error::protocol("a client must join before it uses tables"))
             }
             Op::Pull => self.pull(Sections::parse(header, body)?, scratch, request),
+            Op::PullInto => self.pull_into(header, body, scratch, request),
             Op::Push => request.once(|request| {
                 self.push(
                     Sections::parse(header, body)?,

@@ -5,6 +5,7 @@
 //! own order of calls, which every server sees alike, and never on the order of arrival.
 
 use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use parking_lot::Mutex;
 
@@ -78,9 +79,13 @@ impl Rounds {
             } else {
                 ErrorKind::RoundFailed
             };
-            let failure = cause.with_kind(kind).context(format_args!(
-                "table {name:?} has failed, until it is loaded or cleared"
-            ));
+            let failure = match cause.kind() {
+                // Another server has said it all.
+                ErrorKind::RoundFailed => cause,
+                _ => cause.with_kind(kind).context(format_args!(
+                    "table {name:?} has failed, until it is loaded or cleared"
+                )),
+            };
             tracing::warn!("{failure}");
             *self = Self {
                 failure: Some(failure),
@@ -189,8 +194,12 @@ impl Rounds {
     /// Closes and applies what it can. Returns whether any waiter has news.
     pub fn advance(&mut self, table: &Table, catalog: &Catalog, roster: &Mutex<Roster>) -> bool {
         let before = self.applied;
-        let result = self.close(table, catalog, &roster.lock());
-        if let Err(cause) = self.apply(table).and(result) {
+        // An embedder's update rule or schedule may panic, which fails the round for everyone.
+        let advanced = catch_unwind(AssertUnwindSafe(|| {
+            let closed = self.close(table, catalog, &roster.lock());
+            self.apply(table).and(closed)
+        }));
+        if let Err(cause) = advanced.unwrap_or_else(|_| Err(super::task::panicked())) {
             self.fail(table, cause);
         }
         self.applied != before || self.failure.is_some()

@@ -46,6 +46,13 @@ impl Progress {
     }
 }
 
+pub(super) fn panicked() -> Error {
+    Error::new(
+        ErrorKind::Other,
+        "the operation panicked, and may be half done; see the server's log",
+    )
+}
+
 #[derive(Default)]
 pub(super) struct Task {
     progress: Progress,
@@ -62,12 +69,7 @@ impl Task {
         let (engine, running) = (engine.clone(), task.clone());
         let run = move || {
             let result = catch_unwind(AssertUnwindSafe(|| work(&engine, &running.progress)));
-            let result = result.unwrap_or_else(|_| {
-                Err(Error::new(
-                    ErrorKind::Other,
-                    "the operation panicked; see the server's log",
-                ))
-            });
+            let result = result.unwrap_or_else(|_| Err(panicked()));
             running
                 .result
                 .get_or_init(|| result.map(|value| to_json(&value)));

@@ -20,6 +20,8 @@ pub enum Op {
     Assign = 4,
     /// Delete rows.
     Remove = 5,
+    /// Write rows of an array into memory that the client has granted.
+    PullInto = 6,
     /// The request succeeded. The body depends on the request.
     Done = 0x81,
     /// The request failed. The body is a JSON [`Error`].
@@ -73,10 +75,12 @@ impl Header {
     /// What the frame is.
     pub fn op(&self) -> Result<Op> {
         use Op::*;
-        [Pull, Push, Done, Control, Assign, Remove, Failed, Waiting]
-            .into_iter()
-            .find(|&op| op as u8 == self.op)
-            .ok_or_else(|| Error::protocol(format!("unknown operation {}", self.op)))
+        [
+            Pull, Push, Done, Control, Assign, Remove, PullInto, Failed, Waiting,
+        ]
+        .into_iter()
+        .find(|&op| op as u8 == self.op)
+        .ok_or_else(|| Error::protocol(format!("unknown operation {}", self.op)))
     }
 }
 

@@ -1,40 +1,16 @@
 //! Agreement with figures recorded from PyTorch, MindSpore, MXNet and PaddlePaddle.
-//!
-//! An optimizer file has a table, five pushes with duplicate keys, and for each case the whole
-//! table after each push. Each file names the version of its framework.
 
-use std::collections::BTreeMap;
+#[path = "../reference/mod.rs"]
+mod recorded;
 
+use recorded::File;
 use serde::Deserialize;
 use serde_json::Value;
-use sparsewire::optim::{Optimizer, Registry, Schedule};
+use sparsewire::optim::{Registry, Schedule};
 
-#[derive(Deserialize)]
-struct File {
-    initial: Vec<Vec<f32>>,
-    pushes: Vec<Push>,
-    cases: Vec<Case>,
-}
-
-#[derive(Deserialize)]
-struct Push {
-    keys: Vec<usize>,
-    grads: Vec<Vec<f32>>,
-}
-
-#[derive(Deserialize)]
-struct Case {
-    name: String,
-    updates: String,
-    params: BTreeMap<String, Value>,
-    after: Vec<Vec<Vec<f32>>>,
-}
-
-fn check(json: &str, cases: usize, translate: fn(&Case) -> Optimizer) {
-    let file: File = serde_json::from_str(json).unwrap();
-    assert_eq!(file.cases.len(), cases);
+fn check(file: File) {
     for case in &file.cases {
-        let optimizer = translate(case);
+        let optimizer = case.optimizer.clone().unwrap();
         let rule = Registry::default().rule(&optimizer).unwrap();
         assert_eq!(
             rule.steps_untouched_rows(),
@@ -45,7 +21,6 @@ fn check(json: &str, cases: usize, translate: fn(&Case) -> Optimizer) {
         let dim = table[0].len();
         let mut states = vec![vec![f32::NAN; rule.state_len(dim)]; table.len()];
         states.iter_mut().for_each(|state| rule.init_state(state));
-        assert_eq!(case.after.len(), file.pushes.len());
         for ((push, after), count) in file.pushes.iter().zip(&case.after).zip(1..) {
             let step = rule.begin(if rule.counts_steps() { count } else { 0 }, 1.0);
             for (key, (row, state)) in table.iter_mut().zip(&mut states).enumerate() {
@@ -73,59 +48,19 @@ fn check(json: &str, cases: usize, translate: fn(&Case) -> Optimizer) {
     }
 }
 
-fn with_params(optimizer: Optimizer, case: &Case) -> Optimizer {
-    case.params
-        .iter()
-        .fold(optimizer, |optimizer, (key, value)| {
-            match (key.as_str(), value) {
-                ("betas", _) => {
-                    optimizer.betas(value[0].as_f64().unwrap(), value[1].as_f64().unwrap())
-                }
-                ("initial_accumulator_value" | "initial_accum", _) => {
-                    optimizer.initial_accumulator(value.as_f64().unwrap())
-                }
-                (_, Value::Bool(flag)) => optimizer.param(key, *flag),
-                _ => optimizer.param(key, value.as_f64().unwrap()),
-            }
-        })
-}
-
 #[test]
 fn optimizers_match_pytorch() {
-    check(include_str!("../reference/torch.json"), 10, |case| {
-        let name = case
-            .name
-            .trim_start_matches("torch.optim.")
-            .replace("Sparse", "lazy_");
-        with_params(Optimizer::custom(name.to_lowercase()), case)
-    });
+    check(recorded::pytorch());
 }
 
 #[test]
 fn optimizers_match_mindspore() {
-    check(include_str!("../reference/mindspore.json"), 5, |case| {
-        let optimizer = match case.name.as_str() {
-            "mindspore.ops.FusedSparseAdam" => Optimizer::adam(1.0).correct_eps(false),
-            "mindspore.ops.FusedSparseLazyAdam" => Optimizer::lazy_adam(1.0),
-            "mindspore.ops.FusedSparseFtrl" => Optimizer::ftrl(1.0),
-            "mindspore.nn.Momentum" => Optimizer::sgd(1.0),
-            other => panic!("{other}"),
-        };
-        with_params(optimizer, case)
-    });
+    check(recorded::mindspore());
 }
 
 #[test]
 fn optimizers_given_in_mxnet_names_match_mxnet() {
-    check(include_str!("../reference/mxnet.json"), 6, |case| {
-        let mut text = case.name.replace("mxnet.optimizer.", "opt_type=");
-        text.extend(
-            case.params
-                .iter()
-                .map(|(key, value)| format!("\n{key}={value}")),
-        );
-        Optimizer::from_mxnet(&text).unwrap()
-    });
+    check(recorded::mxnet());
 }
 
 #[test]
