@@ -4,4 +4,14 @@
 mod support;
 
 mod bench;
+mod dense;
+mod faults;
+mod kvstore;
+mod limits;
+mod lookup;
+mod proxy;
+mod raw;
+mod rounds;
 mod sparse;
+mod tables;
+mod training;

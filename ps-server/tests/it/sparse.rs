@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use sparsewire::{Client, ErrorKind, Init, Optimizer, Pull, Push, TableOptions};
 
-use crate::support::{Cluster, child_role, pull, random_values, scaled};
+use crate::support::{Cluster, child_role, eventually, pull, random_values, scaled};
 
 on_every_transport!(
     random_operations_match_a_map,
@@ -244,11 +244,7 @@ fn requests_larger_than_a_ring_work(transport: &str) {
         .unwrap()
         .open_table("t")
         .unwrap();
-    let start = std::time::Instant::now();
-    while observer.len().unwrap() < keys.len() as u64 {
-        assert!(start.elapsed() < crate::support::PATIENCE);
-        std::thread::sleep(Duration::from_millis(10));
-    }
+    eventually(|| observer.len().unwrap() == keys.len() as u64);
     push.wait().unwrap();
     assert!(pull(&table, &keys) == expected);
     assert!(pull(&observer, &keys) == expected);

@@ -2,9 +2,9 @@
 
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 use sparsewire::{Client, ClientConfig, Table, transport};
 
 /// Long enough for a loaded machine, and for emulation.
@@ -34,12 +34,39 @@ pub fn scaled(transport: &str, count: usize) -> usize {
     }
 }
 
+/// Waits until `condition` holds.
+#[track_caller]
+pub fn eventually(mut condition: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed() < PATIENCE, "the condition never held");
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
 /// A child process that is killed when this is dropped.
 pub struct Process(pub Child);
 
 impl Process {
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.0), signal).unwrap();
+    }
+
+    /// Stops it, and waits until every thread has stopped.
+    pub fn stop(&self) {
+        self.signal(Signal::STOP);
+        waitpid(Some(Pid::from_child(&self.0)), WaitOptions::UNTRACED).unwrap();
+    }
+
+    pub fn descriptors(&self) -> usize {
+        std::fs::read_dir(format!("/proc/{}/fd", self.0.id()))
+            .unwrap()
+            .count()
+    }
+
+    pub fn resident_bytes(&self) -> usize {
+        let statm = std::fs::read_to_string(format!("/proc/{}/statm", self.0.id())).unwrap();
+        statm.split(' ').nth(1).unwrap().parse::<usize>().unwrap() * rustix::param::page_size()
     }
 
     pub fn kill(&mut self) {
@@ -74,9 +101,10 @@ pub fn sparsewire() -> Command {
 /// Starts `sparsewire serve`, and returns it with its address.
 pub fn serve(listen: &str, args: &[&str]) -> (Process, String) {
     let mut command = sparsewire();
-    command
-        .args(["serve", "--threads", "2", "--listen", listen])
-        .args(args);
+    command.args(["serve", "--listen", listen]).args(args);
+    if !args.contains(&"--threads") {
+        command.args(["--threads", "2"]);
+    }
     let mut server = Process(command.stdout(Stdio::piped()).spawn().unwrap());
     let address = server.expect_line("listening on ");
     (server, address)
