@@ -102,6 +102,7 @@ pub(crate) fn serve_torchrun() -> Result<u8> {
 /// A server of `launch`. It ends when its stdin does.
 pub(crate) fn serve_launched(config: &ServerConfig) -> Result<u8> {
     child::outlast_signals()?;
+    crate::serving::raise_descriptor_limit();
     let server = Server::start(config)?;
     _ = writeln!(std::io::stdout(), "{READY}{}", server.address());
     _ = std::io::copy(&mut std::io::stdin(), &mut std::io::sink());

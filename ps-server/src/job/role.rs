@@ -57,6 +57,7 @@ pub(super) fn start_server(
     meeting.transport(&config.transport)?;
     let endpoint = Endpoint::choose(meeting, variables, patience)?;
     let config = config.clone().listen(endpoint.listen()).job(&meeting.job);
+    crate::serving::raise_descriptor_limit();
     let server = Server::start(&config.workers(meeting.shape.workers))?;
     let mut member = Member::new(Kind::Server, index);
     member.addresses = vec![endpoint.advertise(server.address())?];
