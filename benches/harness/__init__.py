@@ -1,0 +1,1 @@
+"""The comparison that `benches/run` makes. It needs only the standard library."""

@@ -1,0 +1,255 @@
+"""The cases, in groups that share processes, and the targets that compare them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from .processes import Figures
+from .rig import Rig
+
+BATCHES = (1, 64, 1024, 16384)
+MESSAGE_SIZES = (8, 64, 512, 4096, 32768, 262144, 1048576)
+# Round trips to a clock reading, where that reading would be a good part of one.
+BURST = 100
+
+
+@dataclass
+class Case:
+    name: str
+    tools: list[str]
+    run: Callable[[Rig], Figures]
+
+
+@dataclass
+class Target:
+    """`ours` and `theirs` are a case's name, then a colon and a field unless that is p50_ns.
+
+    `goal` is "<=" or ">=" for ours over theirs, or "faster" for theirs over ours. Without `theirs`
+    the bound is on the figure itself, and without `bound` the row only informs.
+    """
+
+    label: str
+    ours: str
+    theirs: str | None = None
+    goal: str = "<="
+    bound: float | None = None
+
+    def cases(self) -> set[str]:
+        return {figure.split(":")[0] for figure in (self.ours, self.theirs) if figure}
+
+
+@dataclass
+class Group:
+    name: str
+    title: str
+    cases: list[Case] = field(default_factory=list)
+    targets: list[Target] = field(default_factory=list)
+
+    def case(self, name: str, tools: str, method: Callable[..., Figures], *args: object) -> str:
+        self.cases.append(Case(name, tools.split(), lambda rig: method(rig, *args)))
+        return name
+
+    def bench(self, name: str, method: Callable[..., Figures], *args: object) -> str:
+        return self.case(f"sparsewire/{name}", "sparsewire", method, *args)
+
+    def floor(self, case: str, keys: int, pages: str = "") -> str:
+        return self.case(f"floor/{case}/{keys}", "sparsewire floors", Rig.floor, case, keys, pages)
+
+    def python(self, transport: str, case: str, keys: int) -> str:
+        name, tools = f"python/{transport}-{case}/{keys}", "sparsewire package python"
+        return self.case(name, tools, Rig.python, transport, case, keys)
+
+    def torch(self, peer: str, case: str, keys: int, threads: tuple[int, ...] = (1, 2)) -> str:
+        name = f"{peer}/{case}/{keys}"
+        return self.case(name, "python", Rig.torch, f"with_{peer}", case, keys, threads)
+
+    def mxnet(self, case: str, keys: int) -> str:
+        return self.case(f"mxnet/{case}/{keys}", "mxnet", Rig.mxnet, case, keys)
+
+    def target(self, *fields: object) -> None:
+        self.targets.append(Target(*fields))
+
+
+def counted(keys: int) -> str:
+    return "1 key" if keys == 1 else f"{keys:,} keys"
+
+
+def messages() -> Group:
+    group = Group("messages", "Messages")
+    ping, what = "ping --transport shm --spin always", "shm, 8-byte round trip"
+    floor = group.floor("line", BURST, "small")
+    ours = group.bench("shm-ping-burst/8", Rig.pinned, f"{ping} --burst {BURST}")
+    iceoryx2 = group.case("iceoryx2/ping-burst/8", "iceoryx2", Rig.iceoryx2, BURST)
+    group.target(f"{what} / cache-line floor", ours, floor, "<=", 2)
+    group.target(f"{what} / iceoryx2", ours, iceoryx2, "<=", 0.5)
+    group.case("iceoryx2/ping/8", "iceoryx2", Rig.iceoryx2, 1)
+    for size in MESSAGE_SIZES:
+        ours = group.bench(f"shm-ping/{size}", Rig.pinned, f"{ping} --size {size}")
+        for test in ("tag_lat", "ucp_am_lat") if size == 8 else ("tag_lat",):
+            ucx = group.case(f"ucx/{test}/{size}", "ucx_perftest", Rig.ucx, test, size)
+            if size == 8:
+                group.target(f"{what} / UCX `{test}`", ours, ucx, "<=", 0.8)
+
+    streams = ((8, "8 bytes", "ops_per_s", 2), (1 << 20, "1 MiB", "bytes_per_s", 1))
+    for size, label, rate, bound in streams:
+        words = f"stream --transport shm --spin always --size {size}"
+        ours = group.bench(f"shm-stream/{size}", Rig.pinned, words)
+        ucx = group.case(f"ucx/stream/{size}", "ucx_perftest", Rig.ucx_stream, size)
+        group.target(f"shm stream, {label} / UCX", f"{ours}:{rate}", f"{ucx}:{rate}", ">=", bound)
+
+    ping = "ping --transport tcp --size"
+    for mode, spin in (("spinning", "always"), ("blocking", "never")):
+        ours = group.bench(f"tcp-ping-{mode}/64", Rig.pinned, f"{ping} 64 --spin {spin}")
+        theirs = group.case(f"sockperf/{mode}/64", "sockperf", Rig.sockperf, spin == "always")
+        group.target(f"TCP, 64-byte round trip, {mode} / sockperf", ours, theirs, "<=", 1.1)
+    for size in (size for size in MESSAGE_SIZES if size != 64):
+        group.bench(f"tcp-ping-spinning/{size}", Rig.pinned, f"{ping} {size} --spin always")
+    return group
+
+
+def tables() -> Group:
+    group = Group("tables", "Tables, from native code")
+    for keys in BATCHES:
+        pull, what = f"pull --transport shm --keys {keys}", f"shm pull, {counted(keys)}"
+        ours = group.bench(f"shm-pull/{keys}", Rig.table, pull)
+        floor = group.floor("hashed", keys)
+        group.target(f"{what} / hashed floor", ours, floor, "<=", 1.25 if keys > 1 else None)
+        if keys == 1:
+            continue
+        group.target(f"{what}: p99 / p50", f"{ours}:p99_ns", ours, "<=", 2.5)
+        if keys == 1024:
+            group.target(f"{what}: a new client's first call / warm", f"{ours}:cold_first_ns", ours)
+            group.target(f"{what}: its first 32 calls / warm", f"{ours}:cold_mean_ns", ours)
+        ours = group.bench(f"shm-pull-bounded/{keys}", Rig.table, f"{pull} --bounded")
+        group.target(f"{what}, bounded / array floor", ours, group.floor("array", keys), "<=", 1.4)
+
+    # The pusher shares the server's core, so that server has to sleep.
+    pull = "pull --transport shm --keys 1024"
+    quiet = group.bench("shm-pull-zipf/1024", Rig.table, f"{pull} --zipf", "adaptive")
+    busy = group.bench("shm-pull-pushed/1024", Rig.table, f"{pull} --zipf --pushers 1", "adaptive")
+    group.target(
+        "shm pull, 1,024 Zipf keys, while another client pushes / quiet", busy, quiet, "<=", 2
+    )
+
+    ours = group.bench("shm-pull-served/1024", Rig.table, f"{pull} --no-mapped-reads")
+    floor = group.floor("mailbox", 1024)
+    group.target("shm pull through the server, 1,024 keys / mailbox floor", ours, floor, "<=", 1.1)
+
+    for keys in BATCHES:
+        ours = group.bench(f"shm-push/{keys}", Rig.table, f"push --transport shm --keys {keys}")
+        floor, bound = group.floor("adagrad", keys, "huge"), 2.5 if keys >= 1024 else None
+        group.target(f"shm push, {counted(keys)} / huge-page floor", ours, floor, "<=", bound)
+    for keys in BATCHES:
+        ours = group.bench(f"tcp-pull/{keys}", Rig.table, f"pull --transport tcp --keys {keys}")
+        redis = group.case(f"redis/mget/{keys}", "redis-server redis_client", Rig.redis, keys)
+        bound = {64: 3, 1024: 8}.get(keys)
+        group.target(f"TCP pull, {counted(keys)} / Redis", ours, redis, "faster", bound)
+    return group
+
+
+def python() -> Group:
+    group = Group("python", "Tables, from Python")
+    for keys in BATCHES:
+        ours, torch = group.python("shm", "pull", keys), group.torch("torch", "pull", keys, (1,))
+        label = f"shm pull, {counted(keys)} / PyTorch in shared memory"
+        group.target(label, ours, torch, "faster", 10 if keys == 1 else 2)
+    for keys in BATCHES[1:]:
+        ours, fbgemm = group.python("shm", "push", keys), group.torch("fbgemm", "push", keys)
+        bound = 4 if keys >= 1024 else None
+        group.target(f"shm push, {counted(keys)} / FBGEMM", ours, fbgemm, "faster", bound)
+    for keys in BATCHES:
+        ours, mxnet = group.python("tcp", "pull", keys), group.mxnet("pull", keys)
+        bound = 6 if keys in (64, 1024) else None
+        group.target(f"TCP pull, {counted(keys)} / MXNet", ours, mxnet, "faster", bound)
+    ours, mxnet = group.python("tcp", "push", 1024), group.mxnet("push", 1024)
+    group.target("TCP push, 1,024 keys / MXNet", ours, mxnet, "faster", 5)
+    return group
+
+
+def dense() -> Group:
+    group = Group("dense", "A dense tensor, from Python")
+    mxnet = group.mxnet("dense", 64)
+    for transport, name, bound in (("shm", "shm", 3), ("tcp", "TCP", 1.5)):
+        ours = group.python(transport, "dense", 64)
+        group.target(f"{name} push-pull of 64 MiB / MXNet", ours, mxnet, "faster", bound)
+    return group
+
+
+def dlrm() -> Group:
+    group = Group("dlrm", "A DLRM's embedding step")
+    ours, what = group.python("shm", "dlrm", 2048), "26 tables, batch 2,048"
+    for peer, name, bound in (
+        ("torch", "PyTorch's sparse EmbeddingBag", 3),
+        ("fbgemm", "FBGEMM", 1.5),
+    ):
+        group.target(f"{what} / {name}", ours, group.torch(peer, "dlrm", 2048), "faster", bound)
+    return group
+
+
+def sharing() -> Group:
+    group = Group("sharing", "Sharing a machine")
+    small = "--keys 64 --rows 64Ki"
+    loads = (
+        ("one-core-ping", "8-byte round trips on one core", "ping", 1),
+        ("one-core-push", "64-key pushes on one core", f"push {small}", 1),
+        ("eight-workers", "64-key pushes of 8 workers on 2 cores", f"push {small} --clients 8", 2),
+    )
+    for name, label, words, cores in loads:
+        shm, tcp = (
+            group.bench(
+                f"{transport}-{name}", Rig.crowded, f"{words} --transport {transport}", cores
+            )
+            for transport in ("shm", "tcp")
+        )
+        group.target(f"{label}: shm / TCP", f"{shm}:ops_per_s", f"{tcp}:ops_per_s", ">=", 1)
+    for transport, name in (("shm", "shm"), ("tcp", "TCP")):
+        words = f"idle --transport {transport} --idle-clients 64"
+        idle = group.bench(f"{transport}-idle", Rig.pinned, words, 4)
+        group.target(
+            f"A server with 64 idle {name} clients", f"{idle}:peer_cpu_percent", None, "<=", 1
+        )
+        words = f"pull --transport {transport} {small} --no-mapped-reads"
+        alone = group.bench(f"{transport}-alone", Rig.pinned, words)
+        among = group.bench(f"{transport}-among-idle", Rig.pinned, f"{words} --idle-clients 256")
+        label = f"{name} pull through the server, beside 256 idle clients / alone"
+        group.target(label, among, alone, "<=", 1.5)
+    return group
+
+
+def growth() -> Group:
+    group = Group("growth", "Growing a table of dimension 8 under Adagrad")
+    case = group.bench("grow", Rig.growth)
+    group.target("The longest push", f"{case}:max_ns", None, "<=", 20e6)
+    worst, first = f"{case}:worst_ns_per_row", f"{case}:first_ns_per_row"
+    group.target("Time a row: the worst later tenth / the first", worst, first, "<=", 1.5)
+    group.target("Memory a row, averaged over growth", f"{case}:bytes_per_row", None, "<=", 64 + 40)
+    return group
+
+
+def queue() -> Group:
+    group = Group("queue", "Batch queues")
+    group.case("queue", "package python", Rig.queue)
+    return group
+
+
+def groups() -> list[Group]:
+    return [messages(), tables(), python(), dense(), dlrm(), sharing(), growth(), queue()]
+
+
+def select(words: list[str]) -> list[Group]:
+    """The groups that are named, or else the cases and targets whose names contain a word."""
+    names = {group.name for group in groups()}
+    parts = [word.lower() for word in words if word not in names]
+    chosen = []
+    for group in groups():
+        if words and group.name not in words:
+            wanted = {case.name for case in group.cases if any(p in case.name for p in parts)}
+            for target in group.targets:
+                if any(
+                    part in text.lower() for part in parts for text in (target.label, target.ours)
+                ):
+                    wanted |= target.cases()
+            group.cases = [case for case in group.cases if case.name in wanted]
+            group.targets = [target for target in group.targets if target.cases() <= wanted]
+        if group.cases:
+            chosen.append(group)
+    return chosen
