@@ -32,6 +32,8 @@ mod stats;
 
 // What `sparsewire-server` builds on. These are no part of the public interface, and may change.
 #[doc(hidden)]
+pub mod checkpoint;
+#[doc(hidden)]
 pub mod engine;
 #[doc(hidden)]
 pub mod fuzz;
@@ -43,8 +45,8 @@ pub mod wire;
 pub use sparsewire_transport as transport;
 
 pub use crate::client::{
-    Client, ClientConfig, ClientStats, DenseTensor, PendingPull, PendingPush, PendingTensor, Pull,
-    Push, RowBatch, Scan, Shrink, Table, TensorBuffer,
+    CheckpointOptions, Client, ClientConfig, ClientStats, DenseTensor, PendingPull, PendingPush,
+    PendingTensor, Pull, Push, RowBatch, Scan, Shrink, Table, TensorBuffer,
 };
 pub use crate::error::{Error, ErrorKind, Result};
 pub use crate::optim::{Init, Optimizer, Schedule};

@@ -1,6 +1,7 @@
 //! How a server is set up.
 
 use std::fmt;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use sparsewire::Result;
@@ -21,6 +22,7 @@ pub struct ServerConfig {
     pub(crate) metrics: Option<String>,
     pub(crate) threads: usize,
     pub(crate) memory_limit_bytes: Option<u64>,
+    pub(crate) checkpoint_dir: Option<PathBuf>,
     pub(crate) transport: Config,
     pub(crate) engine: EngineConfig,
 }
@@ -33,6 +35,7 @@ impl Default for ServerConfig {
             metrics: None,
             threads: (cores / 2).clamp(1, 8),
             memory_limit_bytes: None,
+            checkpoint_dir: None,
             transport: Config::default(),
             engine: EngineConfig::default(),
         }
@@ -40,9 +43,13 @@ impl Default for ServerConfig {
 }
 
 impl ServerConfig {
-    /// The defaults, changed by the transport's `SPARSEWIRE_*` variables.
+    /// The defaults, changed by `SPARSEWIRE_CHECKPOINT_DIR` and the transport's variables.
     pub fn from_env() -> Result<Self> {
-        Ok(Self::default().transport(Config::from_env()?))
+        let directory = std::env::var_os("SPARSEWIRE_CHECKPOINT_DIR");
+        Ok(Self {
+            checkpoint_dir: directory.filter(|path| !path.is_empty()).map(Into::into),
+            ..Self::default().transport(Config::from_env()?)
+        })
     }
 
     /// Where to listen: `host:port` or `unix:PATH`. Port 0 picks a free port.
@@ -66,6 +73,13 @@ impl ServerConfig {
     /// The most memory that tables may take. By default 80% of the cgroup's or the machine's.
     pub fn memory_limit_bytes(mut self, bytes: u64) -> Self {
         self.memory_limit_bytes = Some(bytes);
+        self
+    }
+
+    /// Where clients' checkpoints go. It is created if it is missing, and all servers of a list
+    /// must see the same one. Without it, saving and loading are refused.
+    pub fn checkpoint_dir(mut self, directory: impl Into<PathBuf>) -> Self {
+        self.checkpoint_dir = Some(directory.into());
         self
     }
 
@@ -108,6 +122,7 @@ impl fmt::Debug for ServerConfig {
             .field("threads", &self.threads)
             .field("workers", &self.engine.workers)
             .field("memory_limit_bytes", &self.memory_limit_bytes)
+            .field("checkpoint_dir", &self.checkpoint_dir)
             .field("transport", &self.transport)
             .finish_non_exhaustive()
     }

@@ -22,6 +22,7 @@ mod config;
 pub mod job;
 mod memory;
 mod metrics;
+mod saving;
 mod server;
 mod serving;
 

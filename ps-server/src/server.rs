@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use sparsewire::checkpoint::{Directory, steps};
 use sparsewire::engine::{Engine, EngineConfig};
 use sparsewire::{Error, ErrorKind, Result, ServerStats};
 use sparsewire_transport::fork::Origin;
@@ -12,14 +13,18 @@ use sparsewire_transport::{Acceptor, Listener, Poller};
 
 use crate::ServerConfig;
 use crate::metrics::{Endpoint, Monitor};
+use crate::saving::Saver;
 use crate::serving::{self, Bell};
 
 const MAX_THREADS: usize = 1024;
 
-/// A server that runs on threads of its own until it is dropped.
+/// A server that runs on threads of its own until it is dropped. Dropping it first lets saves
+/// and loads that have begun finish.
 pub struct Server {
     address: String,
-    engine: Arc<Engine>,
+    pub(crate) engine: Arc<Engine>,
+    pub(crate) saver: Saver,
+    timeout: Duration,
     acceptor: Option<Acceptor>,
     threads: Vec<(Arc<Bell>, JoinHandle<()>)>,
     origin: Origin,
@@ -36,6 +41,10 @@ impl Server {
             );
             return Err(Error::new(ErrorKind::InvalidArgument, message));
         }
+        let directory = config.checkpoint_dir.as_deref().map(Directory::create);
+        let saver = Saver::new(directory.transpose()?);
+        let mut services = config.engine.services.clone();
+        services.insert(steps::SERVICE.into(), Arc::new(saver.clone()));
         let listener = Listener::bind(&config.listen, &config.transport)?;
         let pollers = (0..config.threads)
             .map(|_| Poller::new(&config.transport))
@@ -50,6 +59,7 @@ impl Server {
                 .memory_limit_bytes
                 .unwrap_or_else(crate::memory::default_limit_bytes),
             on_change: Arc::new(move || to_ring.iter().for_each(|bell| bell.ring_if_parked())),
+            services,
             ..config.engine.clone()
         })?;
         let address = listener.local_addr().to_owned();
@@ -57,6 +67,8 @@ impl Server {
             metrics: Endpoint::start(config, &engine, monitor)?,
             address,
             engine,
+            saver,
+            timeout: config.transport.get_timeout(),
             acceptor: None,
             threads: Vec::new(),
             origin: Origin::current(),
@@ -110,6 +122,7 @@ impl Drop for Server {
             // The threads do not run in a forked child, and their state is not to be touched.
             return std::mem::forget(std::mem::take(&mut self.threads));
         }
+        self.saver.close(self.timeout);
         self.acceptor = None;
         self.threads.iter().for_each(|(bell, _)| bell.stop());
         for (_, thread) in self.threads.drain(..) {

@@ -5,6 +5,7 @@
 //! [`Exchange`](exchange::Exchange) sees it answered.
 
 mod call;
+mod checkpoint;
 mod config;
 mod connect;
 mod counters;
@@ -28,6 +29,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
+pub use self::checkpoint::CheckpointOptions;
 pub use self::config::ClientConfig;
 pub use self::counters::ClientStats;
 pub use self::dense::{DenseTensor, PendingTensor};

@@ -31,7 +31,7 @@ pub(super) struct Session {
     pub workers: Option<u32>,
     /// The next barrier's generation on each server.
     pub barriers: Mutex<Vec<u64>>,
-    tables: Mutex<HashMap<String, Arc<TableState>>>,
+    pub tables: Mutex<HashMap<String, Arc<TableState>>>,
     /// Until it has joined every server, leaving must not take its rank out of the job.
     joined: bool,
 }

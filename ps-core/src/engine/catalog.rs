@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
@@ -28,6 +28,10 @@ pub(super) struct Catalog {
     tables: BTreeMap<u32, Table>,
     ids: HashMap<String, u32>,
     last_id: u32,
+    /// What tables were created as, where a load has replaced them. Late workers open them so.
+    before_load: HashMap<u32, TableSpec>,
+    /// A load is about to replace tables, and none may be built meanwhile.
+    pub is_loading: AtomicBool,
     /// For tables that have none of their own.
     pub default_optimizer: Option<Optimizer>,
     pub schedule: Option<(Schedule, ScheduleFn)>,
@@ -40,6 +44,10 @@ fn dropped() -> Error {
 impl Catalog {
     pub fn tables(&self) -> impl Iterator<Item = &Table> {
         self.tables.values()
+    }
+
+    pub fn entries(&self) -> impl Iterator<Item = (u32, &Table)> {
+        self.tables.iter().map(|(&id, table)| (id, table))
     }
 
     pub fn get(&self, id: u32) -> Result<&Table> {
@@ -71,9 +79,10 @@ impl Catalog {
         let Ok(opened) = self.open(&spec.name) else {
             return Ok(None);
         };
-        let mut original = opened.spec.clone();
-        original.options.optimizer = self.get(opened.table)?.created_with.clone();
-        if *spec == opened.spec || *spec == original {
+        if *spec == opened.spec
+            || *spec == self.get(opened.table)?.as_created()
+            || Some(spec) == self.before_load.get(&opened.table)
+        {
             return Ok(Some(opened));
         }
         let message = format!(
@@ -94,6 +103,20 @@ impl Catalog {
         self.ids.insert(table.spec.name.clone(), self.last_id);
         self.tables.insert(self.last_id, table);
         Ok(())
+    }
+
+    /// Gives a live table's id to a loaded one, and returns the former.
+    pub fn replace(&mut self, id: u32, mut table: Table, keep_rounds: bool) -> Result<Table> {
+        let live = self.tables.get_mut(&id).ok_or_else(dropped)?;
+        self.before_load.entry(id).or_insert(live.as_created());
+        if keep_rounds {
+            table.rounds = live.rounds.take();
+        }
+        if (table.rounds.as_mut()).is_some_and(|rounds| rounds.get_mut().failure().is_some()) {
+            table.contents.rows.set_mark(Table::FAILED);
+        }
+        live.contents.rows.retire();
+        Ok(std::mem::replace(live, table))
     }
 
     /// The schedule's multiplier at `step`.
@@ -120,13 +143,18 @@ impl Engine {
             .ok_or_else(|| Error::protocol("no client has joined yet"))
     }
 
-    /// Waits for the turn to build a table. Another's building counts as progress.
+    /// Waits for the turn to build a table. Another's building or loading counts as progress.
     pub(super) fn start_building(&self, progress: &Progress) -> MutexGuard<'_, ()> {
         loop {
             match self.building.try_lock_for(Duration::from_millis(50)) {
+                Some(guard) if self.catalog.read().is_loading.load(Ordering::SeqCst) => {
+                    drop(guard);
+                    std::thread::sleep(Duration::from_millis(1));
+                }
                 Some(guard) => return guard,
-                None => progress.advance(1),
+                None => {}
             }
+            progress.advance(1);
         }
     }
 
@@ -215,6 +243,7 @@ impl Engine {
         let mut catalog = self.catalog.write();
         let id = catalog.id_of(name)?;
         catalog.ids.remove(name);
+        catalog.before_load.remove(&id);
         let table = catalog.tables.remove(&id);
         drop(catalog);
         table.inspect(|table| table.contents.rows.retire());
@@ -385,6 +414,13 @@ impl Engine {
 }
 
 impl Table {
+    /// Its definition, with the optimizer that it was created with.
+    fn as_created(&self) -> TableSpec {
+        let mut spec = self.spec.clone();
+        spec.options.optimizer = self.created_with.clone();
+        spec
+    }
+
     /// Swaps in other rows, which sends mapped readers back to the server for the new address.
     pub fn replace_contents(&mut self, contents: Contents) -> Contents {
         self.contents.rows.retire();

@@ -13,6 +13,7 @@ mod peer;
 mod roster;
 mod rounds;
 mod session;
+mod snapshot;
 mod sum;
 mod table;
 mod task;
@@ -26,6 +27,7 @@ use parking_lot::{Mutex, RwLock};
 
 pub(crate) use self::direct::Direct;
 pub use self::peer::{Flow, Outbox, Peer, Workspace};
+pub use self::snapshot::{Hold, Staging};
 pub use self::task::{Progress, Service};
 use self::{catalog::Catalog, roster::Roster, session::Sessions};
 use crate::optim::Registry;

@@ -76,7 +76,7 @@ impl Attachment {
 
 #[derive(Default)]
 pub(super) struct Sessions {
-    by_client: Mutex<HashMap<u64, Arc<Mutex<Session>>>>,
+    pub by_client: Mutex<HashMap<u64, Arc<Mutex<Session>>>>,
     /// Broken connections, with the ends of their grace periods.
     broken: Mutex<Vec<(Instant, Attachment)>>,
 }

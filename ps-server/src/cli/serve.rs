@@ -1,5 +1,7 @@
 //! `sparsewire serve`.
 
+use std::path::PathBuf;
+
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use sparsewire_transport::Config;
@@ -24,6 +26,10 @@ pub(super) struct Args {
     /// The most memory for tables, such as 8GiB [default: 80% of the cgroup's or the machine's]
     #[arg(long, value_name = "SIZE", value_parser = super::size::parse_bytes)]
     memory_limit: Option<u64>,
+    /// Where checkpoints go; one shared directory for all servers [default:
+    /// SPARSEWIRE_CHECKPOINT_DIR]
+    #[arg(long, value_name = "DIR")]
+    checkpoint_dir: Option<PathBuf>,
     /// The transports to offer [default: SPARSEWIRE_TRANSPORT, or shm,rdma,tcp]
     #[arg(long, value_name = "LIST")]
     transport: Option<String>,
@@ -41,13 +47,14 @@ impl Args {
         if let Some(list) = &self.transport {
             transport = transport.transports(list)?;
         }
-        let mut config = ServerConfig::default()
+        let mut config = ServerConfig::from_env()?
             .listen(&self.listen)
             .transport(transport);
         config.metrics = self.metrics.clone();
         config.threads = self.threads.unwrap_or(config.threads);
         config.engine.workers = self.workers;
         config.memory_limit_bytes = self.memory_limit;
+        config.checkpoint_dir = self.checkpoint_dir.clone().or(config.checkpoint_dir);
         Ok(config)
     }
 }

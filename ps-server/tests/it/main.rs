@@ -4,6 +4,7 @@
 mod support;
 
 mod bench;
+mod checkpoint;
 mod dense;
 mod faults;
 mod kvstore;

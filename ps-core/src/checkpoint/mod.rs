@@ -1,0 +1,45 @@
+//! Checkpoints on disk: a directory with a JSON manifest and safetensors parts.
+//!
+//! `docs/checkpoints.md` describes the format. Every file is treated as untrusted input.
+
+mod directory;
+mod export;
+mod manifest;
+mod part;
+mod reader;
+pub mod steps;
+mod writer;
+
+use std::fmt::Display;
+use std::path::Path;
+
+pub use self::directory::{Directory, check_name};
+pub use self::manifest::{Manifest, PartEntry, TableEntry};
+pub(crate) use self::part::Part;
+pub use self::reader::{Checkpoint, fuzz};
+pub use self::writer::{Draft, ShareWriter};
+use crate::{Error, ErrorKind, Result};
+
+/// Told of each stretch of work, in bytes. An error from it ends the work.
+pub type Tick<'a> = &'a mut dyn FnMut(u64) -> Result<()>;
+
+/// The one file of a checkpoint whose name is fixed.
+pub const MANIFEST: &str = "manifest.json";
+
+/// Which of a table's two sets of rows is meant.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum RowSet {
+    /// The table proper.
+    Rows,
+    /// The keys that await admission.
+    Candidates,
+}
+
+pub(crate) fn failure(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::Checkpoint, message)
+}
+
+/// For `map_err`: "cannot VERB PATH: CAUSE".
+fn cannot<'a, E: Display>(verb: &'a str, path: &'a Path) -> impl Fn(E) -> Error + 'a {
+    move |cause| failure(format!("cannot {verb} {path:?}: {cause}"))
+}
