@@ -316,3 +316,71 @@ fn describe(member: &Member) -> String {
         None => format!("a {noun} on {host}"),
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    const SHAPE: Shape = Shape {
+        servers: 2,
+        workers: 3,
+        nodes: 0,
+    };
+
+    fn register(kind: Kind, index: Option<u32>) -> Request {
+        let mut member = Member::new(kind, index);
+        member.addresses = vec!["a:1".into(); (kind == Kind::Server).into()];
+        Request::Register {
+            job: "job".into(),
+            shape: SHAPE,
+            member,
+            patience_ms: u64::MAX,
+        }
+    }
+
+    #[test]
+    fn any_comings_and_goings_give_each_rank_once() {
+        let mut started = 0;
+        for seed in 0..500 {
+            let mut rng = fastrand::Rng::with_seed(seed);
+            let mut roll = Roll::new("job".into(), SHAPE, Duration::MAX);
+            let mut asked = Vec::new();
+            while roll.missing().is_some() && asked.len() < 30 {
+                let kinds = [Kind::Server, Kind::Worker, Kind::Observer, Kind::Node];
+                let (kind, index) = (kinds[rng.usize(..4)], rng.bool().then(|| rng.u32(..5)));
+                if rng.u8(..4) == 0 {
+                    roll.lose(rng.usize(..=asked.len()), true);
+                }
+                roll.receive(asked.len(), register(kind, index), Duration::from_secs(1));
+                asked.push((kind, index));
+            }
+            let mut ranks = Vec::new();
+            for (to, reply) in &roll.outbox {
+                if let (Reply::Start(start), (Kind::Worker, index)) = (reply, asked[*to]) {
+                    assert_eq!((start.servers.len(), start.workers), (2, 3));
+                    assert_eq!(start.rank, index.unwrap_or(start.rank), "seed {seed}");
+                    ranks.push(start.rank);
+                }
+            }
+            ranks.sort_unstable();
+            if roll.missing().is_none() {
+                assert_eq!(ranks, [0, 1, 2], "seed {seed}");
+                started += 1;
+            }
+        }
+        assert!(started > 100, "{started}");
+    }
+
+    #[test]
+    fn the_deadline_gives_the_missing_ranks() {
+        let mut roll = Roll::new("job".into(), SHAPE, Duration::from_secs(2));
+        roll.receive(0, register(Kind::Worker, Some(1)), Duration::ZERO);
+        roll.tick(Duration::from_secs(1));
+        assert!(roll.outcome().is_none());
+        roll.tick(Duration::from_secs(2));
+        let Some((0, Reply::Failed(error))) = roll.outbox.last() else {
+            panic!("{:?}", roll.outbox);
+        };
+        assert_eq!(error.ranks(), [0, 2]);
+    }
+}

@@ -1,6 +1,7 @@
 //! The `sparsewire` command.
 
 pub(crate) mod bench;
+mod doctor;
 mod launch;
 mod serve;
 mod size;
@@ -24,6 +25,7 @@ enum Command {
     Serve(serve::Args),
     Stats(stats::Args),
     Bench(Box<bench::Args>),
+    Doctor(doctor::Args),
     #[command(flatten)]
     Job(launch::Command),
 }
@@ -51,6 +53,7 @@ pub fn run_as(
         Command::Serve(args) => serve::run(args),
         Command::Stats(args) => stats::run(args),
         Command::Bench(args) => bench::run(*args, crate::job::child::command(command)?),
+        Command::Doctor(args) => doctor::run(args, command),
         Command::Job(job) => launch::run(job, command),
     });
     result.unwrap_or_else(|error| {

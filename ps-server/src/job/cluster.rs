@@ -169,3 +169,83 @@ fn first_host(list: &str) -> String {
     }
     host
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn find(text: &str) -> Result<Option<Node>> {
+        Node::find(&text.split(' ').filter_map(|v| v.split_once('=')).collect())
+    }
+
+    const SRUN: &str = "SLURM_JOB_ID=9 SLURM_STEP_ID=0 SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2 \
+        SLURM_STEP_NUM_NODES=2 SLURM_STEP_NODELIST=gpu[08-09]";
+    const MPIRUN: &str =
+        "OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_SIZE=1";
+
+    #[test]
+    fn a_host_list_gives_its_first_name() {
+        for (list, first) in [
+            ("solo", "solo"),
+            ("a-1,b-2", "a-1"),
+            ("n[007-012,20]", "n007"),
+            ("rack[1-2]-n[07,09-12]-ib,login", "rack1-n07-ib"),
+        ] {
+            assert_eq!(first_host(list), first);
+        }
+    }
+
+    #[test]
+    fn steps_meet_on_the_first_host_at_ports_of_their_own() {
+        let meeting = |more| find(&format!("{SRUN} {more}")).unwrap().unwrap().meeting;
+        assert_eq!(meeting("").host, "gpu08");
+        assert_ne!(meeting("").port, meeting("SLURM_STEP_ID=1").port);
+        assert_ne!(meeting("").port, meeting("SLURM_JOB_ID=10").port);
+        assert_eq!(meeting("SPARSEWIRE_PORT=7").port, 7);
+        assert_eq!(
+            find(&format!("{SRUN} SLURM_STEP_ID=4294967290")).unwrap(),
+            None
+        );
+    }
+
+    #[test]
+    fn several_hosts_need_a_token_and_one_does_not() {
+        let check = |text: &str| find(text)?.unwrap().meeting.transport(&Default::default());
+        assert!(
+            check(SRUN)
+                .unwrap_err()
+                .to_string()
+                .contains("SPARSEWIRE_TOKEN")
+        );
+        check(&format!("{SRUN} SLURM_STEP_NUM_NODES=1")).unwrap();
+    }
+
+    #[test]
+    fn mpirun_comes_before_srun_and_its_first_host_is_found_or_asked_for() {
+        assert_eq!(
+            find(&format!("{SRUN} {MPIRUN} SLURM_JOB_NODELIST=a"))
+                .unwrap()
+                .unwrap()
+                .index,
+            3
+        );
+        let host = |more| find(&format!("{MPIRUN} {more}")).map(|n| n.unwrap().meeting.host);
+        for (more, expected) in [
+            ("SLURM_JOB_NODELIST=a[1-4]", "a1"),
+            ("PMIX_NAMESPACE=prterun-head-2-4711@1", "head-2"),
+            (
+                "OMPI_MCA_orte_hnp_uri=5.0;tcp://127.0.0.1,192.0.2.1:41",
+                "192.0.2.1",
+            ),
+            ("SPARSEWIRE_COORDINATOR=b", "b"),
+        ] {
+            assert_eq!(host(more).unwrap(), expected);
+        }
+        let error = host("OMPI_MCA_orte_hnp_uri=5.0;tcp://192.0.2.1,192.0.2.2:41").unwrap_err();
+        assert!(error.to_string().contains("SPARSEWIRE_COORDINATOR"));
+        let hydra = find("PMI_RANK=1 PMI_SIZE=2 MPI_LOCALNRANKS=2")
+            .unwrap()
+            .unwrap();
+        assert_eq!((hydra.index, hydra.meeting.host.as_str()), (1, "127.0.0.1"));
+    }
+}

@@ -18,6 +18,7 @@ use sparsewire_transport::Config;
 use super::address::Endpoint;
 use super::cluster::Node;
 use super::coordinator::Coordinator;
+use super::cores::{self, Cores};
 use super::output::{Line, Sink, Source};
 use super::supervisor::Supervisor;
 use super::{child, failed, invalid, node};
@@ -45,6 +46,7 @@ pub struct Launch {
     checkpoint_dir: Option<PathBuf>,
     grace: Duration,
     forwards_signals: bool,
+    is_standalone: bool,
     sink: Sink,
 }
 
@@ -62,6 +64,7 @@ impl Launch {
             checkpoint_dir: None,
             grace: Duration::from_secs(30),
             forwards_signals: false,
+            is_standalone: false,
             sink: Arc::new(|line| line.print()),
         }
     }
@@ -113,6 +116,12 @@ impl Launch {
     /// is off by default, because those signals then never again end this process.
     pub fn forward_signals(mut self, forward: bool) -> Self {
         self.forwards_signals = forward;
+        self
+    }
+
+    /// Whether to run a whole job on this machine even as a task of `srun` or `mpirun`.
+    pub fn standalone(mut self, standalone: bool) -> Self {
+        self.is_standalone = standalone;
         self
     }
 
@@ -195,7 +204,17 @@ impl<'a> Run<'a> {
             }
         }
         let variables = Variables::of_process();
-        let node = Node::find(&variables)?;
+        let node = if launch.is_standalone {
+            None
+        } else {
+            Node::find(&variables)?
+        };
+        let Cores { usable, online } = Cores::of_process();
+        let processes = (launch.servers + launch.workers) as usize;
+        if node.is_some() && usable < processes.min(online) {
+            let remedy = cores::REMEDY;
+            tracing::warn!("{processes} processes share {usable} of {online} cores. {remedy}");
+        }
         let mut transport = Config::from_env()?;
         if let Some(list) = &launch.transports {
             transport = transport.transports(list)?;

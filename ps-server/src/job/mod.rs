@@ -18,6 +18,7 @@ pub(crate) mod address;
 pub(crate) mod child;
 mod cluster;
 mod coordinator;
+pub(crate) mod cores;
 pub(crate) mod guard;
 mod launch;
 pub(crate) mod node;

@@ -9,7 +9,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use rustix::process::{Pid, Signal, kill_process_group};
+use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use signal_hook::consts::{SIGHUP, SIGUSR1, SIGUSR2};
 use signal_hook::iterator::{Handle, Signals};
 use sparsewire::job::patience::TICK;
@@ -228,10 +228,11 @@ impl Supervisor {
         let process = &mut self.processes[index];
         process.is_running = false;
         let (source, is_dismissed) = (process.source, process.child.stdin.is_none());
+        let name = format!("{source} (process {})", process.child.id());
         if exit != Exit::Code(0) {
-            self.fail(exit.status(), format!("{source} {exit}"));
+            self.fail(exit.status(), format!("{name} {exit}"));
         } else if !is_worker(source) && !is_dismissed {
-            self.fail(1, format!("{source} ended before the workers"));
+            self.fail(1, format!("{name} ended before the workers"));
         }
     }
 
@@ -239,10 +240,14 @@ impl Supervisor {
         let Some(signal) = Signal::from_named_raw(number) else {
             return;
         };
-        self.signal(true, signal);
         if !is_ending(number) {
+            // Not to its group: a worker's helpers have no handler for these, and would die.
+            for worker in self.running().filter(|process| is_worker(process.source)) {
+                _ = kill_process(Pid::from_child(&worker.child), signal);
+            }
             return;
         }
+        self.signal(true, signal);
         // A scheduler may send SIGTERM by several ways at once, so only a second Ctrl-C hurries.
         if self.is_signalled && signal == Signal::INT {
             self.grace = Duration::ZERO;
