@@ -23,7 +23,7 @@ fn start(folder: &str, args: &str) -> Child {
         .unwrap()
 }
 
-/// Every process of the job holds the standard error, so this returns only when all are gone.
+/// The job's guard holds the standard error, and ends last, so this returns only when all are gone.
 fn finish(child: Child) -> Output {
     let (id, (sender, output)) = (child.id(), channel());
     std::thread::spawn(move || sender.send(child.wait_with_output().unwrap()));
@@ -191,14 +191,14 @@ fn bad_input_is_reported_once_with_its_cause() {
     }
 }
 
-/// A job that is training, and its two servers and two workers. It would go on for a long time.
+/// A job that is training, and its guard, two servers and two workers. It would go on for long.
 fn job_in_progress() -> (Child, Vec<u32>) {
     let mut job = start(".", "--samples 1000 --epochs 1000000");
     let start = std::time::Instant::now();
     loop {
         let children = children(job.id()).unwrap();
         // A worker's first write is an event for its parent, so a dozen mean that it trains.
-        if children.len() == 4 && children[2..].iter().all(|&worker| writes(worker) > 12) {
+        if children.len() == 5 && children[3..].iter().all(|&worker| writes(worker) > 12) {
             return (job, children);
         }
         if start.elapsed() > DEADLINE || job.try_wait().unwrap().is_some() {
@@ -219,19 +219,23 @@ fn writes(id: u32) -> u64 {
 
 #[test]
 fn killing_the_program_leaves_no_process() {
-    let (job, _) = job_in_progress();
+    let (job, children) = job_in_progress();
     kill(job.id());
     assert_eq!(finish(job).status.code(), None);
+    for id in &children[1..] {
+        let stat = fs::read_to_string(format!("/proc/{id}/stat")).unwrap_or_default();
+        assert!(stat.is_empty() || stat.contains(") Z "), "{stat}");
+    }
 }
 
 #[test]
 fn the_death_of_a_server_or_a_worker_ends_the_job_and_is_named() {
-    for (place, name) in [(1, "server 1"), (2, "worker 0")] {
+    for (place, name) in [(2, "server 1"), (3, "worker 0")] {
         let (job, children) = job_in_progress();
         kill(children[place]);
         assert_fails(
             finish(job),
-            &format!("{name} (process {}) died: signal: 9", children[place]),
+            &format!("{name} (process {}) was killed by SIGKILL", children[place]),
         );
     }
 }

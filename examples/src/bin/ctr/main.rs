@@ -8,16 +8,17 @@ mod worker;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::mpsc::Receiver;
 
 use anyhow::{Result, bail};
 use clap::{Parser, value_parser};
 use indicatif::{ProgressBar, ProgressStyle};
-use sparsewire::transport::Config;
 use sparsewire_examples::ctr::{generate, model};
-use sparsewire_server::{Server, ServerConfig};
+use sparsewire_server::job::Source;
 
-use crate::job::{Event, Job};
+use crate::job::Event;
 use crate::summary::Summary;
+use crate::worker::Report;
 
 /// Trains a factorization machine for click prediction on Sparsewire servers.
 ///
@@ -57,31 +58,19 @@ struct Args {
           value_parser = value_parser!(u64).range(1_000..=100_000_000))]
     samples: u64,
 
-    /// Makes this process a server of the job that started it.
-    #[arg(long, hide = true)]
-    serve: bool,
     /// Makes this process a worker of the job that started it.
     #[arg(long, hide = true)]
-    rank: Option<u32>,
-}
-
-impl Args {
-    fn transport(&self) -> Result<Config> {
-        let config = Config::from_env()?;
-        Ok(match &self.transport {
-            Some(list) => config.transports(list)?,
-            None => config,
-        })
-    }
+    worker: bool,
 }
 
 fn main() -> ExitCode {
-    let args = Args::parse();
-    if args.serve {
-        return job::as_child(|| serve(&args));
+    let mut words = std::env::args_os().skip(1).peekable();
+    if words.peek().is_some_and(|word| word == job::AS_SPARSEWIRE) {
+        return sparsewire_server::cli::run(words).into();
     }
-    if let Some(rank) = args.rank {
-        return job::as_child(|| worker::run(&args, rank));
+    let args = Args::parse();
+    if args.worker {
+        return job::report(worker::run(&args));
     }
     match lead(&args).and_then(|summary| summary.print(args.json)) {
         Ok(()) => ExitCode::SUCCESS,
@@ -92,40 +81,14 @@ fn main() -> ExitCode {
     }
 }
 
-/// Serves until the job ends this process.
-fn serve(args: &Args) -> Result<()> {
-    // The servers share this machine with each other and with the workers.
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    let threads = (cores / 2 / args.servers as usize).clamp(1, args.workers.min(8) as usize);
-    let config = ServerConfig::from_env()?.transport(args.transport()?);
-    let server = Server::start(&config.workers(args.workers).threads(threads))?;
-    Event::Listening(server.address().to_owned()).send()?;
-    loop {
-        std::thread::park();
-    }
+/// Runs the servers and the workers, and sums up what they report.
+fn lead(args: &Args) -> Result<Summary> {
+    model::optimizer(args.lr).validate()?;
+    Summary::of(args, &job::run(args, |events| follow(args, events))?)
 }
 
-/// Starts the servers and then the workers, and gathers what they report.
-fn lead(args: &Args) -> Result<Summary> {
-    args.transport()?;
-    model::optimizer(args.lr).validate()?;
-    let mut job = Job::new()?;
-    let mut addresses = Vec::new();
-    for index in 0..args.servers {
-        job.start(format!("server {index}"), &["--serve"], &[])?;
-        match job.next_event()? {
-            Event::Listening(address) => addresses.push(address),
-            _ => bail!("server {index} did not say where it listens"),
-        }
-    }
-    for rank in 0..args.workers {
-        job.start(
-            format!("worker {rank}"),
-            &["--rank", &rank.to_string()],
-            &addresses,
-        )?;
-    }
-
+/// Shows the workers' progress, and gathers their reports.
+fn follow(args: &Args, events: Receiver<(Source, Event)>) -> Result<Vec<Report>> {
     let bar = if args.json {
         ProgressBar::hidden()
     } else {
@@ -134,8 +97,8 @@ fn lead(args: &Args) -> Result<Summary> {
     let template = "{wide_bar} {human_pos}/{human_len} samples, training loss {msg}";
     let bar = bar.with_style(ProgressStyle::with_template(template)?);
     let (mut ready, mut logged_tenths, mut reports) = (0, 0, Vec::new());
-    while reports.len() < args.workers as usize {
-        match job.next_event().inspect_err(|_| bar.finish_and_clear())? {
+    for (source, event) in events {
+        match event {
             Event::Ready { samples } => {
                 bar.inc_length(samples);
                 ready += 1;
@@ -145,7 +108,10 @@ fn lead(args: &Args) -> Result<Summary> {
                 bar.inc(samples);
             }
             Event::Finished(report) => reports.push(*report),
-            Event::Listening(_) | Event::Failed(_) => {}
+            Event::Failed(cause) => {
+                bar.finish_and_clear();
+                bail!("{source}: {cause}");
+            }
         }
         // Where there is no terminal for the bar, a log gets a line for each tenth.
         let tenths = 10 * bar.position() / bar.length().unwrap_or(1).max(1);
@@ -155,5 +121,5 @@ fn lead(args: &Args) -> Result<Summary> {
         }
     }
     bar.finish_and_clear();
-    Summary::of(args, &reports)
+    Ok(reports)
 }

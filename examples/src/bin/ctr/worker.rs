@@ -43,17 +43,15 @@ pub struct Evaluation {
     pub rows: u64,
 }
 
-pub fn run(args: &Args, rank: u32) -> Result<()> {
+pub fn run(args: &Args) -> Result<()> {
+    let client = Client::join(&ClientConfig::from_env()?)?;
+    let rank = client.rank().context("this process is no worker")?;
     let (samples, held_out) = load(args, rank)?;
     Event::Ready {
         samples: samples.len() as u64 * u64::from(args.epochs),
     }
     .send()?;
 
-    let config = ClientConfig::from_env()?
-        .transport(args.transport()?)
-        .rank(rank);
-    let client = Client::connect(&config)?;
     let options = TableOptions::new(model::optimizer(args.lr)).init(model::init());
     let table = client.sparse_table("features", DIM, &options)?;
 
