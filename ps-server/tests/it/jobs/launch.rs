@@ -217,3 +217,25 @@ fn settings_in_the_config_come_before_the_jobs() {
     let output = Running::start(&mut launch("", &words(&this_test("worker")))).expect_exit(0);
     assert_has(&output, "joined Some(2) Some(3)");
 }
+
+#[test]
+fn a_later_job_loads_what_an_earlier_one_saved() {
+    if let Some(part) = part() {
+        let client = join().unwrap();
+        let options = TableOptions::new(Optimizer::sgd(1.0));
+        let table = client.sparse_table("kept", 1, &options).unwrap();
+        if part == "save" {
+            table.push(&[7], &[-3.0]).unwrap();
+            return client.save("end").unwrap();
+        }
+        client.load("end").unwrap();
+        return println!("loaded {:?}", crate::support::pull(&table, &[7]));
+    }
+    let dir = tempfile::tempdir().unwrap();
+    let run = |part| {
+        let mut job = launch("--servers 2 --checkpoint-dir .", &words(&this_test(part)));
+        Running::start(job.current_dir(&dir)).expect_exit(0)
+    };
+    run("save");
+    assert_has(&run("load"), "loaded [3.0]");
+}
