@@ -55,6 +55,12 @@ def draw(axes: Axes, series: Series, x: list, y: list[float]) -> None:
     axes.plot(x, y, style, marker="o", markersize=5, color=colour, label=label, **hollow)
 
 
+def short(size: int) -> str:
+    if size <= 16384:
+        return f"{size:,}"
+    return f"{size >> 20} Mi" if size >> 20 else f"{size >> 10} Ki"
+
+
 def by_size(axes: Axes, all_series: list[Series], unit: str) -> None:
     ticks = set()
     for series in all_series:
@@ -65,7 +71,7 @@ def by_size(axes: Axes, all_series: list[Series], unit: str) -> None:
             draw(axes, series, sizes, [micros(f"{series[0]}/{size}", "p50_ns") for size in sizes])
             ticks.update(sizes)
     axes.set_xscale("log", base=2)
-    axes.set_xticks(sorted(ticks), [f"{tick:,}" for tick in sorted(ticks)])
+    axes.set_xticks(sorted(ticks), [short(tick) for tick in sorted(ticks)])
     axes.xaxis.set_minor_formatter(NullFormatter())
     axes.set_xlabel(unit)
 
@@ -84,7 +90,7 @@ def tail(axes: Axes, all_series: list[Series], sizes: tuple[int, ...]) -> None:
 
 
 def save(name: str, y_label: str, *panels: tuple) -> None:
-    figure = Figure(figsize=(max(4.2 * len(panels), 7), 4.2), dpi=110, layout="constrained")
+    figure = Figure(figsize=(max(4.4 * len(panels), 7), 4.6), dpi=110, layout="constrained")
     row = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
     for axes, (title, plot, *arguments) in zip(row, panels, strict=True):
         plot(axes, *arguments)
@@ -92,7 +98,9 @@ def save(name: str, y_label: str, *panels: tuple) -> None:
         axes.grid(alpha=0.3)
         axes.spines[["top", "right"]].set_visible(False)
         if axes.lines:
-            axes.legend(frameon=False, fontsize=9)
+            axes.legend(
+                frameon=False, fontsize=9, ncols=2, loc="upper center", bbox_to_anchor=(0.5, -0.15)
+            )
     if not any(axes.lines for axes in row):
         return
     row[0].set(yscale="log", ylabel=y_label)

@@ -5,6 +5,8 @@ import dataclasses
 import fcntl
 import json
 import os
+import platform
+import re
 import shlex
 import signal
 import socket
@@ -88,6 +90,11 @@ def raise_loopback() -> None:
         fcntl.ioctl(handle, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
 
 
+def describe_machine() -> str:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return f"{model[1] if model else platform.machine()}, Linux {platform.release()}"
+
+
 def measure(group: plan.Group, settings: Settings, results: report.Results) -> None:
     with Rig(settings) as rig:
         for number in range(results["rounds"]):
@@ -99,7 +106,9 @@ def measure(group: plan.Group, settings: Settings, results: report.Results) -> N
                 try:
                     figures = case.run(rig)
                     results["cases"].setdefault(case.name, []).append(figures | {"round": number})
-                    shown = next((f for f in ("p50_ns", "ops_per_s") if f in figures), None)
+                    shown = next(
+                        (f for f in ("p50_ns", "ops_per_s", "max_ns") if f in figures), None
+                    )
                     outcome = report.quantity(figures[shown], shown) if shown else "done"
                 except Skip as reason:
                     outcome = results["skipped"][case.name] = str(reason)
@@ -141,6 +150,7 @@ def main() -> int:
     )
     results = {
         "command": shlex.join(["benches/run", *sys.argv[1:]]),
+        "machine": describe_machine(),
         "rounds": options.rounds,
         "settings": dataclasses.asdict(settings),
         "cases": {},

@@ -152,10 +152,15 @@ def python() -> Group:
         ours, torch = group.python("shm", "pull", keys), group.torch("torch", "pull", keys, (1,))
         label = f"shm pull, {counted(keys)} / PyTorch in shared memory"
         group.target(label, ours, torch, "faster", 10 if keys == 1 else 2)
+        if keys == 1024:
+            group.target(f"{label}, as a share of its time", ours, torch, "<=", 2 / 3)
     for keys in BATCHES[1:]:
         ours, fbgemm = group.python("shm", "push", keys), group.torch("fbgemm", "push", keys)
         bound = 4 if keys >= 1024 else None
         group.target(f"shm push, {counted(keys)} / FBGEMM", ours, fbgemm, "faster", bound)
+        if keys == 1024:
+            label = "shm push, 1,024 keys / FBGEMM, as a share of its time"
+            group.target(label, ours, fbgemm, "<=", 1 / 3)
     for keys in BATCHES:
         ours, mxnet = group.python("tcp", "pull", keys), group.mxnet("pull", keys)
         bound = 6 if keys in (64, 1024) else None
@@ -205,7 +210,11 @@ def sharing() -> Group:
         words = f"idle --transport {transport} --idle-clients 64"
         idle = group.bench(f"{transport}-idle", Rig.pinned, words, 4)
         group.target(
-            f"A server with 64 idle {name} clients", f"{idle}:peer_cpu_percent", None, "<=", 1
+            f"A server's share of a core with 64 idle {name} clients",
+            f"{idle}:peer_cpu_percent",
+            None,
+            "<=",
+            1,
         )
         words = f"pull --transport {transport} {small} --no-mapped-reads"
         alone = group.bench(f"{transport}-alone", Rig.pinned, words)
@@ -226,8 +235,11 @@ def growth() -> Group:
 
 
 def queue() -> Group:
-    group = Group("queue", "Batch queues")
-    group.case("queue", "package python", Rig.queue)
+    group = Group("queue", "Batch queues, from Python")
+    case = group.case("python/queues", "package python", Rig.queues)
+    for size, label, bound in ((4 << 10, "4 KiB", 5), (4 << 20, "4 MiB", 1)):
+        ours, torch = (f"{case}:{side}_{size}_ops_per_s" for side in ("sparsewire", "torch"))
+        group.target(f"Tensors of {label} / torch.multiprocessing", ours, torch, ">=", bound)
     return group
 
 

@@ -22,12 +22,12 @@ def digits(value: float) -> str:
 def quantity(value: float, field: str) -> str:
     if field == "bytes_per_s":
         return f"{digits(value / 1e9)} GB/s"
-    if field == "ops_per_s":
+    if field.endswith("ops_per_s"):
         return f"{digits(value / 1e6)} M/s" if value >= 1e6 else f"{digits(value / 1e3)} k/s"
     if field == "bytes_per_row":
         return f"{digits(value)} bytes"
     if field.endswith("_percent"):
-        return f"{value:.2f}% of a core"
+        return f"{value:.2f}%"
     unit, scale = ("ms", 1e6) if value >= 1e6 else ("µs", 1e3) if value >= 1e3 else ("ns", 1)
     return f"{digits(value / scale)} {unit}"
 
@@ -45,7 +45,7 @@ def row(results: Results, target: Target) -> list[str]:
         over, under = (theirs, ours) if target.goal == "faster" else (ours, theirs)
         values = [over[number] / under[number] for number in over if number in under]
         times = "x faster" if target.goal == "faster" else "x"
-        goal = "" if target.bound is None else f"{sign} {target.bound:g}{times}"
+        goal = "" if target.bound is None else f"{sign} {target.bound:.3g}{times}"
         cells.append(quantity(median(theirs.values()), field) if theirs else "")
         cells.append(f"{median(values):.2f}{times}" if values else "")
         cells.append(f"{min(values):.2f} to {max(values):.2f}" if values else "")
@@ -71,11 +71,7 @@ def markdown(results: Results, groups: list[Group]) -> str:
         [run for case in results["cases"].values() for run in case],
     )
     lines = ["# Results", "", f"`{results['command']}`", ""]
-    if machine := next((run["machine"] for run in runs if "machine" in run), None):
-        lines.append(
-            f"Sparsewire {machine['version']} on {machine['cpu']}, Linux {machine['kernel']}, "
-            f"cores {' and '.join(map(str, settings['cpus']))}."
-        )
+    lines.append(f"{results['machine']}, cores {' and '.join(map(str, settings['cpus']))}.")
     lines.append(
         f"Rounds: {results['rounds']}, of {settings['seconds']:g} s a case. Tables have "
         f"{settings['rows']:,} rows of 32 values, and grow to {settings['growth_rows']:,} rows."
@@ -83,7 +79,7 @@ def markdown(results: Results, groups: list[Group]) -> str:
     if pages := {run["huge_pages"] for run in runs if "mapped_reads" in run}:
         sizes = " or ".join("huge" if huge else "small" for huge in sorted(pages))
         lines.append(f"They were on {sizes} pages. Every push runs Adagrad, except the dense SGD.")
-    if settings["quick"] or (machine and machine["debug_build"]):
+    if settings["quick"] or any(run.get("machine", {}).get("debug_build") for run in runs):
         lines += ["", "**This was a quick run or a debug build. Its figures mean nothing.**"]
 
     verdicts = []

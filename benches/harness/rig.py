@@ -235,8 +235,6 @@ class Rig(contextlib.ExitStack):
             "DMLC_NUM_WORKER": 1,
             "DMLC_NUM_SERVER": 1,
             "OMP_NUM_THREADS": 1,
-            # A server's share of a large tensor is then one message, as for a small one.
-            "MXNET_KVSTORE_BIGARRAY_BOUND": 1 << 30,
         }
         roles = ("worker", "server", "scheduler")
         return [self.worker("mxnet", "with_mxnet", env | {"DMLC_ROLE": role}) for role in roles]
@@ -246,6 +244,12 @@ class Rig(contextlib.ExitStack):
         with awake(*job):
             return job[0].ask(case, keys, self.seconds, 2)
 
-    def queue(self) -> Figures:
-        command = [self.path("python"), BENCHES / "queue_vs_torch.py"]
-        return {"lines": output_of(command, self.both, {"PYTHONPATH": self.path("package")})}
+    def queues(self) -> Figures:
+        command = [self.path("python"), BENCHES / "queue_vs_torch.py", "--json", "--rounds", 1]
+        env = {"PYTHONPATH": self.path("package")}
+        runs = map(json.loads, output_of([*command, "--scale", self.seconds], self.both, env))
+        return {
+            f"{side}_{run['size_bytes']}_ops_per_s": run[f"{side}_items_per_s"]
+            for run in runs
+            for side in ("sparsewire", "torch")
+        }
