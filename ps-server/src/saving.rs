@@ -10,7 +10,7 @@ use std::time::{Duration, Instant, SystemTime};
 use parking_lot::{Condvar, Mutex};
 use serde_json::{Value, json};
 use sparsewire::checkpoint::steps::{Purpose, Request, Staged, Step};
-use sparsewire::checkpoint::{Directory, Draft, ShareWriter};
+use sparsewire::checkpoint::{Directory, Draft, ShareWriter, check_name};
 use sparsewire::engine::{Engine, Hold, Progress, Service, Staging};
 use sparsewire::{Error, ErrorKind, Result};
 
@@ -61,6 +61,17 @@ struct Work {
     staging: Option<Staging>,
 }
 
+/// What is known of a save when it ends. To a load it makes no difference.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Ending {
+    /// All parts were written, and the first server was told to commit them.
+    Committing,
+    /// It will never be committed.
+    Failed,
+    /// Its client is gone, and may or may not have asked for the commit.
+    Abandoned,
+}
+
 fn failure(message: &str) -> Error {
     Error::new(ErrorKind::Checkpoint, message)
 }
@@ -108,7 +119,8 @@ impl Service for Saver {
                 self.enqueue(engine, &operation, client, Duration::from_millis(lease_ms))?;
                 self.begin(engine, &operation, progress)?;
             }
-            (Step::End { discard }, Some(operation)) => self.end(&operation, discard),
+            (Step::End { discard: true }, Some(operation)) => self.end(&operation, Ending::Failed),
+            (Step::End { .. }, Some(operation)) => self.end(&operation, Ending::Committing),
             (Step::End { .. } | Step::Renew, _) => {}
             (step, Some(operation)) => return self.perform(engine, &operation, step, progress),
             (_, None) => return Err(given_up()),
@@ -166,6 +178,7 @@ impl Saver {
         lease: Duration,
     ) -> Result<()> {
         self.directory()?;
+        check_name(&operation.name)?;
         let mut queue = self.0.queue.lock();
         if queue.is_closed {
             return Err(Error::new(ErrorKind::Disconnected, "it is shutting down"));
@@ -186,7 +199,7 @@ impl Saver {
                     tracing::warn!(
                         "giving up on checkpoint {name:?}: its client is gone or silent"
                     );
-                    return saver.end(&watched, false);
+                    return saver.end(&watched, Ending::Abandoned);
                 }
                 thread::sleep(5 * POLL);
             }
@@ -281,7 +294,7 @@ impl Saver {
         Ok(Value::Null)
     }
 
-    fn end(&self, operation: &Operation, discard: bool) {
+    fn end(&self, operation: &Operation, ending: Ending) {
         if operation.is_over.swap(true, SeqCst) {
             return;
         }
@@ -289,7 +302,7 @@ impl Saver {
         let mut queue = self.0.queue.lock();
         queue.operations.remove(&operation.id);
         if operation.purpose == Purpose::LastSave {
-            queue.last_save = Some(!discard);
+            queue.last_save = Some(ending == Ending::Committing);
         }
         drop(queue);
         self.0.changed.notify_all();
@@ -297,7 +310,7 @@ impl Saver {
         let mut work = std::mem::take(&mut *operation.work.lock());
         // The step that was running may have taken a hold.
         operation.release();
-        if let Some(writer) = work.writer.take().filter(|_| discard) {
+        if let Some(writer) = work.writer.take().filter(|_| ending == Ending::Failed) {
             writer.discard();
         }
         let had_turn = work.has_turn;

@@ -18,6 +18,8 @@ use crate::serving::{self, Bell};
 
 const MAX_THREADS: usize = 1024;
 
+type Prepare<'a> = &'a dyn Fn(&str) -> Result<()>;
+
 /// A server that runs on threads of its own until it is dropped. Dropping it first lets saves
 /// and loads that have begun finish.
 pub struct Server {
@@ -34,6 +36,11 @@ pub struct Server {
 impl Server {
     /// Binds the address and starts serving. Clients can connect once it returns.
     pub fn start(config: &ServerConfig) -> Result<Self> {
+        Self::start_after(config, None)
+    }
+
+    /// Gives `prepare` a private address of the server. Other clients wait until it has returned.
+    pub(crate) fn start_after(config: &ServerConfig, prepare: Option<Prepare<'_>>) -> Result<Self> {
         if !(1..=MAX_THREADS).contains(&config.threads) {
             let message = format!(
                 "the number of threads must be from 1 to {MAX_THREADS}, not {}",
@@ -85,6 +92,12 @@ impl Server {
                 Error::new(ErrorKind::Other, format!("cannot start a thread: {error}"))
             })?;
             server.threads.push((bell, thread));
+        }
+        if let Some(prepare) = prepare {
+            let private = Listener::bind("127.0.0.1:0", &config.transport)?;
+            let address = private.local_addr().to_owned();
+            let _acceptor = private.serve(handles.clone())?;
+            prepare(&address)?;
         }
         server.acceptor = Some(listener.serve(handles)?);
         Ok(server)

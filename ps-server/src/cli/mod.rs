@@ -1,6 +1,7 @@
 //! The `sparsewire` command.
 
 pub(crate) mod bench;
+mod checkpoint;
 mod doctor;
 mod launch;
 mod serve;
@@ -24,6 +25,7 @@ struct Cli {
 enum Command {
     Serve(serve::Args),
     Stats(stats::Args),
+    Checkpoint(checkpoint::Args),
     Bench(Box<bench::Args>),
     Doctor(doctor::Args),
     #[command(flatten)]
@@ -51,6 +53,7 @@ pub fn run_as(
     };
     let result = start_logging().and_then(|()| match cli.command {
         Command::Serve(args) => serve::run(args),
+        Command::Checkpoint(args) => checkpoint::run(args),
         Command::Stats(args) => stats::run(args),
         Command::Bench(args) => bench::run(*args, crate::job::child::command(command)?),
         Command::Doctor(args) => doctor::run(args, command),

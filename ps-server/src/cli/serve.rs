@@ -1,12 +1,20 @@
 //! `sparsewire serve`.
 
-use std::path::PathBuf;
+mod keeper;
 
-use signal_hook::consts::{SIGINT, SIGTERM};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
+
+use signal_hook::consts::{SIGINT, SIGTERM, SIGXFSZ};
+use signal_hook::flag;
 use signal_hook::iterator::Signals;
 use sparsewire_transport::Config;
 
-use crate::{Server, ServerConfig};
+use self::keeper::Keeper;
+use crate::ServerConfig;
 
 /// Run a server until it is signalled.
 ///
@@ -39,6 +47,8 @@ pub(super) struct Args {
     /// Listen beyond loopback without a token
     #[arg(long)]
     insecure: bool,
+    #[command(flatten)]
+    keeper: Keeper,
 }
 
 impl Args {
@@ -60,13 +70,32 @@ impl Args {
 }
 
 pub(super) fn run(args: Args) -> anyhow::Result<u8> {
+    let stop = Arc::new(AtomicBool::new(false));
+    // A second Ctrl-C does not wait for a save. A second SIGTERM does: schedulers repeat it.
+    flag::register_conditional_shutdown(SIGINT, 128 + SIGINT, stop.clone())?;
+    flag::register(SIGINT, stop.clone())?;
+    flag::register(SIGTERM, stop.clone())?;
+    // A limit on file size then fails the save, and not the server.
+    flag::register(SIGXFSZ, Arc::default())?;
     let mut signals = Signals::new([SIGINT, SIGTERM])?;
+    let (signalled, signal) = mpsc::channel();
+    std::thread::Builder::new()
+        .name("sw-signals".into())
+        .spawn(move || signalled.send(signals.forever().next()))?;
+
     crate::serving::raise_descriptor_limit();
-    let server = Server::start(&args.config()?)?;
+    let (config, keeper) = (args.config()?, &args.keeper);
+    let server = keeper.start(&config, &stop)?;
     println!("listening on {}", server.address());
     if let Some(address) = server.metrics_address() {
         println!("metrics on {address}");
     }
-    signals.forever().next();
+    let interval = keeper.save_every.unwrap_or(Duration::MAX);
+    while signal.recv_timeout(interval) == Err(RecvTimeoutError::Timeout) {
+        if let Err(error) = keeper.save_now(&server, &config) {
+            tracing::error!("{error:#}");
+        }
+    }
+    keeper.finish(&server, &config)?;
     Ok(0)
 }

@@ -1,13 +1,20 @@
 //! Saving and loading, on real server processes.
 
+mod damage;
+mod faults;
+mod offline;
 mod round_trip;
+mod serve;
+mod training;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
-use sparsewire::{Client, Error, ErrorKind, Init, Optimizer, Table, TableOptions};
+use sparsewire::{
+    CheckpointOptions, Client, Error, ErrorKind, Init, Optimizer, Table, TableOptions,
+};
 use tempfile::TempDir;
 
 use crate::support::{Cluster, PATIENCE, pull, random_values};
@@ -120,4 +127,34 @@ fn wait_until(mut condition: impl FnMut() -> bool) {
         assert!(start.elapsed() < PATIENCE, "it never happened");
         std::thread::sleep(Duration::from_millis(2));
     }
+}
+
+/// Options that run `hook` once all rows are written or read, and before anything is committed or
+/// replaced. A save still holds its synchronous tables then.
+fn before_commit(hook: impl Fn() + Send + Sync + 'static) -> CheckpointOptions {
+    CheckpointOptions::default().progress(move |done, total| {
+        assert!(done <= total && total > 0);
+        if done == total {
+            hook();
+        }
+    })
+}
+
+/// The shape and 32-bit words of a tensor, as the safetensors library reads them.
+fn tensor(file: &Path, name: &str) -> (Vec<usize>, Vec<u32>) {
+    let bytes = std::fs::read(file).unwrap();
+    let tensors = safetensors::SafeTensors::deserialize(&bytes).unwrap();
+    let view = tensors.tensor(name).unwrap();
+    let words = view.data().as_chunks().0.iter();
+    let words = words.map(|word| u32::from_le_bytes(*word)).collect();
+    (view.shape().to_vec(), words)
+}
+
+/// The `keys` and `weights` of a safetensors file.
+fn rows_in(file: &Path) -> Vec<(u64, Vec<u32>)> {
+    let ((_, keys), (shape, weights)) = (tensor(file, "keys"), tensor(file, "weights"));
+    let keys = keys
+        .chunks(2)
+        .map(|k| u64::from(k[1]) << 32 | u64::from(k[0]));
+    keys.zip(weights.chunks(shape[1]).map(Vec::from)).collect()
 }

@@ -1,6 +1,6 @@
 //! What is saved comes back.
 
-use sparsewire::{CheckpointOptions, DenseTensor, Mode, Schedule, Shrink};
+use sparsewire::{DenseTensor, Mode, Schedule, Shrink};
 
 use super::*;
 

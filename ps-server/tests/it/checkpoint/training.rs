@@ -1,0 +1,222 @@
+//! Training goes on around saves and loads.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
+
+use sparsewire::Mode;
+
+use super::*;
+
+/// Each round takes 1 from every weight that is pushed 1.
+fn counting() -> TableOptions {
+    TableOptions::new(Optimizer::sgd(1.0)).mode(Mode::Sync)
+}
+
+/// Sets a flag when a test's own work ends, by a panic too.
+struct Stop<'a>(&'a AtomicBool);
+
+impl Drop for Stop<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, SeqCst);
+    }
+}
+
+#[test]
+fn asynchronous_tables_train_on_and_each_saved_row_agrees_with_its_state() {
+    const DIM: usize = 32;
+    let disk = Disk::new();
+    let cluster = disk.cluster("shm", 2, &[]);
+    let client = cluster.client();
+    // Under gradients of 1, the state counts the pushes.
+    let options = TableOptions::new(Optimizer::adagrad(1.0).initial_accumulator(0.0));
+    let table = client.sparse_table("t", DIM, &options).unwrap();
+    let keys = Vec::from_iter(0..2000);
+    let grads = vec![1.0; keys.len() * DIM];
+    table.push(&keys, &grads).unwrap();
+    let (stop, pushes) = (AtomicBool::new(false), Arc::new(AtomicU64::new(0)));
+    std::thread::scope(|scope| {
+        let _stop = Stop(&stop);
+        scope.spawn(|| {
+            let table = cluster.client().open_table("t").unwrap();
+            while !stop.load(SeqCst) {
+                let new = keys.len() as u64 + pushes.fetch_add(1, SeqCst);
+                table.push(&keys, &grads).unwrap();
+                table.push(&[new], &grads[..DIM]).unwrap();
+            }
+        });
+        for _ in 0..4 {
+            let pushes = pushes.clone();
+            let see_training = move || {
+                let before = pushes.load(SeqCst);
+                wait_until(|| pushes.load(SeqCst) > before + 1);
+            };
+            client.save_with("a", before_commit(see_training)).unwrap();
+            let mut old_keys = 0;
+            for (_, part) in disk.parts("a") {
+                let file = disk.path("a").join(part);
+                let (state, counts) = (tensor(&file, "state").1, tensor(&file, "pushes").1);
+                let rows = rows_in(&file)
+                    .into_iter()
+                    .zip(state.chunks(DIM))
+                    .zip(counts);
+                for (((key, weights), state), count) in rows {
+                    assert_eq!(state, [(count as f32).to_bits(); DIM], "key {key}");
+                    let expected = (1..=count).fold(0.0, |w, n| w - 1.0 / (n as f32).sqrt());
+                    assert!((f32::from_bits(weights[0]) - expected).abs() < 1e-3);
+                    assert_eq!(weights, [weights[0]; DIM]);
+                    old_keys += usize::from(key < keys.len() as u64);
+                }
+            }
+            assert_eq!(old_keys, keys.len());
+        }
+    });
+}
+
+#[test]
+fn a_synchronous_table_is_saved_and_loaded_at_one_round_on_all_servers() {
+    let disk = Disk::new();
+    let cluster = disk.cluster("tcp", 3, &["--workers", "2"]);
+    let (client, keys) = (cluster.client(), Vec::from_iter(0..30));
+    let table = client.sparse_table("t", 1, &counting()).unwrap();
+    let stop = AtomicBool::new(false);
+    let train = |worker: Client, _| {
+        let table = worker.open_table("t").unwrap();
+        while !stop.load(SeqCst) {
+            table.push(&keys, &[1.0; 30]).unwrap();
+            table.flush().unwrap();
+        }
+    };
+    std::thread::scope(|scope| {
+        let _stop = Stop(&stop);
+        scope.spawn(|| cluster.run_workers(2, train));
+        let mut last = 0;
+        for save in 0..20 {
+            wait_until(|| pull(&table, &keys).iter().all(|&w| -w > last as f32));
+            client.save("a").unwrap();
+            last = disk.manifest("a")["tables"][0]["updates"].as_u64().unwrap();
+            let parts = disk.parts("a").into_iter();
+            let rows = parts.flat_map(|(_, part)| rows_in(&disk.path("a").join(part)));
+            let weights: Vec<_> = rows.map(|(_, row)| f32::from_bits(row[0])).collect();
+            assert_eq!(weights, [-(last as f32); 30]);
+            if save % 4 == 0 {
+                client.load("a").unwrap();
+            }
+        }
+    });
+    let weights = pull(&table, &keys);
+    assert_eq!(weights, [weights[0]; 30]);
+}
+
+#[test]
+fn a_round_waits_out_a_save_with_its_deadline_suspended() {
+    let disk = Disk::new();
+    let cluster = disk.cluster("shm", 2, &["--workers", "1"]);
+    let impatient = cluster.config().round_timeout(Duration::from_millis(100));
+    let worker = Client::connect(&impatient.rank(0)).unwrap();
+    let table = worker.bounded_table("t", 2, 1, &counting()).unwrap();
+    let (theirs, waiter) = (table.clone(), Arc::new(Mutex::new(None)));
+    let started = waiter.clone();
+    let train = move || {
+        let table = theirs.clone();
+        table.push(&[0, 1], &[1.0; 2]).unwrap();
+        let thread = std::thread::spawn(move || pull(&table, &[0, 1]));
+        std::thread::sleep(Duration::from_secs(1));
+        assert!(!thread.is_finished());
+        *started.lock().unwrap() = Some(thread);
+    };
+    cluster
+        .client()
+        .save_with("a", before_commit(train))
+        .unwrap();
+    let waiter = waiter.lock().unwrap().take().unwrap();
+    assert_eq!(waiter.join().unwrap(), [-1.0; 2]);
+    worker.load("a").unwrap();
+    assert_eq!(pull(&table, &[0, 1]), [0.0; 2]);
+}
+
+#[test]
+fn a_workers_save_includes_its_last_push_and_a_load_keeps_one_that_awaits_its_round() {
+    let disk = Disk::new();
+    let cluster = disk.cluster("tcp", 2, &["--workers", "2"]);
+    let workers = [0, 1].map(|rank| cluster.worker(rank));
+    let [ours, theirs] = [0, 1].map(|i| workers[i].bounded_table("t", 2, 1, &counting()).unwrap());
+    ours.push(&[0, 1], &[1.0; 2]).unwrap();
+    std::thread::scope(|scope| {
+        scope.spawn(|| workers[0].save("a").unwrap());
+        std::thread::sleep(Duration::from_millis(200));
+        theirs.push(&[0, 1], &[1.0; 2]).unwrap();
+    });
+    assert_eq!(disk.manifest("a")["tables"][0]["updates"], 1);
+
+    theirs.push(&[0, 1], &[4.0; 2]).unwrap();
+    workers[0].load("a").unwrap();
+    ours.push(&[0, 1], &[2.0; 2]).unwrap();
+    assert_eq!(pull(&ours, &[0, 1]), [-4.0; 2]);
+}
+
+#[test]
+fn a_table_that_a_death_has_failed_is_saved_at_its_last_round_and_mended_by_a_load() {
+    let disk = Disk::new();
+    let cluster = disk.cluster("shm", 2, &["--workers", "1"]);
+    let worker = cluster.worker(0);
+    let table = worker.bounded_table("t", 2, 1, &counting()).unwrap();
+    table.push(&[0, 1], &[1.0; 2]).unwrap();
+    worker.abort();
+    let client = cluster.client();
+    let table = client.open_table("t").unwrap();
+    wait_until(|| (table.stats().unwrap().iter()).all(|share| share.failure.is_some()));
+    client.save("a").unwrap();
+    client.load("a").unwrap();
+
+    let table = cluster.worker(0).open_table("t").unwrap();
+    table.push(&[0, 1], &[1.0; 2]).unwrap();
+    assert_eq!(pull(&table, &[0, 1]), [-2.0; 2]);
+}
+
+#[test]
+fn a_large_table_streams_through_bounded_memory_into_bounded_parts() {
+    const MIB: u64 = 1 << 20;
+    let disk = Disk::new();
+    let cluster = disk.cluster("tcp", 1, &[]);
+    let client = cluster.client();
+    let options = TableOptions::default().init(Init::uniform(0.0, 1.0, 1));
+    let table = client.bounded_table("t", 1 << 16, 384, &options).unwrap();
+    let keys = [0, 30_000, (1 << 16) - 1];
+    let saved = pull(&table, &keys);
+    // Tables are in shared memory, and all else is anonymous.
+    let private_bytes = || {
+        let path = format!("/proc/{}/status", cluster.servers[0].0.id());
+        let status = std::fs::read_to_string(path).unwrap();
+        let mut words = status.split_once("RssAnon:").unwrap().1.split_whitespace();
+        words.next().unwrap().parse::<u64>().unwrap() * 1024
+    };
+    let (before, reports) = (private_bytes(), Arc::new(Mutex::new(Vec::new())));
+    let seen = reports.clone();
+    let options = CheckpointOptions::default()
+        .progress(move |done, total| seen.lock().unwrap().push((done, total)));
+    let mut peak = 0;
+    std::thread::scope(|scope| {
+        let work = scope.spawn(|| {
+            client.save_with("a", options).unwrap();
+            table.assign(&keys, &[0.0; 3 * 384]).unwrap();
+            client.load("a").unwrap();
+        });
+        wait_until(|| {
+            peak = private_bytes().max(peak);
+            work.is_finished()
+        });
+    });
+    assert!(peak - before < 48 * MIB, "{} MiB", (peak - before) / MIB);
+    assert_eq!(pull(&table, &keys), saved);
+    let length = |part| {
+        disk.path("a")
+            .join::<String>(part)
+            .metadata()
+            .unwrap()
+            .len()
+    };
+    let lengths: Vec<_> = disk.parts("a").into_iter().map(|p| length(p.1)).collect();
+    assert!(lengths.len() > 5 && lengths.iter().all(|&length| length < 17 * MIB));
+    let reports = reports.lock().unwrap();
+    assert!(reports.is_sorted() && reports.last().unwrap().0 > 96 * MIB);
+}
