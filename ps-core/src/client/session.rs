@@ -19,6 +19,9 @@ use crate::{Bags, Error, ErrorKind, Result, TableSpec};
 
 /// How long a client that is dropped waits for a silent server.
 const PARTING_TIMEOUT: Duration = Duration::from_secs(2);
+/// How often, and how far apart, a table must be seen incomplete before it counts as damaged.
+const WHOLENESS_CHECKS: usize = 10;
+const WHOLENESS_PAUSE: Duration = Duration::from_millis(50);
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 
 pub(super) struct Session {
@@ -251,25 +254,9 @@ impl Session {
     /// Creates the table where it is missing, and opens it.
     pub fn create(self: &Arc<Self>, spec: TableSpec) -> Result<Table> {
         spec.validate()?;
+        self.check_whole(&spec.name)?;
         let opened: Vec<Opened> =
             self.ask_first_then_rest(|_| Control::Create { spec: spec.clone() })?;
-        // No one writes to a table before it is on every server, so one of them has lost its share.
-        if let Some(lost) = opened
-            .iter()
-            .position(|share| share.created)
-            .filter(|_| opened.iter().any(|share| share.used))
-        {
-            let made = (0..self.servers()).filter(|&server| opened[server].created);
-            self.tell(made, |_| Control::Drop {
-                name: spec.name.clone(),
-            })?;
-            let address = &self.exchange.config.servers[lost];
-            let message = format!(
-                "server {address} has restarted and lost its share of table {:?}. Load a checkpoint, or drop the table",
-                spec.name
-            );
-            return Err(Error::new(ErrorKind::ServerRestarted, message));
-        }
         let ids: Vec<u32> = opened.iter().map(|share| share.table).collect();
         let mut tables = self.tables.lock();
         let known = tables
@@ -283,6 +270,31 @@ impl Session {
             state,
             priority: 0,
         })
+    }
+
+    /// Refuses a table of which a server has lost its share. No one writes to a table before it is
+    /// on every server, so that is the case if it is missing on one after being in use on another.
+    fn check_whole(&self, name: &str) -> Result<()> {
+        let ask = || {
+            self.ask_each::<Option<bool>>(0..self.servers(), |_| Control::IsUsed {
+                name: name.to_owned(),
+            })
+        };
+        let mut lost = 0;
+        // Servers answer at different moments, and a load or a drop reaches them one by one.
+        for _ in 0..WHOLENESS_CHECKS {
+            let used = ask()?;
+            match used.iter().position(Option::is_none) {
+                Some(server) if used.contains(&Some(true)) => lost = server,
+                _ => return Ok(()),
+            }
+            std::thread::sleep(WHOLENESS_PAUSE);
+        }
+        let address = &self.exchange.config.servers[lost];
+        let message = format!(
+            "server {address} has restarted and lost its share of table {name:?}. Load a checkpoint, or drop the table"
+        );
+        Err(Error::new(ErrorKind::ServerRestarted, message))
     }
 
     pub fn drop_table(&self, name: &str) -> Result<()> {

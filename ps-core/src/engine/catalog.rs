@@ -69,8 +69,6 @@ impl Catalog {
         Ok(Opened {
             table: id,
             spec: table.spec.clone(),
-            created: false,
-            used: table.used.load(Ordering::Relaxed),
         })
     }
 
@@ -233,10 +231,7 @@ impl Engine {
         reset_rows(&spec, self.place()?, &contents, progress);
         let mut catalog = self.catalog.write();
         catalog.insert(Table::new(spec.clone(), self.place()?, contents))?;
-        Ok(Opened {
-            created: true,
-            ..catalog.open(&spec.name)?
-        })
+        catalog.open(&spec.name)
     }
 
     pub(super) fn drop_table(&self, name: &str) -> Result<()> {

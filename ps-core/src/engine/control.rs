@@ -100,6 +100,11 @@ impl Engine {
                     |opened| json(&opened),
                 )
             }
+            Control::IsUsed { name } => {
+                let catalog = self.catalog.read();
+                let table = catalog.id_of(&name).and_then(|id| catalog.get(id)).ok();
+                json(&table.map(|table| table.used.load(Ordering::Relaxed)))
+            }
             Control::Open { name } => json(&self.catalog.read().open(&name)?),
             Control::Drop { name } => {
                 self.start(request, move |engine, _| engine.drop_table(&name))

@@ -39,6 +39,10 @@ pub enum Control {
     Open {
         name: String,
     },
+    /// Replies whether the table has been written to, or null if there is none.
+    IsUsed {
+        name: String,
+    },
     /// Replies a list of [`TableSpec`].
     List,
     Drop {
@@ -116,6 +120,7 @@ impl Control {
         !matches!(
             self,
             Open { .. }
+                | IsUsed { .. }
                 | List
                 | Map { .. }
                 | Scan { .. }
@@ -185,10 +190,6 @@ pub struct Opened {
     pub table: u32,
     /// Its definition, with the optimizer that it has now.
     pub spec: TableSpec,
-    /// Whether this request made it.
-    pub created: bool,
-    /// Whether it has been written to.
-    pub used: bool,
 }
 
 /// The reply to [`Control::Map`].

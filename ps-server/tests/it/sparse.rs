@@ -11,6 +11,7 @@ on_every_transport!(
     random_operations_match_a_map,
     a_conflicting_definition_shows_both_and_a_dropped_table_is_gone,
     bad_writes_are_refused_before_any_server_gets_a_part,
+    clients_that_create_and_push_at_once_share_one_table,
     several_tables_go_in_one_request,
     requests_larger_than_a_ring_work,
     pipelined_calls_keep_their_order_and_may_be_collected_in_any,
@@ -191,6 +192,21 @@ fn bad_writes_are_refused_before_any_server_gets_a_part(transport: &str) {
     );
     assert_eq!(client.stats().requests, requests);
     assert!(table.is_empty().unwrap());
+}
+
+fn clients_that_create_and_push_at_once_share_one_table(transport: &str) {
+    let cluster = Cluster::for_workers(transport, 3, 4);
+    let keys: Vec<u64> = (0..30).collect();
+    cluster.run_workers(4, |client, _| {
+        for name in 0..scaled(transport, 200) {
+            let table = client
+                .sparse_table(&name.to_string(), 1, &plain_sgd())
+                .unwrap();
+            table.push(&keys, &[1.0; 30]).unwrap();
+            client.barrier().unwrap();
+            assert_eq!(pull(&table, &keys), [-4.0; 30]);
+        }
+    });
 }
 
 fn several_tables_go_in_one_request(transport: &str) {
