@@ -13,7 +13,19 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from ._native import Bags, Client, DenseTensor, Future, Server, Table, __version__, connect
+from . import transport
+from ._native import (
+    Bags,
+    Client,
+    DenseTensor,
+    Future,
+    Server,
+    Table,
+    __version__,
+    connect,
+    role,
+    run_server,
+)
 from .errors import (
     ArgumentTypeError,
     CheckpointError,
@@ -38,6 +50,7 @@ from .errors import (
     WorkerDiedError,
     WrongServerListError,
 )
+from .kvstore import KVStore
 from .optim import (
     SGD,
     Adadelta,
@@ -80,6 +93,7 @@ __all__ = [
     "Future",
     "Initializer",
     "InvalidArgumentError",
+    "KVStore",
     "LazyAdam",
     "LimitExceededError",
     "Normal",
@@ -108,6 +122,9 @@ __all__ = [
     "Zeros",
     "__version__",
     "connect",
+    "role",
+    "run_server",
+    "transport",
 ]
 
 if TYPE_CHECKING:

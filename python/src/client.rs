@@ -12,9 +12,9 @@ use crate::batch::{Selection, Update};
 use crate::dense::DenseTensor;
 use crate::error::{Failure, Result};
 use crate::future::{Future, Pending};
-use crate::settings::{self, table_options, to_python, unsigned};
+use crate::settings::{self, checkpoint_options, table_options, to_python, unsigned};
 use crate::table::Table;
-use crate::{lifetime, wait};
+use crate::{lifetime, server, wait};
 
 /// How long a client that was never closed may hold up the exit.
 const PARTING_LIMIT: Duration = Duration::from_secs(5);
@@ -55,9 +55,13 @@ pub fn connect<'py>(
     if let Some(seconds) = round_timeout {
         config = config.round_timeout(settings::deadline("round_timeout", seconds)?);
     }
-    if let Some(address) = address {
-        config = config.servers(settings::names(address, "address")?);
-    }
+    let Some(address) = address else {
+        let command = server::own_command(py)?;
+        return Client::start(py, move || {
+            sparsewire_server::job::connect(&config, &command)
+        });
+    };
+    let config = config.servers(settings::names(address, "address")?);
     Client::start(py, move || sparsewire::Client::connect(&config))
 }
 
@@ -313,6 +317,38 @@ impl Client {
         let pushes: Vec<_> = updates.iter().map(Update::push).collect();
         let push = this.py().detach(|| client.push_many_async(&pushes))?;
         Ok(Future::new(this, Pending::Push(push)))
+    }
+
+    /// Saves the tables, their optimizer state and the global step under `name`, in the servers'
+    /// checkpoint directory. One client calls this, and the others may go on training.
+    ///
+    /// `tables` selects some by name. `progress(done_bytes, total_bytes)` is called as it goes.
+    #[pyo3(signature = (name, tables=None, *, progress=None))]
+    fn save(
+        &self,
+        py: Python<'_>,
+        name: &str,
+        tables: Option<&Bound<'_, PyAny>>,
+        progress: Option<Py<PyAny>>,
+    ) -> Result<()> {
+        let options = checkpoint_options(tables, progress)?;
+        py.detach(|| self.inner.save_with(name, options))?;
+        wait::take_interruption().map_or(Ok(()), |raised| Err(raised.into()))
+    }
+
+    /// Loads a checkpoint that any number of servers saved; see `save`. Its tables are created or
+    /// replaced, and every client's handles stay valid. A damaged checkpoint changes nothing.
+    #[pyo3(signature = (name, tables=None, *, progress=None))]
+    fn load(
+        &self,
+        py: Python<'_>,
+        name: &str,
+        tables: Option<&Bound<'_, PyAny>>,
+        progress: Option<Py<PyAny>>,
+    ) -> Result<()> {
+        let options = checkpoint_options(tables, progress)?;
+        py.detach(|| self.inner.load_with(name, options))?;
+        wait::take_interruption().map_or(Ok(()), |raised| Err(raised.into()))
     }
 
     /// Waits until every worker that has not left has called this.

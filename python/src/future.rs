@@ -6,6 +6,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyType};
+use sparsewire::kvstore::PendingValue;
 use sparsewire::{PendingPull, PendingPush, PendingTensor};
 use sparsewire_transport::fork::Origin;
 
@@ -18,6 +19,7 @@ pub enum Pending {
     Rows(PendingPull, Vec<usize>),
     ManyRows(PendingPull, Vec<Vec<usize>>),
     Tensor(PendingTensor, Vec<usize>),
+    Value(PendingValue, Vec<usize>),
     Push(PendingPush),
 }
 
@@ -26,6 +28,7 @@ impl Pending {
         match self {
             Self::Rows(pull, _) | Self::ManyRows(pull, _) => pull.is_ready_within(timeout),
             Self::Tensor(pull, _) => pull.is_ready_within(timeout),
+            Self::Value(pull, _) => pull.is_ready_within(timeout),
             Self::Push(push) => push.is_ready_within(timeout),
         }
     }
@@ -41,6 +44,7 @@ impl Pending {
         match self {
             Self::Rows(pull, shape) => one(&shape, Box::new(|out| pull.wait(out))),
             Self::Tensor(pull, shape) => one(&shape, Box::new(|out| pull.wait(out))),
+            Self::Value(pull, shape) => one(&shape, Box::new(|out| pull.wait(out))),
             Self::ManyRows(pull, shapes) => {
                 let outs = shapes.iter().map(|shape| Output::allocate(py, shape, None));
                 let mut outs = outs.collect::<Result<Vec<_>>>()?;

@@ -6,10 +6,12 @@
 
 mod array;
 mod batch;
+mod channel;
 mod client;
 mod dense;
 mod error;
 mod future;
+mod kvstore;
 mod lifetime;
 mod server;
 mod settings;
@@ -22,15 +24,21 @@ use pyo3::prelude::*;
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<batch::Bags>()?;
+    module.add_class::<channel::Channel>()?;
+    module.add_class::<channel::Listener>()?;
     module.add_class::<client::Client>()?;
     module.add_class::<dense::DenseTensor>()?;
     module.add_class::<future::Future>()?;
+    module.add_class::<kvstore::Store>()?;
     module.add_class::<server::Server>()?;
     module.add_class::<table::Scan>()?;
     module.add_class::<table::Table>()?;
+    module.add_function(wrap_pyfunction!(channel::connect_channel, module)?)?;
     module.add_function(wrap_pyfunction!(client::connect, module)?)?;
     module.add_function(wrap_pyfunction!(server::run_command, module)?)?;
     module.add_function(wrap_pyfunction!(settings::check_setting, module)?)?;
     module.add_function(wrap_pyfunction!(settings::parse_mxnet, module)?)?;
+    module.add_function(wrap_pyfunction!(server::role, module)?)?;
+    module.add_function(wrap_pyfunction!(server::run_server, module)?)?;
     Ok(())
 }

@@ -1,11 +1,14 @@
 //! The embedded server, and the `sparsewire` command.
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 use std::sync::Arc;
+
 use std::time::Duration;
 
 use parking_lot::RwLock;
 use pyo3::prelude::*;
+use sparsewire::{Error, ErrorKind};
 use sparsewire_server::ServerConfig;
 use sparsewire_transport::fork::Origin;
 
@@ -17,8 +20,9 @@ use crate::{lifetime, wait};
 ///
 /// `listen` is `host:port` or `unix:PATH`; port 0 picks a free one, which `address` then shows.
 /// Beyond loopback it needs a `token`, or `insecure=True`. Synchronous tables and barriers wait for
-/// `workers` workers. `memory_limit` is in bytes. `grace` is the seconds that a client whose
-/// connection broke has to resume. It is a context manager.
+/// `workers` workers. `Client.save` writes under `checkpoint_dir`. `memory_limit` is in bytes.
+/// `grace` is the seconds that a client whose connection broke has to resume.
+/// `command_handler(head, body)` answers `KVStore.send_command`. It is a context manager.
 #[pyclass(frozen, weakref, module = "sparsewire")]
 pub struct Server {
     inner: Arc<RwLock<Option<sparsewire_server::Server>>>,
@@ -44,14 +48,15 @@ impl Server {
 impl Server {
     #[new]
     #[pyo3(signature = (
-        listen="127.0.0.1:0", *, workers=None, threads=None, memory_limit=None, transport=None,
-        token=None, insecure=false, timeout=None, grace=None,
+        listen="127.0.0.1:0", *, workers=None, checkpoint_dir=None, threads=None, memory_limit=None,
+        transport=None, token=None, insecure=false, timeout=None, grace=None, command_handler=None,
     ))]
     #[allow(clippy::too_many_arguments, reason = "they are keyword arguments")]
     fn new<'py>(
         py: Python<'py>,
         listen: &str,
         workers: Option<i128>,
+        checkpoint_dir: Option<PathBuf>,
         threads: Option<i128>,
         memory_limit: Option<i128>,
         transport: Option<&Bound<'py, PyAny>>,
@@ -59,19 +64,14 @@ impl Server {
         insecure: bool,
         timeout: Option<f64>,
         grace: Option<f64>,
+        command_handler: Option<Bound<'py, PyAny>>,
     ) -> Result<Bound<'py, Self>> {
         let transport = settings::transport_config(transport, token, timeout)?.insecure(insecure);
-        let mut config = ServerConfig::from_env()?
+        let mut config = configure(checkpoint_dir, threads, memory_limit, command_handler)?
             .listen(listen)
             .transport(transport);
         if let Some(workers) = workers {
             config = config.workers(unsigned("workers", workers)?);
-        }
-        if let Some(threads) = threads {
-            config = config.threads(unsigned("threads", threads)?);
-        }
-        if let Some(bytes) = memory_limit {
-            config = config.memory_limit_bytes(unsigned("memory_limit", bytes)?);
         }
         if let Some(seconds) = grace {
             config = config.grace(settings::deadline("grace", seconds)?);
@@ -136,6 +136,83 @@ impl Server {
 
 /// Runs the `sparsewire` command, and returns its exit status.
 #[pyfunction]
-pub fn run_command(py: Python<'_>, args: Vec<OsString>) -> u8 {
-    py.detach(|| sparsewire_server::cli::run(args))
+pub fn run_command(py: Python<'_>, args: Vec<OsString>) -> Result<u8> {
+    let command = own_command(py)?;
+    Ok(py.detach(|| sparsewire_server::cli::run_as(&command, args)))
+}
+
+/// How to run the `sparsewire` command in another process.
+pub fn own_command(py: Python<'_>) -> Result<Vec<OsString>> {
+    let python = py.import("sys")?.getattr("executable")?.extract()?;
+    Ok(vec![python, "-m".into(), "sparsewire".into()])
+}
+
+/// This process's role in a job that the `DMLC_*` variables describe: "worker", which is the
+/// default, "server" or "scheduler". The last two call `run_server`.
+#[pyfunction]
+pub fn role() -> Result<String> {
+    Ok(sparsewire::job::Role::from_env()?.to_string())
+}
+
+/// Plays the role "server" or "scheduler", and returns when the job's last worker has left.
+///
+/// The arguments are those of `Server`; the job decides the rest.
+#[pyfunction]
+#[pyo3(signature = (*, checkpoint_dir=None, threads=None, memory_limit=None, command_handler=None))]
+pub fn run_server(
+    py: Python<'_>,
+    checkpoint_dir: Option<PathBuf>,
+    threads: Option<i128>,
+    memory_limit: Option<i128>,
+    command_handler: Option<Bound<'_, PyAny>>,
+) -> Result<()> {
+    let config = configure(checkpoint_dir, threads, memory_limit, command_handler)?;
+    let config = config.transport(settings::transport_config(None, None, None)?);
+    Ok(wait::on_thread(
+        py,
+        move || sparsewire_server::job::run_server(&config),
+        drop,
+    )??)
+}
+
+/// The settings that an embedded server shares with a job's.
+fn configure(
+    checkpoint_dir: Option<PathBuf>,
+    threads: Option<i128>,
+    memory_limit: Option<i128>,
+    command_handler: Option<Bound<'_, PyAny>>,
+) -> Result<ServerConfig> {
+    let mut config = ServerConfig::from_env()?;
+    if let Some(directory) = checkpoint_dir {
+        config = config.checkpoint_dir(directory);
+    }
+    if let Some(threads) = threads {
+        config = config.threads(unsigned("threads", threads)?);
+    }
+    if let Some(bytes) = memory_limit {
+        config = config.memory_limit_bytes(unsigned("memory_limit", bytes)?);
+    }
+    if let Some(handler) = command_handler {
+        if !handler.is_callable() {
+            return Err(Failure::wrong_type("command_handler", "callable", &handler));
+        }
+        let handler = handler.unbind();
+        config = config.command_handler(move |head, body| {
+            let call = |py: Python<'_>| {
+                let reply = handler.call1(py, (head, body));
+                let reply = reply.and_then(|reply| reply.extract::<Option<String>>(py));
+                reply
+                    .map(Option::unwrap_or_default)
+                    .map_err(|error| error.to_string())
+            };
+            let reply = Python::try_attach(call).unwrap_or_else(|| Err("Python is exiting".into()));
+            reply.map_err(|cause| {
+                Error::new(
+                    ErrorKind::Other,
+                    format!("the command handler failed: {cause}"),
+                )
+            })
+        });
+    }
+    Ok(config)
 }

@@ -3,7 +3,7 @@
 use pyo3::prelude::*;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use sparsewire::{Init, Mode, Optimizer, Reduce, Schedule, TableOptions};
+use sparsewire::{CheckpointOptions, Init, Mode, Optimizer, Reduce, Schedule, TableOptions};
 use sparsewire_transport::Config;
 
 use crate::error::{Failure, Result};
@@ -104,6 +104,24 @@ pub fn table_options(
     options.optimizer = optimizer.map(self::optimizer).transpose()?;
     if let Some(init) = init {
         options.init = read(init, "init", "Initializer")?;
+    }
+    Ok(options)
+}
+
+pub fn checkpoint_options(
+    tables: Option<&Bound<'_, PyAny>>,
+    progress: Option<Py<PyAny>>,
+) -> Result<CheckpointOptions> {
+    let mut options = CheckpointOptions::default();
+    if let Some(tables) = tables {
+        let wrong = |_| Failure::wrong_type("tables", "a list of names", tables);
+        options = options.tables(tables.extract::<Vec<String>>().map_err(wrong)?);
+    }
+    if let Some(progress) = progress {
+        // An exception interrupts the operation's next wait.
+        options = options.progress(move |done, total| {
+            _ = wait::call_back(|py| Ok(progress.call1(py, (done, total)).map(drop)?));
+        });
     }
     Ok(options)
 }

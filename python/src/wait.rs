@@ -16,7 +16,7 @@ use crate::error::{Failure, Result};
 pub const SLICE: Duration = Duration::from_millis(50);
 
 thread_local! {
-    /// What a signal handler raised during this thread's wait.
+    /// What a signal handler or a callback raised during this thread's wait.
     static RAISED: RefCell<Option<PyErr>> = const { RefCell::new(None) };
     /// Set by [`within`].
     static DEADLINE: Cell<Option<Instant>> = const { Cell::new(None) };
@@ -35,7 +35,8 @@ fn check_signals() -> PyResult<()> {
 
 /// The client's interrupt check.
 pub fn is_interrupted() -> bool {
-    DEADLINE.get().is_some_and(|end| Instant::now() >= end)
+    RAISED.with_borrow(Option::is_some)
+        || DEADLINE.get().is_some_and(|end| Instant::now() >= end)
         || ABANDONED.with_borrow(|flag| flag.as_ref().is_some_and(|flag| flag.load(Relaxed)))
         || check_signals()
             .map_err(|raised| RAISED.set(Some(raised)))
@@ -45,6 +46,16 @@ pub fn is_interrupted() -> bool {
 /// The exception for which [`is_interrupted`] last said yes on this thread.
 pub fn take_interruption() -> Option<PyErr> {
     RAISED.take()
+}
+
+/// Runs Python code for a call that has released the GIL, on that call's thread. If the code
+/// raises, the call's waits are interrupted, and its error turns into that exception.
+pub fn call_back(code: impl FnOnce(Python<'_>) -> Result<()>) -> sparsewire::Result<()> {
+    let run = |py: Python<'_>| code(py).map_err(|failure| RAISED.set(Some(failure.into())));
+    let failed = || sparsewire::Error::new(sparsewire::ErrorKind::Other, "a callback failed");
+    Python::try_attach(run)
+        .and_then(Result::ok)
+        .ok_or_else(failed)
 }
 
 /// Interrupts the client's waits in `work` once `limit` has passed.
