@@ -1,0 +1,99 @@
+"""PyTorch across processes, and the DLRM example. Each process has to import torch, so few run."""
+
+import importlib
+import json
+import socket
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import pytest
+from support import ROOT, SPARSEWIRE, run
+
+DLRM = ROOT / "examples/dlrm"
+Train = Callable[..., dict[str, float]]
+
+
+@pytest.fixture(autouse=True)
+def on_loopback(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.syspath_prepend(DLRM)
+
+
+@pytest.fixture
+def train(capsys: pytest.CaptureFixture[str]) -> Train:
+    """Runs the example in this process, and gives its last report."""
+
+    def train(*arguments: object) -> dict[str, float]:
+        importlib.import_module("torch").set_num_threads(1)
+        importlib.import_module("train").main(list(map(str, arguments)))
+        return reports(capsys.readouterr().out)[-1]
+
+    return train
+
+
+def reports(output: str) -> list[dict[str, float]]:
+    return [json.loads(line[line.index("{") :]) for line in output.splitlines() if '"auc"' in line]
+
+
+def test_workers_under_distributed_data_parallel() -> None:
+    worker = Path(__file__).with_name("ddp_worker.py")
+    output = run(*SPARSEWIRE, "launch", "--workers", 2, "--", sys.executable, worker).stdout
+    assert "rank 0 passed" in output
+    assert "rank 1 passed" in output
+
+
+def test_the_dlrm_resumes_with_another_number_of_processes(
+    train: Train, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    # The last batch has one sample, so that a worker gets none.
+    options = ["--samples", 16 * 128 + 1]
+    expected = train(*options, "--epochs", 2)
+    assert expected["auc"] > 0.6
+
+    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
+        port = a.getsockname()[1]
+        monkeypatch.setenv("SPARSEWIRE_PORT", str(b.getsockname()[1]))
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]
+    torchrun += ["--master-addr", "127.0.0.1", "--master-port", port]
+    first = run(*torchrun, DLRM / "train.py", *options, "--epochs", 1, "--checkpoint-dir", tmp_path)
+    assert [(it["epoch"], it["workers"]) for it in reports(first.stdout)] == [(1, 2)]
+
+    launch = [*SPARSEWIRE, "launch", "--servers", 2, "--workers", 3, "--checkpoint-dir", tmp_path]
+    second = run(*launch, "--", sys.executable, DLRM / "train.py", *options, "--epochs", 2)
+    assert reports(second.stdout) == [pytest.approx(expected | {"workers": 3}, abs=2e-3)]
+
+
+def test_the_dlrm_learns_criteo(train: Train, request: pytest.FixtureRequest) -> None:
+    if request.config.getoption("--data") is None:
+        pytest.skip("needs Criteo's files: scripts/test-python --data DIR")
+    data = Path(request.config.getoption("--data"))
+    assert (
+        train("--train", data / "criteo-train.csv", "--test", data / "criteo-test.csv")["auc"]
+        >= 0.70
+    )
+
+
+def test_both_criteo_forms_read_alike_and_a_bad_line_is_named(tmp_path: Path) -> None:
+    clicks = importlib.import_module("clicks")
+    cells = ["1", "", "-1", *["6"] * 11, "ff", *[""] * 25]
+    native, kaggle = tmp_path / "native.tsv", tmp_path / "kaggle.csv"
+    native.write_text("\t".join(cells))
+    kaggle.write_text(f"Id,{','.join(clicks.COLUMNS)}\r\n9,{','.join(cells)}\r\n")
+    for samples in (clicks.read(native), clicks.read(kaggle)):
+        assert samples.labels.tolist() == [1]
+        assert samples.keys[0, :2].tolist() == [255, clicks.MISSING]
+        assert samples.numbers[0, [0, 1, 2, 13, 14]].tolist() == pytest.approx(
+            [0, 0, 1.94591, 1, 0]
+        )
+    kaggle.write_text(kaggle.read_text() + "9,1,2\n")
+    with pytest.raises(ValueError, match=r"kaggle.csv:3: expected 41 fields, found 3"):
+        clicks.read(kaggle)
+
+
+def test_auc_counts_ties_as_half() -> None:
+    tensor = importlib.import_module("torch").tensor
+    assert (
+        importlib.import_module("clicks").auc(tensor([0, 0, 1, 1]), tensor([1, 2, 2, 3])) == 3.5 / 4
+    )
