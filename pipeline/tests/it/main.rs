@@ -1,0 +1,11 @@
+//! Queues and stages, between threads and between processes.
+
+#[macro_use]
+mod support;
+
+mod bad_peers;
+mod deaths;
+mod multi_consumer;
+mod queue;
+mod stage;
+mod tensors;
