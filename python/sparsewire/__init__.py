@@ -28,6 +28,7 @@ from ._native import (
 )
 from .errors import (
     ArgumentTypeError,
+    CallbackError,
     CheckpointError,
     ClosedError,
     ConflictError,
@@ -35,6 +36,7 @@ from .errors import (
     Error,
     ForkedError,
     InvalidArgumentError,
+    KilledError,
     LimitExceededError,
     NotFiniteError,
     NotFoundError,
@@ -71,6 +73,7 @@ from .optim import (
     Uniform,
     Zeros,
 )
+from .pipeline import MicroBatch, Queue, Ragged, Stage, StageClient
 
 __all__ = [
     "SGD",
@@ -80,6 +83,7 @@ __all__ = [
     "AdamW",
     "ArgumentTypeError",
     "Bags",
+    "CallbackError",
     "CheckpointError",
     "Client",
     "ClosedError",
@@ -94,8 +98,10 @@ __all__ = [
     "Initializer",
     "InvalidArgumentError",
     "KVStore",
+    "KilledError",
     "LazyAdam",
     "LimitExceededError",
+    "MicroBatch",
     "Normal",
     "NotFiniteError",
     "NotFoundError",
@@ -105,7 +111,9 @@ __all__ = [
     "OutcomeUnknownError",
     "PartlyAppliedError",
     "ProtocolError",
+    "Queue",
     "RMSprop",
+    "Ragged",
     "RefusedError",
     "Replace",
     "RoundFailedError",
@@ -114,6 +122,8 @@ __all__ = [
     "Server",
     "ServerRestartedError",
     "Signum",
+    "Stage",
+    "StageClient",
     "Table",
     "TimedOutError",
     "Uniform",

@@ -94,3 +94,11 @@ class ForkedError(Error):
 
 class ClosedError(Error):
     """The handle was closed, or the peer closed it and all its messages are delivered."""
+
+
+class KilledError(DisconnectedError):
+    """The queue was killed, or its host is gone."""
+
+
+class CallbackError(Error):
+    """A stage's handler or a queue's reset callback raised. The message has its traceback."""

@@ -13,6 +13,7 @@ mod error;
 mod future;
 mod kvstore;
 mod lifetime;
+mod pipeline;
 mod server;
 mod settings;
 mod table;
@@ -40,5 +41,5 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(settings::parse_mxnet, module)?)?;
     module.add_function(wrap_pyfunction!(server::role, module)?)?;
     module.add_function(wrap_pyfunction!(server::run_server, module)?)?;
-    Ok(())
+    pipeline::register(module)
 }

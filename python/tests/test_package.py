@@ -51,7 +51,7 @@ def test_everything_public_has_a_docstring() -> None:
     assert [thing for thing in things if not thing.__doc__] == []
 
 
-@pytest.mark.parametrize("module", [sw, sw.optim, sw.kvstore, sw.transport])
+@pytest.mark.parametrize("module", [sw, sw.optim, sw.kvstore, sw.pipeline, sw.transport])
 def test_docstring_examples_run(module: ModuleType) -> None:
     results = doctest.testmod(module)
     assert (results.failed, bool(results.attempted)) == (0, True)
