@@ -257,7 +257,9 @@ def select(words: list[str]) -> list[Group]:
             wanted = {case.name for case in group.cases if any(p in case.name for p in parts)}
             for target in group.targets:
                 if any(
-                    part in text.lower() for part in parts for text in (target.label, target.ours)
+                    part in text.lower()
+                    for part in parts
+                    for text in (target.label, *target.cases())
                 ):
                     wanted |= target.cases()
             group.cases = [case for case in group.cases if case.name in wanted]

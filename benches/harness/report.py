@@ -83,7 +83,7 @@ def markdown(results: Results, groups: list[Group]) -> str:
         lines += ["", "**This was a quick run or a debug build. Its figures mean nothing.**"]
 
     verdicts = []
-    for group in groups:
+    for group in (group for group in groups if group.targets):
         lines += ["", f"## {group.title}", ""]
         rows = [row(results, target) for target in group.targets]
         lines += table(rows)
