@@ -1,5 +1,6 @@
 //! The listening socket.
 
+use std::cell::Cell;
 use std::net::SocketAddr;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::PathBuf;
@@ -21,6 +22,8 @@ pub(super) struct Bound {
     pub addr: String,
     /// A Unix socket's file and its inode, so that a successor's file is left alone.
     file: Option<(PathBuf, u64)>,
+    /// A descriptor to give up when there is no other, so that a newcomer can be told so.
+    spare: Cell<Option<Fd>>,
 }
 
 impl Bound {
@@ -34,6 +37,7 @@ impl Bound {
                     addr: local.map_err(os)?.to_string(),
                     socket,
                     file: None,
+                    spare: Cell::new(spare()),
                 })
             }
         }
@@ -61,7 +65,21 @@ impl Bound {
             socket,
             addr: format!("unix:{path}"),
             file: Some((file, inode)),
+            spare: Cell::new(spare()),
         })
+    }
+
+    /// Takes the next waiting connection with the spare descriptor, for `refuse` to close.
+    pub fn turn_away(&self, refuse: impl FnOnce(Fd, String)) -> rustix::io::Result<()> {
+        drop(self.spare.take());
+        let refused = self.accept().map(|(socket, peer)| refuse(socket, peer));
+        self.spare.set(spare());
+        refused
+    }
+
+    /// Gets the spare descriptor back, if another thread took its place.
+    pub fn restock(&self) {
+        self.spare.set(self.spare.take().or_else(spare));
     }
 
     /// The next waiting connection and its peer's name.
@@ -91,6 +109,10 @@ impl Drop for Bound {
         // Frees the port even while a child that is about to `exec` still holds the socket.
         let _ = net::shutdown(&self.socket, net::Shutdown::Both);
     }
+}
+
+fn spare() -> Option<Fd> {
+    socket::open(AddressFamily::UNIX).ok()
 }
 
 fn inet(address: SocketAddr, config: &Config) -> Result<Fd> {

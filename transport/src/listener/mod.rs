@@ -32,6 +32,7 @@ const PATIENCE: Duration = Duration::from_millis(500);
 const RETRY: Duration = Duration::from_millis(50);
 
 const BUSY: &str = "the server has too many pending handshakes: try again";
+const NO_DESCRIPTORS: &str = "the server has too many open files: raise its `ulimit -n`";
 
 /// Listens for connections, and runs their handshakes in the background.
 ///
@@ -256,7 +257,27 @@ impl Shared {
         if is_full && let Some(pause) = lobby.make_room() {
             return Some(pause);
         }
-        let (socket, peer) = match bound.accept() {
+        let deadline = sys::deadline_after(self.config.get_timeout());
+        let refuse = |socket, peer, reason| {
+            let mut control = Control::new(Arc::new(socket), peer, deadline);
+            let error = handshake::refuse(&mut control, reason);
+            tracing::warn!(peer = control.peer(), %error, "handshake failed");
+        };
+        bound.restock();
+        let accepted = match bound.accept() {
+            Ok((socket, peer)) if is_full => {
+                refuse(socket, peer, BUSY);
+                return None;
+            }
+            Err(Errno::MFILE | Errno::NFILE) => {
+                // Without an error, the newcomer has had its answer.
+                Err(bound
+                    .turn_away(|socket, peer| refuse(socket, peer, NO_DESCRIPTORS))
+                    .err()?)
+            }
+            accepted => accepted,
+        };
+        let (socket, peer) = match accepted {
             Ok((socket, peer)) => (Arc::new(socket), peer),
             Err(Errno::AGAIN | Errno::CONNABORTED | Errno::NOTCONN) => return None,
             Err(cause) => {
@@ -264,13 +285,7 @@ impl Shared {
                 return Some(RETRY);
             }
         };
-        let deadline = sys::deadline_after(self.config.get_timeout());
         let mut control = Control::new(socket.clone(), peer, deadline);
-        if is_full {
-            let error = handshake::refuse(&mut control, BUSY);
-            tracing::warn!(peer = control.peer(), %error, "handshake failed");
-            return None;
-        }
         let key = lobby.pending.insert(Pending {
             socket,
             since: Instant::now(),
