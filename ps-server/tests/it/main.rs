@@ -4,17 +4,24 @@
 mod support;
 
 mod bench;
+mod chaos;
 mod checkpoint;
 mod dense;
 mod doctor;
+mod endurance;
 mod faults;
+mod faults;
+mod in_guest;
 mod jobs;
 mod kvstore;
 mod limits;
 mod lookup;
+mod metrics;
 mod proxy;
 mod raw;
 mod rounds;
 mod sparse;
+mod stage;
+mod surroundings;
 mod tables;
 mod training;
