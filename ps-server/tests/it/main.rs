@@ -10,7 +10,6 @@ mod dense;
 mod doctor;
 mod endurance;
 mod faults;
-mod faults;
 mod in_guest;
 mod jobs;
 mod kvstore;
