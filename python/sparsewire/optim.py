@@ -10,8 +10,6 @@ import numbers
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
-import numpy as np
-
 from . import _native
 from .errors import ArgumentTypeError, InvalidArgumentError
 
@@ -19,8 +17,10 @@ Param = bool | float | Sequence[float]
 
 
 def _plain(name: str, value: Any) -> Any:
-    if isinstance(value, bool | np.bool_):
-        return bool(value)
+    if hasattr(value, "tolist"):
+        value = value.tolist()  # An array, a tensor or a scalar of either.
+    if isinstance(value, bool):
+        return value
     if isinstance(value, numbers.Integral):
         return int(value)
     if isinstance(value, numbers.Real):

@@ -50,7 +50,6 @@ def test_the_dlrm_resumes_with_another_number_of_processes(
     # The last batch has one sample, so that a worker gets none.
     options = ["--samples", 16 * 128 + 1]
     expected = train(*options, "--epochs", 2)
-    assert expected["auc"] > 0.6
 
     with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
         port = a.getsockname()[1]
@@ -59,10 +58,15 @@ def test_the_dlrm_resumes_with_another_number_of_processes(
     torchrun += ["--master-addr", "127.0.0.1", "--master-port", port]
     first = run(*torchrun, DLRM / "train.py", *options, "--epochs", 1, "--checkpoint-dir", tmp_path)
     assert [(it["epoch"], it["workers"]) for it in reports(first.stdout)] == [(1, 2)]
+    assert abs(reports(first.stdout)[0]["logloss"] - expected["logloss"]) > 0.01
 
     launch = [*SPARSEWIRE, "launch", "--servers", 2, "--workers", 3, "--checkpoint-dir", tmp_path]
     second = run(*launch, "--", sys.executable, DLRM / "train.py", *options, "--epochs", 2)
     assert reports(second.stdout) == [pytest.approx(expected | {"workers": 3}, abs=2e-3)]
+
+
+def test_the_dlrm_learns_generated_data(train: Train) -> None:
+    assert train()["auc"] >= 0.70
 
 
 def test_the_dlrm_learns_criteo(train: Train, request: pytest.FixtureRequest) -> None:
