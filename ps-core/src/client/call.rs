@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::thread::LocalKey;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use sparsewire_transport::RegisteredBuffer;
 
@@ -52,8 +52,10 @@ pub(super) struct Request {
     pub seq: u64,
     /// Its share of the window for bulk transfers.
     pub bulk_bytes: usize,
-    /// Why it is parked, and since when its deadline runs.
+    /// Why it is parked, and since when the server has said just that.
     pub waiting: Option<(Waiting, Instant)>,
+    /// Its time spent waiting for workers before that. A save does not count.
+    pub waited: Duration,
     pub answer: Answer,
     pub reply: Buffer,
 }
@@ -128,7 +130,7 @@ impl Call {
         }
         let request = &mut self.requests[self.len];
         (request.server, request.seq, request.bulk_bytes) = (server, 0, 0);
-        (request.waiting, request.answer) = (None, Answer::Awaited);
+        (request.waiting, request.waited, request.answer) = (None, Duration::ZERO, Answer::Awaited);
         request.frame.start(op);
         self.len += 1;
         self.len - 1

@@ -308,13 +308,18 @@ impl Driver {
         }
         let request = &mut self.calls[id.call].requests_mut()[id.number];
         link.bulk_bytes -= std::mem::take(&mut request.bulk_bytes);
-        let since = match (request.waiting.take(), &reason) {
-            (Some((Waiting::Workers { .. }, since)), Waiting::Workers { .. }) => since,
-            (Some((earlier, since)), Waiting::Work { .. }) if earlier == reason => since,
+        let since = match request.waiting.take() {
+            Some((earlier, since)) if earlier == reason => since,
+            Some((Waiting::Workers { .. }, since)) => {
+                request.waited += now - since;
+                now
+            }
             _ => now,
         };
         let error = match reason {
-            Waiting::Workers { what, ranks } if now - since >= self.round_timeout => {
+            Waiting::Workers { what, ranks }
+                if request.waited + (now - since) >= self.round_timeout =>
+            {
                 let who = if ranks.is_empty() {
                     "another client".to_owned()
                 } else {

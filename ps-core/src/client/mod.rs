@@ -204,9 +204,9 @@ impl Client {
     }
 
     /// Takes this worker out of all rounds until the next barrier, so that workers with more
-    /// batches can finish.
+    /// batches can finish. It first waits for this client's pulls that are in flight.
     pub fn finish_rounds(&self) -> Result<()> {
-        self.session.tell_all(|_| Control::FinishRounds)
+        self.session.finish_rounds()
     }
 
     /// Adds to the global step, and returns it. The global step is the sum over all clients:

@@ -9,7 +9,7 @@ use super::recycle::Recycled;
 use super::state::TableState;
 use crate::Result;
 use crate::limits::MAX_STAGED;
-use crate::wire::{Op, flag};
+use crate::wire::{Control, Op, flag};
 
 /// Tables, to be gone through more than once.
 pub(super) trait Tables<'a>: Iterator<Item = &'a Arc<TableState>> + Clone {}
@@ -56,6 +56,22 @@ impl Session {
             .zip(&call.pushed)
             .for_each(|(table, &pushed)| _ = table.applied.fetch_max(pushed, SeqCst));
         Ok(())
+    }
+
+    /// Takes the worker out of rounds. Those then go on without it, so its pulls must be over.
+    pub fn finish_rounds(&self) -> Result<()> {
+        self.exchange.check_origin()?;
+        let tables: Vec<_> = self
+            .tables
+            .lock()
+            .values()
+            .filter(|table| table.spec.is_sync())
+            .cloned()
+            .collect();
+        self.exchange.enter()?.wait(None, true, None, |_| {
+            tables.iter().all(|table| table.reads.load(SeqCst) == 0)
+        })?;
+        self.tell_all(|_| Control::FinishRounds)
     }
 
     /// Waits for this client's earlier pulls of the synchronous ones among `tables`, and for room

@@ -21,6 +21,8 @@ use crate::{Bags, Error, Pooling, Result};
 /// piece while the client copies out the last. A network's pieces cost system calls or credits.
 const SHM_PIECE_BYTES: usize = 64 << 10;
 const NETWORK_PIECE_BYTES: usize = 256 << 10;
+/// A huge pull gets larger pieces instead, so that its parked requests leave room for others.
+const MAX_PIECES: usize = 128;
 
 /// One table's part of [`Client::pull_many`](crate::Client::pull_many).
 #[derive(Clone, Copy, Debug)]
@@ -316,7 +318,10 @@ impl Part {
                     continue;
                 }
             }
-            let piece_len = requests.piece_bytes(server).div_ceil(dim * 4);
+            let piece_len = requests
+                .piece_bytes(server)
+                .div_ceil(dim * 4)
+                .max(slots.len() / MAX_PIECES);
             for start in slots.clone().step_by(piece_len) {
                 requests.add(
                     server,

@@ -6,6 +6,7 @@ use crossbeam::atomic::AtomicCell;
 use parking_lot::Mutex;
 
 use crate::TableSpec;
+use crate::limits::MAX_STAGED;
 use crate::placement::Placement;
 use crate::store::Address;
 
@@ -38,7 +39,8 @@ impl TableState {
             reads: 0.into(),
             writes: 0.into(),
             pushing: false.into(),
-            pushed: 0.into(),
+            // An earlier client with this rank may have left pushes staged.
+            pushed: (if spec.is_sync() { MAX_STAGED as u64 } else { 0 }).into(),
             applied: 0.into(),
             initialising: Mutex::default(),
             spec,

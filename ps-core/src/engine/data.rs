@@ -5,6 +5,7 @@ use zerocopy::IntoBytes;
 use super::Engine;
 use super::catalog::Catalog;
 use super::peer::{Outbox, Outcome, Request};
+use super::rounds::Piece;
 use super::sum::Sum;
 use super::table::{Table, Work};
 use crate::distinct::Distinct;
@@ -14,6 +15,10 @@ use crate::wire::{
     HEADER_BYTES, Header, Op, Section, Sections, array_mut, flag, padded, take_array,
 };
 use crate::{Error, Pooling, Result};
+
+/// What a thread's batches keep from one write to the next, and about what they need for a key.
+const KEPT_BATCH_BYTES: usize = 256 << 20;
+const BYTES_A_KEY: usize = 64;
 
 /// Memory that one thread reuses from request to request.
 #[derive(Default)]
@@ -30,6 +35,8 @@ pub(super) struct Scratch {
 
 #[derive(Default)]
 struct Batch {
+    /// About the memory that its largest section took.
+    peak_bytes: usize,
     sum: Sum,
     work: Work,
 }
@@ -39,13 +46,34 @@ impl Scratch {
         let batches = self
             .batches
             .iter()
-            .map(|batch| size_of::<Batch>() + batch.sum.capacity_bytes());
+            .map(|batch| size_of::<Batch>() + batch.peak_bytes);
         self.rows.capacity() * 4 + batches.sum::<usize>()
     }
 
     fn batches(&mut self, sections: Sections<'_>) -> &mut [Batch] {
         if self.batches.len() < sections.len() {
             self.batches.resize_with(sections.len(), Batch::default);
+        }
+        // Each batch keeps its largest size, so requests that are large in different sections
+        // would add up.
+        if self
+            .batches
+            .iter()
+            .map(|batch| batch.peak_bytes)
+            .sum::<usize>()
+            > KEPT_BATCH_BYTES
+        {
+            self.batches.fill_with(Batch::default);
+        }
+        for (batch, section) in self.batches.iter_mut().zip(sections) {
+            let row_bytes = if is_summed(&section) {
+                0
+            } else {
+                section.dim * 4
+            };
+            batch.peak_bytes = batch
+                .peak_bytes
+                .max(section.keys.len() * (row_bytes + BYTES_A_KEY));
         }
         &mut self.batches[..sections.len()]
     }
@@ -232,7 +260,16 @@ impl Engine {
             if let Some((rounds, rank)) = table.rounds.as_ref().zip(rank) {
                 let mut rounds = rounds.lock();
                 let steps = self.roster.lock().workers[rank as usize].steps;
-                rounds.stage(table, rank, steps, section.flags, keys, grads);
+                let piece = Piece {
+                    rank,
+                    steps,
+                    flags: section.flags,
+                    keys,
+                    grads,
+                };
+                if let Err(cause) = rounds.stage(table, &piece, &self.pool) {
+                    rounds.fail(table, cause);
+                }
                 news |= rounds.advance(table, &catalog, &self.roster);
                 result = rounds.check().and(result);
             } else {

@@ -83,9 +83,6 @@ impl Roster {
     }
 
     pub fn depart(&mut self, rank: u32, presence: Presence) {
-        if presence == Presence::Left {
-            self.finish_rounds(rank);
-        }
         let worker = &mut self.workers[rank as usize];
         (worker.presence, worker.at_barrier) = (presence, false);
         self.release_if_complete();
@@ -117,9 +114,10 @@ impl Roster {
             )));
         }
         if generation == self.generation {
-            self.check_alive()
-                .map_err(|error| error.context("the barrier cannot complete"))?;
-            self.workers[rank as usize].at_barrier = true;
+            // A wait that fails is no arrival.
+            let alive = self.check_alive();
+            self.workers[rank as usize].at_barrier = alive.is_ok();
+            alive.map_err(|error| error.context("the barrier cannot complete"))?;
             self.release_if_complete();
         }
         Ok(generation < self.generation)

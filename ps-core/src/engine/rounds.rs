@@ -6,6 +6,7 @@
 
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 
@@ -16,6 +17,7 @@ use super::table::{Table, Work};
 use crate::limits::MAX_STAGED;
 use crate::optim::vector;
 use crate::pooling::check_finite;
+use crate::store::{Charge, Pool};
 use crate::wire::{Waiting, flag};
 use crate::{Error, ErrorKind, Reduce, Result};
 
@@ -28,6 +30,32 @@ struct Contribution {
     steps: u64,
     /// Its round, once that has closed.
     round: Option<u64>,
+    /// Its largest size so far, which counts against the memory limit.
+    charge: Option<Charge>,
+}
+
+impl Contribution {
+    fn extend(&mut self, keys: &[u64], grads: &[f32], pool: &Arc<Pool>) -> Result<()> {
+        let bytes =
+            ((self.keys.len() + keys.len()) * 8 + (self.grads.len() + grads.len()) * 4) as u64;
+        if bytes > self.charge.as_ref().map_or(0, Charge::bytes) {
+            self.charge = None;
+            self.charge = Some(pool.charge(bytes)?);
+        }
+        self.keys.extend_from_slice(keys);
+        self.grads.extend_from_slice(grads);
+        Ok(())
+    }
+}
+
+/// A push as it arrives, or a piece of one.
+pub(super) struct Piece<'a> {
+    pub rank: u32,
+    /// The worker's part of the global step.
+    pub steps: u64,
+    pub flags: u32,
+    pub keys: &'a [u64],
+    pub grads: &'a [f32],
 }
 
 #[derive(Default)]
@@ -132,46 +160,50 @@ impl Rounds {
         }
     }
 
-    /// Stages a push, or a piece of one. `steps` is the worker's part of the global step.
-    pub fn stage(
-        &mut self,
-        table: &Table,
-        rank: u32,
-        steps: u64,
-        flags: u32,
-        keys: &[u64],
-        grads: &[f32],
-    ) {
-        if self.failure.is_some() {
-            return;
-        }
+    /// Stages a push, or a piece of one. After an error the round cannot be completed.
+    pub fn stage(&mut self, table: &Table, piece: &Piece<'_>, pool: &Arc<Pool>) -> Result<()> {
+        self.check()?;
+        let &Piece {
+            rank,
+            steps,
+            flags,
+            keys,
+            grads,
+        } = piece;
         if self.lanes.len() <= rank as usize {
             self.lanes.resize_with(rank as usize + 1, Lane::default);
         }
         let lane = &mut self.lanes[rank as usize];
-        let continued = lane.partial.take().filter(|_| flags & flag::CONTINUED != 0);
-        // Only an array's push comes in pieces, and they rise, which bounds them and keeps keys distinct.
+        let mut push = match (lane.partial.take(), flags & flag::CONTINUED != 0) {
+            (Some(partial), true) => partial,
+            (None, true) => {
+                return Err(Error::invalid(format!(
+                    "it was cleared or loaded in the middle of rank {rank}'s push"
+                )));
+            }
+            (abandoned, false) => {
+                let mut push = abandoned.or_else(|| self.spare.pop()).unwrap_or_default();
+                push.keys.clear();
+                push.grads.clear();
+                push
+            }
+        };
+        // Only a tensor's push comes in pieces, and they rise, which bounds them and keeps keys distinct.
         let in_pieces = flags & (flag::MORE | flag::CONTINUED) != 0;
-        let last = continued.as_ref().and_then(|push| push.keys.last());
-        if in_pieces
-            && !(table.spec.kind.is_dense()
-                && last.into_iter().chain(keys).is_sorted_by(|a, b| a < b))
-        {
-            return self.fail(
-                table,
-                Error::protocol(format!(
-                    "rank {rank} sent pieces that are not a dense tensor's in order"
-                )),
-            );
+        let rises = || {
+            push.keys
+                .last()
+                .into_iter()
+                .chain(keys)
+                .is_sorted_by(|a, b| a < b)
+        };
+        if in_pieces && !(table.spec.kind.is_dense() && rises()) {
+            return Err(Error::protocol(format!(
+                "rank {rank} sent pieces that are not a dense tensor's in order"
+            )));
         }
-        let mut push = continued.unwrap_or_else(|| {
-            let mut push = self.spare.pop().unwrap_or_default();
-            push.keys.clear();
-            push.grads.clear();
-            push
-        });
-        push.keys.extend_from_slice(keys);
-        push.grads.extend_from_slice(grads);
+        push.extend(keys, grads, pool)
+            .map_err(|error| error.context("no room to stage a push"))?;
         (push.steps, push.round) = (steps, None);
         if flags & flag::MORE != 0 {
             lane.partial = Some(push);
@@ -179,6 +211,7 @@ impl Rounds {
             lane.staged.push_back(push);
             lane.unsettled = true;
         }
+        Ok(())
     }
 
     /// A worker died. If its last push may have reached only some servers, the table fails.

@@ -201,6 +201,12 @@ impl Engine {
             }
         }
         if let Some(rank) = session.rank {
+            if presence == Presence::Left {
+                // Leaving may release a barrier, which brings workers back into rounds. The rounds
+                // that were open without them must close first, as on a server that releases later.
+                self.roster.lock().finish_rounds(rank);
+                self.advance_rounds();
+            }
             self.roster.lock().depart(rank, presence);
         }
         self.advance_rounds();

@@ -59,8 +59,4 @@ impl Sum {
         let keys = self.distinct.keys();
         (keys, &mut self.grads[..keys.len() * self.dim])
     }
-
-    pub fn capacity_bytes(&self) -> usize {
-        self.distinct.capacity_bytes() + self.grads.capacity() * 4
-    }
 }

@@ -1,7 +1,7 @@
 //! Synchronous tables and barriers.
 
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use sparsewire::{
     Bags, Client, ErrorKind, Init, Mode, Optimizer, Pooling, Reduce, Schedule, Table, TableOptions,
@@ -9,7 +9,7 @@ use sparsewire::{
 
 use crate::dense::value;
 use crate::sparse::plain_sgd;
-use crate::support::{Cluster, child_role, pull, random_values, scaled};
+use crate::support::{Cluster, child_role, eventually, pull, random_values, scaled};
 
 on_every_transport!(
     a_round_takes_one_push_from_each_worker,
@@ -21,6 +21,12 @@ on_every_transport!(
     a_round_or_barrier_past_its_deadline_names_the_missing_ranks,
     a_dead_worker_fails_the_waiters_by_name,
     a_refusal_fails_the_table_everywhere_until_it_is_cleared,
+    a_leave_closes_the_round_before_it_releases_the_barrier,
+    a_pull_in_flight_is_answered_before_its_worker_finishes_rounds,
+    a_reconnected_worker_waits_for_the_rounds_it_pushed_before,
+    a_failed_wait_at_a_barrier_is_no_arrival,
+    saves_suspend_a_rounds_deadline_but_do_not_restart_it,
+    staged_pushes_count_against_the_memory_limit,
     ranks_are_checked,
     barriers_release_no_one_early,
 );
@@ -345,6 +351,117 @@ fn a_refusal_fails_the_table_everywhere_until_it_is_cleared(transport: &str) {
         .unwrap();
     assert_eq!(pull(&a, &keys), [-2.0; 20]);
     assert_eq!(pull(&observer, &keys), [-2.0; 20]);
+}
+
+fn a_leave_closes_the_round_before_it_releases_the_barrier(transport: &str) {
+    let cluster = Cluster::for_workers(transport, 1, 3);
+    let [(finished, _), (pusher, table), (leaver, _)] = tables(&cluster, &summing());
+    finished.finish_rounds().unwrap();
+    table.push(&[1], &[1.0]).unwrap();
+    std::thread::scope(|scope| {
+        for client in [&finished, &pusher] {
+            scope.spawn(|| client.barrier().unwrap());
+        }
+        eventually(|| leaver.server_stats().unwrap()[0].barrier_waiting_for == [2]);
+        leaver.close().unwrap();
+    });
+    assert!(table.is_ready_for_pull().unwrap());
+    assert_eq!(pull(&table, &[1]), [-1.0]);
+}
+
+fn a_pull_in_flight_is_answered_before_its_worker_finishes_rounds(transport: &str) {
+    let cluster = Cluster::for_workers(transport, 2, 2);
+    let [(short, a), (_, b)] = tables(&cluster, &summing());
+    a.push(&[1], &[1.0]).unwrap();
+    let pending = a.pull_async(&[1]).unwrap();
+    std::thread::scope(|scope| {
+        let finishing = scope.spawn(|| short.finish_rounds().unwrap());
+        std::thread::sleep(Duration::from_millis(200));
+        assert!(!finishing.is_finished());
+        (0..3).for_each(|_| b.push(&[1], &[1.0]).unwrap());
+    });
+    let mut row = [0.0];
+    pending.wait(&mut row).unwrap();
+    assert_eq!((row, pull(&b, &[1])), ([-2.0], vec![-4.0]));
+}
+
+fn a_reconnected_worker_waits_for_the_rounds_it_pushed_before(transport: &str) {
+    let cluster = Cluster::for_workers(transport, 1, 2);
+    let [(client, a), (_, b)] = tables(&cluster, &summing());
+    a.push(&[1], &[1.0]).unwrap();
+    let a = client.reconnect().unwrap().open_table("t").unwrap();
+    let (pending, mut row) = (a.pull_async(&[1]).unwrap(), [0.0]);
+    b.push(&[1], &[1.0]).unwrap();
+    pending.wait(&mut row).unwrap();
+    assert_eq!(row, [-2.0]);
+}
+
+fn a_failed_wait_at_a_barrier_is_no_arrival(transport: &str) {
+    let cluster = Cluster::for_workers(transport, 1, 2);
+    let survivor = cluster.worker(0);
+    cluster.worker(1).abort();
+    assert_eq!(
+        survivor.barrier().unwrap_err().kind(),
+        ErrorKind::WorkerDied
+    );
+    let impatient = cluster
+        .config()
+        .rank(1)
+        .round_timeout(Duration::from_millis(200));
+    assert_eq!(
+        Client::connect(&impatient)
+            .unwrap()
+            .barrier()
+            .unwrap_err()
+            .ranks(),
+        [0]
+    );
+}
+
+fn saves_suspend_a_rounds_deadline_but_do_not_restart_it(transport: &str) {
+    let directory = tempfile::tempdir().unwrap();
+    let cluster = Cluster::with_args(
+        transport,
+        1,
+        &[
+            "--workers",
+            "2",
+            "--checkpoint-dir",
+            directory.path().to_str().unwrap(),
+        ],
+    );
+    let config = cluster
+        .config()
+        .rank(0)
+        .round_timeout(Duration::from_secs(2));
+    let table = Client::connect(&config)
+        .unwrap()
+        .sparse_table("t", 1, &summing())
+        .unwrap();
+    let saver = cluster.client();
+    table.push(&[1], &[1.0]).unwrap();
+    let pending = table.pull_async(&[1]).unwrap();
+    // Saves take about half of the time, so the pull hears of them again and again.
+    eventually(|| {
+        let start = Instant::now();
+        saver.save("again").unwrap();
+        pending.is_ready_within(start.elapsed()).unwrap()
+    });
+    assert_eq!(pending.wait(&mut [0.0]).unwrap_err().ranks(), [1]);
+}
+
+fn staged_pushes_count_against_the_memory_limit(transport: &str) {
+    let cluster = Cluster::with_args(transport, 1, &["--workers", "2", "--memory-limit", "8MiB"]);
+    let table = cluster
+        .worker(0)
+        .sparse_table("t", 1024, &summing())
+        .unwrap();
+    let keys: Vec<u64> = (0..2500).collect();
+    let error = table.push(&keys, &vec![1.0; 2500 * 1024]).unwrap_err();
+    assert!(
+        error.kind() == ErrorKind::RoundFailed && error.to_string().contains("memory limit"),
+        "{error}"
+    );
 }
 
 fn ranks_are_checked(transport: &str) {
