@@ -77,9 +77,9 @@ impl<'a> Probe<'a> {
         }
     }
 
-    /// Looks in this bucket. A miss says whether the key may be in a later one.
+    /// Looks in this bucket. A miss gives the version that it was seen under.
     #[inline(always)]
-    fn look(self, key: u64) -> Result<Hit<'a>, bool> {
+    fn look(self, key: u64) -> Result<Hit<'a>, Snapshot<'a>> {
         let bucket = self.bucket();
         let snapshot = bucket.version().snapshot();
         match bucket.find_live(key, snapshot.flags()) {
@@ -90,20 +90,27 @@ impl<'a> Probe<'a> {
                     row: bucket.row(slot),
                 },
             }),
-            None => Err(snapshot.flags() & OVERFLOWED != 0),
+            None => Err(snapshot),
         }
     }
 
+    /// A miss says whether every bucket on the way was unlocked. A rebuild unlocks its buckets one
+    /// by one, and until then a bucket has its new keys under its old flags.
     #[inline(always)]
-    fn search(mut self, key: u64) -> Option<Hit<'a>> {
+    fn search(mut self, key: u64) -> Result<Hit<'a>, bool> {
+        let mut is_sure = true;
         for _ in 0..self.page.len().min(1 << PAGE_LOG2) {
-            match self.look(key) {
-                Ok(hit) => return Some(hit),
-                Err(true) => self = self.next(),
-                Err(false) => break,
+            let seen = match self.look(key) {
+                Ok(hit) => return Ok(hit),
+                Err(seen) => seen,
+            };
+            is_sure &= !seen.is_locked();
+            if seen.flags() & OVERFLOWED == 0 {
+                break;
             }
+            self = self.next();
         }
-        None
+        Err(is_sure)
     }
 }
 
@@ -170,7 +177,7 @@ impl<'a> Index<'a> {
             let home = Probe::home(self.space, page, hash)?;
             let before = home.bucket().version().snapshot();
             match home.search(key) {
-                Some(hit) if !hit.snapshot.is_locked() => {
+                Ok(hit) if !hit.snapshot.is_locked() => {
                     let result = read(hit);
                     if hit.snapshot.holds() {
                         return result.map(Some);
@@ -178,7 +185,7 @@ impl<'a> Index<'a> {
                 }
                 // Keys move only while every bucket of their page is locked, and the directory
                 // changes before any is unlocked. So the home bucket vouches for the whole page.
-                None if before.holds() && self.page(hash)? == page => return Ok(None),
+                Err(true) if before.holds() && self.page(hash)? == page => return Ok(None),
                 _ => spin_loop(),
             }
         }
@@ -222,6 +229,7 @@ impl<'a> Index<'a> {
                     let found = home
                         .next()
                         .search(keys[i])
+                        .ok()
                         .and_then(|hit| found(hit, &mut rows));
                     ring[i % RING] = found.map_or(Stage::Unknown, Stage::Found);
                 }
@@ -236,8 +244,8 @@ impl<'a> Index<'a> {
                             ring[i % RING] = Stage::Found(found);
                         }
                     }
-                    Err(false) => {}
-                    Err(true) => {
+                    Err(seen) if seen.flags() & OVERFLOWED == 0 => {}
+                    Err(_) => {
                         buckets.push(home.next().bucket().version().as_ptr());
                         displaced |= 1 << (i % GROUP);
                     }

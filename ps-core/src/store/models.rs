@@ -236,6 +236,21 @@ fn loom_a_split_causes_no_false_miss_and_no_wrong_row() {
 }
 
 #[test]
+fn loom_a_sweep_causes_no_false_miss_of_a_displaced_key() {
+    // All five have the first bucket for their home, so the last two are in the second. Sweeping
+    // one of those away moves the other to a slot whose old flag says that it is hidden.
+    const KEYS: [u64; 5] = [2, 4, 7, 13, 14];
+    model(|pool, view| {
+        let rows = table(&pool, SPARSE, &KEYS);
+        rows.remove(&KEYS[3..4]);
+        let (address, case) = (rows.address(), [(KEYS[4], &[KEYS[4] as f32][..])]);
+        let reader = spawn(move || expect(&view, address, &case, ReadError::Busy));
+        add(&rows, 100, 100.0);
+        reader.join().unwrap();
+    });
+}
+
+#[test]
 fn loom_no_update_is_lost_while_keys_move() {
     model(|pool, _| {
         let rows = table(&pool, SPARSE, &[1, 2]);
