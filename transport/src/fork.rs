@@ -81,6 +81,10 @@ extern "C" fn in_child() {
 
 fn install_handlers() {
     extern "C" fn install() {
+        // A fork just before the end of `pthread_once` runs this again, in a child that has them.
+        if GENERATION.load(Ordering::Relaxed) != 0 {
+            return;
+        }
         // SAFETY: the handlers make only async-signal-safe calls.
         unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
     }

@@ -29,6 +29,8 @@ pub mod fork;
 pub mod fuzz;
 mod handshake;
 mod listener;
+#[doc(hidden)]
+pub mod lock;
 mod poller;
 pub mod rdma;
 mod shm;

@@ -10,12 +10,12 @@
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Condvar, OnceLock, PoisonError};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex, MutexGuard};
 use sparsewire_transport::fork::Origin;
+use sparsewire_transport::lock::{Mutex, MutexGuard};
 use sparsewire_transport::{Poller, PollerHandle};
 
 use super::ClientConfig;
@@ -60,7 +60,7 @@ struct Seat {
 /// A thread's hold on the driver.
 pub(super) struct Turn<'a> {
     exchange: &'a Exchange,
-    /// Absent only while the thread checks for an interrupt.
+    /// Absent only while the thread follows, or checks for an interrupt.
     seat: Option<MutexGuard<'a, Seat>>,
 }
 
@@ -231,11 +231,16 @@ impl<'a> Turn<'a> {
     }
 
     fn follow(&mut self) {
-        let (roused, seat) = (&self.exchange.roused, self.seat());
+        let mut seat = self.seat.take().expect("the turn holds the lock");
         let rousings = seat.rousings;
         seat.followers += 1;
-        roused.wait_while(seat, |seat| seat.rousings == rousings);
-        seat.roused -= 1;
+        let roused = self
+            .exchange
+            .roused
+            .wait_while(seat, |seat| seat.rousings == rousings);
+        self.seat
+            .insert(roused.unwrap_or_else(PoisonError::into_inner))
+            .roused -= 1;
     }
 
     /// Gives up the lock, having seen to it that someone takes over.

@@ -4,9 +4,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use sparsewire_transport::lock::Mutex;
 
 use super::call::Call;
 use super::exchange::Exchange;

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
 
 use crossbeam::atomic::AtomicCell;
-use parking_lot::Mutex;
+use sparsewire_transport::lock::Mutex;
 
 use crate::TableSpec;
 use crate::limits::MAX_STAGED;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::Waker;
 
-use parking_lot::Mutex;
+use crate::lock::Mutex;
 
 /// Tells a link's owner, be it a poller or a blocked call, to look at the link again.
 #[derive(Clone, Debug, Default)]

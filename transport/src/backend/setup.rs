@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Instant;
 
-use parking_lot::Mutex;
+use crate::lock::Mutex;
 
 use super::{Group, Notifier};
 use crate::handshake::{Control, Frame, MAX_STEP_BYTES, unexpected};

@@ -334,8 +334,17 @@ impl Waiter {
 
     pub fn close(&mut self, access: &mut impl Access) -> Result<()> {
         let limit = &mut self.limit();
-        self.flush(access, limit)?;
-        let mut result = self.deliver(access, limit);
+        let flushed = self.flush(access, limit);
+        let mut result = flushed
+            .clone()
+            .and_then(|()| self.deliver(access, limit))
+            .and_then(|()| {
+                // Delivery also ends with a failure of the link, which loses what was under way.
+                access.with(|state| match state.link.is_delivered() {
+                    Ok(true) => Ok(()),
+                    _ => Err(state.send_error()),
+                })
+            });
         if result.is_ok() {
             result = self.block_on(access, Goal::Room, limit, |state| {
                 Ok((state.is_ending() || state.try_goodbye()?).then_some(()))
@@ -346,6 +355,7 @@ impl Waiter {
         access.with(|state| state.end(Error::new(ErrorKind::Closed, "this side closed it")));
         self.sibling.iter().for_each(|sibling| sibling.ring());
         // A peer that left first, having been handed everything, makes no failure of ours.
+        flushed?;
         result.or_else(|error| match error.kind() {
             ErrorKind::Closed | ErrorKind::PeerDied => Ok(()),
             _ => Err(error),

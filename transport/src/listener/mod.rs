@@ -14,7 +14,6 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::net::Shutdown;
 use slab::Slab;
-// Unlike parking_lot's, these park on no process-wide table that a fork could catch locked.
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
 use crate::backend::{Groups, Role};

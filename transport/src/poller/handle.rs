@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering};
 use std::task::{Wake, Waker};
 
-use parking_lot::Mutex;
+use crate::lock::Mutex;
 
 use super::ChannelId;
 use crate::backend::Groups;

@@ -2,10 +2,10 @@
 //! finishing the deliveries of dropped links. It exists only while it has such work.
 
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Condvar, PoisonError};
 use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex};
+use crate::lock::Mutex;
 
 /// Jobs are asked at least this often, so that finished ones do not pile up.
 const MAX_PAUSE: Duration = Duration::from_secs(1);
@@ -69,7 +69,11 @@ impl Shared {
             state = self.state.lock();
             let next_look = state.next_look.map_or(next_look, |due| due.min(next_look));
             state.next_look = Some(next_look);
-            self.changed.wait_until(&mut state, next_look);
+            let pause = next_look.saturating_duration_since(Instant::now());
+            (state, _) = self
+                .changed
+                .wait_timeout(state, pause)
+                .unwrap_or_else(PoisonError::into_inner);
         }
         state.next_look = None;
     }
