@@ -333,6 +333,7 @@ impl Waiter {
     }
 
     pub fn close(&mut self, access: &mut impl Access) -> Result<()> {
+        access.with(|state| state.check_origin())?;
         let limit = &mut self.limit();
         let flushed = self.flush(access, limit);
         let mut result = flushed
@@ -354,8 +355,8 @@ impl Waiter {
         let result = result.and_then(|()| self.deliver(access, limit));
         access.with(|state| state.end(Error::new(ErrorKind::Closed, "this side closed it")));
         self.sibling.iter().for_each(|sibling| sibling.ring());
-        // A peer that left first, having been handed everything, makes no failure of ours.
         flushed?;
+        // A peer that left first, having been handed everything, makes no failure of ours.
         result.or_else(|error| match error.kind() {
             ErrorKind::Closed | ErrorKind::PeerDied => Ok(()),
             _ => Err(error),
