@@ -76,6 +76,21 @@ fn metrics_count_what_clients_did(transport: &str) {
     (0..3).for_each(|_| _ = pull(&table, &[1, 2]));
     eventually(|| scrape(&address)["reply_bytes_total"] - reply_bytes >= 3.0 * 32.0);
     (0..2).for_each(|_| _ = client.open_table("missing").unwrap_err());
+    // Before the worker, whose first push is preceded by a pull of no keys.
+    let page = scrape(&address);
+    for (series, value) in [
+        (r#"requests_total{op="pull"}"#, 3),
+        // A header, a section's header, and two keys.
+        (r#"request_bytes_total{op="pull"}"#, 3 * (16 + 16 + 16)),
+        (r#"request_seconds_count{op="pull"}"#, 1),
+        (r#"request_seconds_bucket{le="+Inf",op="pull"}"#, 1),
+    ] {
+        assert_eq!(
+            page.get(series),
+            Some(&value.into()),
+            "{series} in {page:#?}"
+        );
+    }
     let worker = cluster.worker(1);
     let rounds = worker
         .sparse_table("s", 1, &plain_sgd().mode(Mode::Sync))
@@ -88,11 +103,6 @@ fn metrics_count_what_clients_did(transport: &str) {
     for (series, value) in [
         (r#"table_rows{table="t"}"#, 35),
         (r#"table_updates_total{table="t"}"#, 35),
-        (r#"requests_total{op="pull"}"#, 3),
-        // A header, a section's header, and two keys.
-        (r#"request_bytes_total{op="pull"}"#, 3 * (16 + 16 + 16)),
-        (r#"request_seconds_count{op="pull"}"#, 1),
-        (r#"request_seconds_bucket{le="+Inf",op="pull"}"#, 1),
         (r#"errors_total{kind="not_found"}"#, 2),
         (&format!(r#"connections{{transport="{transport}"}}"#), 2),
         (r#"round_missing_workers{table="s"}"#, 2),
