@@ -63,6 +63,14 @@ impl<'a> Bags<'a> {
         self.offsets.is_empty()
     }
 
+    /// Whether each of `keys` keys is a bag of its own, with no weight, so that there is nothing
+    /// to pool. Most features of a recommendation model are like that.
+    pub(crate) fn are_singletons(&self, keys: usize) -> bool {
+        self.weights.is_none()
+            && self.len() == keys
+            && (0..).zip(self.offsets).all(|(i, &offset)| offset == i)
+    }
+
     /// Each bag's positions among `keys` keys. Call [`check`](Self::check) first.
     pub(crate) fn ranges(&self, keys: usize) -> impl Iterator<Item = Range<usize>> + 'a {
         let ends = self.offsets.iter().skip(1).copied().chain([keys]);

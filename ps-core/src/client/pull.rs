@@ -46,10 +46,8 @@ impl<'a> Pull<'a> {
 
     /// One pooled row for each bag instead.
     pub fn bags(self, bags: Bags<'a>) -> Self {
-        Self {
-            bags: Some(bags),
-            ..self
-        }
+        let bags = Some(bags).filter(|bags| !bags.are_singletons(self.keys.len()));
+        Self { bags, ..self }
     }
 
     /// Gives zeros, not the initial value, for a key that has no row.

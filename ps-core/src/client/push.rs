@@ -40,8 +40,10 @@ impl<'a> Push<'a> {
 
     /// Takes the gradients as one for each bag: those of a lookup with the same bags.
     pub fn bags(self, bags: Bags<'a>) -> Self {
+        // A maximum is refused whatever the bags, so that it does not work on some batches only.
+        let is_plain = bags.pooling != Pooling::Max && bags.are_singletons(self.keys.len());
         Self {
-            bags: Some(bags),
+            bags: (!is_plain).then_some(bags),
             ..self
         }
     }

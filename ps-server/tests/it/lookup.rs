@@ -44,6 +44,13 @@ fn bags_pool_as_in_pytorch(transport: &str) {
         [5.0, -8.0, 0.0, 0.0, 5.0, 6.0, 3.5, -5.0, 0.0, 0.0]
     );
 
+    let (singletons, mut rows) = (Bags::new(&[0, 1, 2], Pooling::Mean), [f32::NAN; 6]);
+    table
+        .push_pooled(&[0, 1, 0], singletons, &[1.0; 6])
+        .unwrap();
+    table.lookup(&[1, 0, 1], singletons, &mut rows).unwrap();
+    assert_eq!(rows, [2.0, -5.0, -1.0, -4.0, 2.0, -5.0]);
+
     table
         .lookup(&[], Bags::new(&[], Pooling::Sum), &mut [])
         .unwrap();
