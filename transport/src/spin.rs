@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use crate::Spin;
 
-const BUDGET: Duration = Duration::from_micros(300);
+const BUDGET: Duration = Duration::from_micros(500);
 
 /// The longest pause is `BUDGET << MAX_LEVEL`, so useless spins take under 0.4% of a core.
 const MAX_LEVEL: u32 = 8;
