@@ -57,8 +57,9 @@ def test_docstring_examples_run(module: ModuleType) -> None:
     assert (results.failed, bool(results.attempted)) == (0, True)
 
 
-def test_the_manuals_examples_run(tmp_path: Path) -> None:
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.S)
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+def test_the_manuals_examples_run(page: str, tmp_path: Path) -> None:
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
     assert blocks
     run(*script("\n".join(blocks)), cwd=tmp_path)
 
