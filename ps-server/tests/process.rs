@@ -46,6 +46,7 @@ fn start(transport: &str) -> (Vec<Server>, ClientConfig) {
 /// Counts every thread: the client's and both servers'.
 fn steady_state_allocates_nothing(transport: &str, steps: usize) {
     let (_servers, config) = start(transport);
+    assert!(ALLOCATIONS.load(Relaxed) > 0, "the allocator counts");
     for mapped_reads in [true, false] {
         let client = Client::connect(&config.clone().mapped_reads(mapped_reads)).unwrap();
         let table = client
@@ -70,7 +71,6 @@ fn steady_state_allocates_nothing(transport: &str, steps: usize) {
         };
         // When a buffer reaches its full size depends on timing, so warming up takes a few runs.
         // An allocation for each call would show in every one of them.
-        assert!(allocations() > 0, "the allocator counts");
         let mut runs = Vec::with_capacity(10);
         while runs.last() != Some(&0) {
             assert!(
