@@ -9,7 +9,11 @@ use sparsewire::store::{Layout, Plan, Pool, PoolView, Rows};
 const BATCH: usize = 1024;
 const DIM: usize = 32;
 /// Far beyond any cache, except when `cargo test --benches` only checks that this runs.
-const TABLE_ROWS: u64 = if cfg!(debug_assertions) { 4096 } else { 4 << 20 };
+const TABLE_ROWS: u64 = if cfg!(debug_assertions) {
+    4096
+} else {
+    4 << 20
+};
 
 /// One step on each of a batch of rows that stay in cache.
 fn optimizers(criterion: &mut Criterion) {
