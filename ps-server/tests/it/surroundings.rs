@@ -142,11 +142,15 @@ fn a_server_killed_while_it_holds_a_rows_lock_fails_mapped_readers_by_name() {
     let [writer, reader] = clients
         .each_ref()
         .map(|client| client.sparse_table("t", 1, &options).unwrap());
-    writer.assign(&[1, 2], &[1.0, 2.0]).unwrap();
-    assert_eq!(pull(&reader, &[1, 2]), [1.0, 2.0]);
+    writer.assign(&[1], &[1.0]).unwrap();
+    assert_eq!(pull(&reader, &[1]), [1.0]);
+    // Not a second row of "t": by the table's random seed, it could be under the same lock.
+    let other = clients[1].sparse_table("other", 1, &options).unwrap();
+    other.assign(&[2], &[2.0]).unwrap();
+    assert_eq!(pull(&other, &[2]), [2.0]);
     let push = writer.push_async(&[1], &[1.0]).unwrap();
     cluster.servers[0].expect_line("holding");
-    assert_eq!(pull(&reader, &[2]), [2.0], "other rows can still be read");
+    assert_eq!(pull(&other, &[2]), [2.0], "other rows can still be read");
 
     let waiting = std::thread::scope(|scope| {
         let waiting = scope.spawn(|| reader.pull(&[1], &mut [0.0]));
@@ -161,7 +165,7 @@ fn a_server_killed_while_it_holds_a_rows_lock_fails_mapped_readers_by_name() {
         waiting,
         push.wait(),
         reader.pull(&[1], &mut [0.0]),
-        reader.pull(&[2], &mut [0.0]),
+        other.pull(&[2], &mut [0.0]),
     ] {
         let error = result.unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Disconnected, "{error}");
