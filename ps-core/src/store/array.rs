@@ -1,8 +1,7 @@
 //! The server's side of an array: a key is its row's id, and all rows exist from the start.
 
 use super::arena::Arena;
-use super::burst::{GROUP, group};
-use super::chunks::{ChunkList, Chunks, Geometry, RecordBurst, load_counters, store_counters};
+use super::chunks::{ChunkList, Chunks, Geometry, load_counters, store_counters, visit_records};
 use super::header::BlockRef;
 use super::read::stripe;
 use super::space::{Span, own};
@@ -82,34 +81,27 @@ impl Array {
         mut unlocked: impl FnMut(&mut T, usize),
     ) {
         let ((chunks, versions), geometry) = (self.parts(), &self.geometry);
-        let mut burst = RecordBurst::new(geometry);
-        for step in 0..count.div_ceil(GROUP) + 1 {
-            for key in group(step, 0, count).map(&key) {
-                self.check(key);
-                burst.push(stripe(versions, key), own(chunks.record(key, geometry)));
-            }
-            burst.fire();
-            for i in group(step, 1, count) {
-                burst.follow(i);
-                let record = own(chunks.record(key(i), geometry));
-                let mut guard = stripe(versions, key(i)).lock();
+        visit_records(
+            geometry,
+            count,
+            |version| version,
+            #[inline(always)]
+            |i| {
+                self.check(key(i));
+                (stripe(versions, key(i)), own(chunks.record(key(i), geometry)))
+            },
+            #[inline(always)]
+            |i, version, record| {
+                let mut guard = version.lock();
                 record.edit(geometry, &mut guard, |weights, state, stored| {
                     let mut counters = load_counters(stored);
-                    locked(
-                        context,
-                        i,
-                        RowMut {
-                            weights,
-                            state,
-                            counters: &mut counters,
-                            is_new: false,
-                        },
-                    );
+                    let row = RowMut { weights, state, counters: &mut counters, is_new: false };
+                    locked(context, i, row);
                     store_counters(stored, counters);
                 });
                 drop(guard);
                 unlocked(context, i);
-            }
-        }
+            },
+        );
     }
 }

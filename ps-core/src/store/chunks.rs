@@ -11,7 +11,7 @@
 #![allow(unsafe_code)]
 
 use super::arena::Arena;
-use super::burst::{GROUP, prefetch, prefetch_rest};
+use super::burst::{GROUP, group, prefetch, prefetch_rest};
 use super::header::{BlockRef, Header};
 use super::pool::BLOCK_ALIGN;
 use super::space::{Floats, LINE_BYTES, Space, Span, own};
@@ -216,63 +216,50 @@ impl Record<'_> {
     }
 }
 
-/// Prefetches rows and their locks, to be written. A burst takes the page walks and first lines of a
-/// group. The other lines follow a row at a time, so that they load while the optimizer computes.
-pub(super) struct RecordBurst {
-    /// The version, row and side record of two groups of keys.
-    starts: [[*const u8; 3]; 2 * GROUP],
-    row_bytes: usize,
-    side_bytes: usize,
-    pushed: usize,
-    fired: usize,
-    followed: usize,
-}
-
-impl RecordBurst {
-    #[inline(always)]
-    pub(super) fn new(geometry: &Geometry) -> Self {
-        Self {
-            starts: [[std::ptr::null(); 3]; 2 * GROUP],
-            row_bytes: geometry.stride_bytes as usize,
-            side_bytes: geometry.side_bytes as usize,
-            pushed: 0,
-            fired: 0,
-            followed: 0,
+/// Calls `visit` with the lock and the record that `locate` gives for each of `count` rows, in order,
+/// while the next ones are on their way from memory. A burst takes the page walks and first lines of
+/// a group. The other lines follow a row at a time, so that they load while the optimizer computes.
+#[inline(always)]
+pub(super) fn visit_records<'a, L: Copy>(
+    geometry: &Geometry,
+    count: usize,
+    version: impl Fn(L) -> Version<'a>,
+    locate: impl Fn(usize) -> (L, Record<'a>),
+    mut visit: impl FnMut(usize, L, Record<'a>),
+) {
+    if count == 0 {
+        return;
+    }
+    let (row_bytes, side_bytes) = (geometry.stride_bytes as usize, geometry.side_bytes as usize);
+    let mut ring = [locate(0); 2 * GROUP];
+    let follow = |Record { row, side }: Record<'_>| {
+        prefetch_rest::<true>(row.as_ptr().cast(), row_bytes);
+        if side_bytes > 0 {
+            prefetch_rest::<true>(side.as_ptr().cast(), side_bytes);
         }
-    }
-
-    #[inline(always)]
-    pub(super) fn push(&mut self, version: Version<'_>, Record { row, side }: Record<'_>) {
-        let starts = [
-            version.as_ptr().cast(),
-            row.as_ptr().cast(),
-            side.as_ptr().cast(),
-        ];
-        self.starts[self.pushed % (2 * GROUP)] = starts;
-        self.pushed += 1;
-    }
-
-    #[inline(always)]
-    pub(super) fn fire(&mut self) {
-        for i in self.fired..self.pushed {
-            let [version, row, side] = self.starts[i % (2 * GROUP)];
-            prefetch::<true, _>(row);
-            prefetch::<true, _>(version);
-            if self.side_bytes > 0 {
-                prefetch::<true, _>(side);
+    };
+    for step in 0..count.div_ceil(GROUP) + 1 {
+        let coming = group(step, 0, count);
+        let places = &mut ring[step % 2 * GROUP..][..coming.len()];
+        for (place, i) in places.iter_mut().zip(coming) {
+            *place = locate(i);
+        }
+        for &mut (lock, Record { row, side }) in &mut *places {
+            prefetch::<true, _>(row.as_ptr());
+            prefetch::<true, _>(version(lock).as_ptr());
+            if side_bytes > 0 {
+                prefetch::<true, _>(side.as_ptr());
             }
         }
-        self.fired = self.pushed;
-    }
-
-    /// Call it before using key `i`.
-    #[inline(always)]
-    pub(super) fn follow(&mut self, i: usize) {
-        while self.followed < self.pushed.min(i + GROUP / 2) {
-            let [_, row, side] = self.starts[self.followed % (2 * GROUP)];
-            prefetch_rest::<true>(row, self.row_bytes);
-            prefetch_rest::<true>(side, self.side_bytes);
-            self.followed += 1;
+        if step == 0 {
+            places.iter().take(GROUP / 2).for_each(|place| follow(place.1));
+        }
+        for i in group(step, 1, count) {
+            if i + GROUP / 2 < count {
+                follow(ring[(i + GROUP / 2) % (2 * GROUP)].1);
+            }
+            let (lock, record) = ring[i % (2 * GROUP)];
+            visit(i, lock, record);
         }
     }
 }

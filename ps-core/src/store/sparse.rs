@@ -10,8 +10,8 @@ use crossbeam::utils::CachePadded;
 
 use super::arena::Arena;
 use super::bucket::{Bucket, Slot};
-use super::burst::{GROUP, group};
-use super::chunks::{Chunks, Geometry, RecordBurst};
+use super::burst::GROUP;
+use super::chunks::{Chunks, Geometry, Record, visit_records};
 use super::growth::{Growth, Table};
 use super::index::{Hint, Index, hash};
 use super::plan::{Plan, Tickets};
@@ -213,9 +213,9 @@ impl Sparse {
             keys,
             &plan.hints,
             #[inline(always)]
-            |i, slot, chunks| {
-                let mut slot = slot.expect("an update has the keys that were reserved");
-                added.1 += i64::from(self.edit(chunks, &mut slot, |row| f(i, row)));
+            |i, found| {
+                let (mut slot, record) = found.expect("an update has the keys that were reserved");
+                added.1 += i64::from(self.edit(&mut slot, record, |row| f(i, row)));
             },
         );
         plan.complete();
@@ -227,30 +227,36 @@ impl Sparse {
         &'a self,
         keys: &[u64],
         hints: &[Hint],
-        mut f: impl FnMut(usize, Option<Slot<'a>>, &Chunks<'a>),
+        mut f: impl FnMut(usize, Option<(Slot<'a>, Record<'a>)>),
     ) {
-        let (chunks, mut burst) = (self.chunks(), RecordBurst::new(&self.geometry));
-        for step in 0..keys.len().div_ceil(GROUP) + 1 {
-            for &hint in &hints[group(step, 0, keys.len())] {
-                let record = own(chunks.record(hint.row.into(), &self.geometry));
-                burst.push(self.bucket(hint).version(), record);
-            }
-            burst.fire();
-            for i in group(step, 1, keys.len()) {
-                burst.follow(i);
-                f(i, self.lock_near(keys[i], hints[i]), &chunks);
-            }
-        }
+        let (chunks, geometry, hints) = (self.chunks(), &self.geometry, &hints[..keys.len()]);
+        visit_records(
+            geometry,
+            keys.len(),
+            Bucket::version,
+            #[inline(always)]
+            |i| (self.bucket(hints[i]), own(chunks.record(hints[i].row.into(), geometry))),
+            #[inline(always)]
+            |i, bucket, record| {
+                let near = bucket.lock(keys[i]).filter(|slot| slot.row() == hints[i].row);
+                f(i, near.map(|slot| (slot, record)).or_else(|| self.lock_record(keys[i])));
+            },
+        );
+    }
+
+    /// Locks a key that has moved, or was removed and added again, since it was looked up.
+    #[cold]
+    fn lock_record(&self, key: u64) -> Option<(Slot<'_>, Record<'_>)> {
+        let slot = self.lock(key)?;
+        let record = own(self.chunks().record(slot.row().into(), &self.geometry));
+        Some((slot, record))
     }
 
     /// Lends a row to `f` and makes it live. Says whether it was new.
     #[inline(always)]
-    fn edit(&self, chunks: &Chunks<'_>, slot: &mut Slot<'_>, f: impl FnOnce(RowMut<'_>)) -> bool {
-        let (id, stored) = (slot.row().into(), slot.counters());
+    fn edit(&self, slot: &mut Slot<'_>, record: Record<'_>, f: impl FnOnce(RowMut<'_>)) -> bool {
+        let stored = slot.counters();
         let (mut counters, is_new) = (stored.unwrap_or_default(), stored.is_none());
-        // A key that was removed and added again may lie in a chunk that is newer than `chunks`.
-        let record = chunks.record(id, &self.geometry);
-        let record = record.unwrap_or_else(|_| own(self.chunks().record(id, &self.geometry)));
         record.edit(&self.geometry, slot.guard(), |weights, state, _| {
             f(RowMut {
                 weights,
@@ -317,9 +323,9 @@ impl Sparse {
         let mut page = Listing::default();
         while max_rows > 0 {
             let next = self.list(cursor, max_rows, &mut page);
-            self.visit(&page.keys, &page.hints, |i, slot, chunks| {
-                if let Some(mut slot) = slot.filter(|slot| slot.counters().is_some()) {
-                    self.edit(chunks, &mut slot, |row| locked(context, page.keys[i], row));
+            self.visit(&page.keys, &page.hints, |i, found| {
+                if let Some((mut slot, record)) = found.filter(|(slot, _)| slot.counters().is_some()) {
+                    self.edit(&mut slot, record, |row| locked(context, page.keys[i], row));
                     drop(slot);
                     unlocked(context, page.keys[i]);
                 }
