@@ -126,18 +126,19 @@ struct Bench {
 
 impl Bench {
     fn send(&mut self, who: usize, frame: &[u8], keeps_its_number: bool) {
-        let mut frame = frame.to_vec();
+        let mut aligned = Buffer::default();
+        aligned.set(frame);
+        let frame = aligned.bytes_mut();
         self.seq += 1;
         if !keeps_its_number && frame.len() >= HEADER_BYTES {
             // It awaits all earlier replies.
             frame[4..8].copy_from_slice(&u32::MAX.to_le_bytes());
             frame[8..16].copy_from_slice(&self.seq.to_le_bytes());
         }
-        self.workspace.stage(&frame);
         let peer = &mut self.peers[who];
         if self
             .engine
-            .execute(peer, &mut self.workspace, &mut self.replies)
+            .execute(frame, peer, &mut self.workspace, &mut self.replies)
             == Flow::Close
         {
             self.disconnect(who);

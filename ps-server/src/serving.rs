@@ -9,7 +9,8 @@ use crossbeam::utils::CachePadded;
 use rustix::process::{Resource, getrlimit, setrlimit};
 use sparsewire::ErrorKind;
 use sparsewire::engine::{Engine, Flow, Outbox, Peer, Workspace};
-use sparsewire_transport::{Channel, ChannelId, Event, Message, Poller, PollerHandle};
+use sparsewire::wire::Header;
+use sparsewire_transport::{Channel, ChannelId, Event, Poller, PollerHandle};
 
 use crate::metrics::Meter;
 
@@ -219,20 +220,19 @@ impl Thread<'_> {
             return true;
         };
         for _ in 0..BURST {
-            let stage = |message: Message<'_>| {
-                self.workspace.stage(&message);
-                message.len()
-            };
-            match channel.try_recv().map(|message| message.map(stage)) {
-                Ok(Some(_)) if connection.is_over => {}
-                Ok(Some(bytes)) => {
-                    let replies = &mut Replies(channel, self.meter);
-                    let flow = self.meter.requests(self.workspace.op()).measure(bytes, || {
-                        self.engine
-                            .execute(&mut connection.peer, &mut self.workspace, replies)
-                    });
-                    connection.follow(flow);
+            let execute = |frame: &[u8], channel: &mut Channel| {
+                if connection.is_over {
+                    return Flow::Close;
                 }
+                let op = Header::split(frame).and_then(|(header, _)| header.op());
+                let (peer, replies) = (&mut connection.peer, &mut Replies(channel, self.meter));
+                self.meter.requests(op.ok()).measure(frame.len(), || {
+                    self.engine
+                        .execute(frame, peer, &mut self.workspace, replies)
+                })
+            };
+            match channel.try_serve(execute) {
+                Ok(Some(flow)) => connection.follow(flow),
                 Ok(None) => break,
                 Err(error) => {
                     tracing::debug!("a connection has ended: {error}");

@@ -71,7 +71,25 @@ impl Buffer {
 pub(crate) fn gather(mut buffer: &mut [u8], parts: &[&[u8]]) {
     for part in parts {
         let (head, rest) = buffer.split_at_mut(part.len());
-        head.copy_from_slice(part);
+        copy_across(head, part);
         buffer = rest;
+    }
+}
+
+/// Copies between slices of equal length, one of which another core has just used.
+///
+/// Above 2 KiB glibc changes from vector moves to `rep movsb`, which on AMD's cores can take twice
+/// as long for such lines, depending on where the slices start.
+#[inline]
+pub(crate) fn copy_across(to: &mut [u8], from: &[u8]) {
+    const VECTOR_BYTES: usize = 2 << 10;
+    if from.len() <= VECTOR_BYTES {
+        return to.copy_from_slice(from);
+    }
+    assert_eq!(to.len(), from.len());
+    // A size that the compiler knows would let it join the pieces again.
+    let piece = std::hint::black_box(VECTOR_BYTES);
+    for (to, from) in to.chunks_mut(piece).zip(from.chunks(piece)) {
+        to.copy_from_slice(from);
     }
 }

@@ -203,7 +203,7 @@ impl Driver {
                 0
             };
             let posted = match &request.attached {
-                None => channel.post(&[request.frame.bytes()]),
+                None => channel.post_pipelined(&[request.frame.bytes()]),
                 Some((memory, range)) => {
                     channel.post_from(request.frame.bytes(), memory, range.clone())
                 }

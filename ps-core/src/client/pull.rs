@@ -19,7 +19,7 @@ use crate::{Bags, Error, Pooling, Result};
 
 /// A pull is cut into requests with replies of about this size, so that the server gathers one
 /// piece while the client copies out the last. A network's pieces cost system calls or credits.
-const SHM_PIECE_BYTES: usize = 64 << 10;
+const SHM_PIECE_BYTES: usize = 32 << 10;
 const NETWORK_PIECE_BYTES: usize = 256 << 10;
 /// A huge pull gets larger pieces instead, so that its parked requests leave room for others.
 const MAX_PIECES: usize = 128;

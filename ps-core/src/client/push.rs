@@ -214,8 +214,8 @@ impl Encoder {
             );
             self.starts.push(request.frame.bytes().len());
             let rows = request.frame.append_array::<f32>(slots.len() * dim);
-            if slots.len() == push.keys.len() && push.bags.is_none() {
-                rows.copy_from_slice(push.values);
+            if push.bags.is_none() {
+                gather(rows, push.values, &route.first[slots], dim);
             } else {
                 rows.chunks_exact_mut(dim)
                     .zip(&route.first[slots])
@@ -245,6 +245,15 @@ impl Encoder {
                     take_array(&mut values, keys.len() * dim)?,
                 )
             })
+    }
+}
+
+/// Copies the rows of `values` at `positions` to `rows`, a run of neighbours at a time.
+fn gather(mut rows: &mut [f32], values: &[f32], positions: &[u32], dim: usize) {
+    for run in positions.chunk_by(|&this, &next| this + 1 == next) {
+        let run = &values[run[0] as usize * dim..][..run.len() * dim];
+        let to = rows.split_off_mut(..run.len()).expect("a row a position");
+        to.copy_from_slice(run);
     }
 }
 

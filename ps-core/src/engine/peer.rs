@@ -72,28 +72,14 @@ impl Peer {
 /// One thread's private memory.
 #[derive(Default)]
 pub struct Workspace {
-    frame: Buffer,
     scratch: Scratch,
     spare: Vec<Buffer>,
 }
 
 impl Workspace {
-    /// Copies in the next request. Its sender can still change the original, so nothing is
-    /// checked before this.
-    pub fn stage(&mut self, frame: &[u8]) {
-        self.frame.set(frame);
-    }
-
-    /// The staged request's operation.
-    pub fn op(&self) -> Option<Op> {
-        Header::split(self.frame.bytes())
-            .and_then(|(header, _)| header.op())
-            .ok()
-    }
-
     /// Gives back the memory that an unusually large request took.
     pub fn trim(&mut self) {
-        if self.frame.capacity_bytes() + self.scratch.capacity_bytes() > IDLE_SCRATCH_BYTES {
+        if self.scratch.capacity_bytes() > IDLE_SCRATCH_BYTES {
             *self = Self::default();
         }
     }
@@ -151,19 +137,16 @@ fn decode_control(body: &[u8]) -> Result<Control> {
 }
 
 impl Engine {
-    /// Executes the request that was [staged](Workspace::stage) last.
+    /// Executes a request. `frame` is aligned to 8 bytes, and its sender can no longer change it.
     pub fn execute(
         self: &Arc<Self>,
+        frame: &[u8],
         peer: &mut Peer,
         workspace: &mut Workspace,
         outbox: &mut impl Outbox,
     ) -> Flow {
-        let Workspace {
-            frame,
-            scratch,
-            spare,
-        } = workspace;
-        let (header, body) = match Header::split(frame.bytes()) {
+        let Workspace { scratch, spare } = workspace;
+        let (header, body) = match Header::split(frame) {
             Ok(parts) => parts,
             Err(error) => {
                 send_error(outbox, 0, &error);
@@ -198,7 +181,7 @@ impl Engine {
         ) {
             return Flow::Continue;
         }
-        let len = frame.bytes().len();
+        let len = frame.len();
         if peer.parked.len() >= MAX_IN_FLIGHT {
             send_error(
                 outbox,
@@ -217,7 +200,7 @@ impl Engine {
             );
         } else {
             let mut parked = spare.pop().unwrap_or_default();
-            parked.set(frame.bytes());
+            parked.set(frame);
             peer.parked.push_back(parked);
             peer.parked_bytes += len;
         }

@@ -88,14 +88,22 @@ impl Array {
             #[inline(always)]
             |i| {
                 self.check(key(i));
-                (stripe(versions, key(i)), own(chunks.record(key(i), geometry)))
+                (
+                    stripe(versions, key(i)),
+                    own(chunks.record(key(i), geometry)),
+                )
             },
             #[inline(always)]
             |i, version, record| {
                 let mut guard = version.lock();
                 record.edit(geometry, &mut guard, |weights, state, stored| {
                     let mut counters = load_counters(stored);
-                    let row = RowMut { weights, state, counters: &mut counters, is_new: false };
+                    let row = RowMut {
+                        weights,
+                        state,
+                        counters: &mut counters,
+                        is_new: false,
+                    };
                     locked(context, i, row);
                     store_counters(stored, counters);
                 });

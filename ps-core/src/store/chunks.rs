@@ -252,7 +252,10 @@ pub(super) fn visit_records<'a, L: Copy>(
             }
         }
         if step == 0 {
-            places.iter().take(GROUP / 2).for_each(|place| follow(place.1));
+            places
+                .iter()
+                .take(GROUP / 2)
+                .for_each(|place| follow(place.1));
         }
         for i in group(step, 1, count) {
             if i + GROUP / 2 < count {

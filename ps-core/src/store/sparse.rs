@@ -235,11 +235,22 @@ impl Sparse {
             keys.len(),
             Bucket::version,
             #[inline(always)]
-            |i| (self.bucket(hints[i]), own(chunks.record(hints[i].row.into(), geometry))),
+            |i| {
+                (
+                    self.bucket(hints[i]),
+                    own(chunks.record(hints[i].row.into(), geometry)),
+                )
+            },
             #[inline(always)]
             |i, bucket, record| {
-                let near = bucket.lock(keys[i]).filter(|slot| slot.row() == hints[i].row);
-                f(i, near.map(|slot| (slot, record)).or_else(|| self.lock_record(keys[i])));
+                let near = bucket
+                    .lock(keys[i])
+                    .filter(|slot| slot.row() == hints[i].row);
+                f(
+                    i,
+                    near.map(|slot| (slot, record))
+                        .or_else(|| self.lock_record(keys[i])),
+                );
             },
         );
     }
@@ -324,7 +335,9 @@ impl Sparse {
         while max_rows > 0 {
             let next = self.list(cursor, max_rows, &mut page);
             self.visit(&page.keys, &page.hints, |i, found| {
-                if let Some((mut slot, record)) = found.filter(|(slot, _)| slot.counters().is_some()) {
+                if let Some((mut slot, record)) =
+                    found.filter(|(slot, _)| slot.counters().is_some())
+                {
                     self.edit(&mut slot, record, |row| locked(context, page.keys[i], row));
                     drop(slot);
                     unlocked(context, page.keys[i]);

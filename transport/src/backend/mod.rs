@@ -90,6 +90,13 @@ pub trait Link: Any + Send {
     /// The size of the largest record: constant, at least 64, and one that the peer accepts.
     fn max_record_bytes(&self) -> usize;
 
+    /// The size of the fragments that a message is cut into: constant, and from 64 to
+    /// [`max_record_bytes`](Self::max_record_bytes). The smaller they are, the sooner the peer can
+    /// copy one out while the next is written.
+    fn fragment_bytes(&self) -> usize {
+        self.max_record_bytes()
+    }
+
     /// How to wait for this link. The answer never changes.
     fn readiness(&self) -> Readiness<'_>;
 

@@ -3,6 +3,7 @@
 use std::ptr::NonNull;
 
 use super::state::{Mode, State, closed, tag};
+use crate::buffer::copy_across;
 use crate::{Error, ErrorKind, Result};
 
 /// One call takes at most this many records from the link, so that a fast sender cannot hold it.
@@ -154,9 +155,7 @@ impl State {
         if matches!(record.tag, tag::WHOLE | tag::FIRST) {
             self.inbox.begin()?;
         }
-        self.inbox
-            .append(record.bytes.len())?
-            .copy_from_slice(record.bytes);
+        copy_across(self.inbox.append(record.bytes.len())?, record.bytes);
         if matches!(record.tag, tag::WHOLE | tag::LAST) {
             self.inbox.finish()?;
         }

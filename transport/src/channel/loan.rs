@@ -12,7 +12,7 @@ use super::outgoing::Place;
 use super::state::State;
 use super::wait::{Goal, Limit, Waiter};
 use crate::Result;
-use crate::buffer::Buffer;
+use crate::buffer::{Buffer, copy_across};
 
 /// A received message, borrowed where it landed and 8-byte aligned. Dropping it frees the room.
 ///
@@ -203,10 +203,11 @@ impl State {
         if let Some(range) = self.inbox.swap_out(copy) {
             return Ok(Some(range));
         }
+        self.inbox.offer_memory(copy);
         copy.truncate(0);
-        // SAFETY: it was just borrowed from `self`, and a `swap_out` that declines changes nothing.
-        copy.grow(bytes.len())?
-            .copy_from_slice(unsafe { bytes.as_ref() });
+        // SAFETY: it was just borrowed from `self`. A `swap_out` that declines changes nothing, and
+        // only an inbox that holds nothing offers its memory.
+        copy_across(copy.grow(bytes.len())?, unsafe { bytes.as_ref() });
         self.release();
         Ok(Some(0..bytes.len()))
     }

@@ -21,6 +21,7 @@ pub(crate) use wait::NAP;
 use wait::{Goal, Limit, Waiter};
 
 use crate::backend::Link;
+use crate::buffer::Buffer;
 use crate::fork::ForgetOnFork;
 use crate::handshake::{Established, Skipped};
 use crate::{Config, Result};
@@ -104,7 +105,17 @@ impl Channel {
     /// which a poller or later calls move on. Bounding [that](Self::backlog_bytes) is up to you.
     #[inline]
     pub fn post(&mut self, parts: &[&[u8]]) -> Result<()> {
-        self.state().post(parts)
+        let state = self.state();
+        state.post(parts, state.max_record_bytes)
+    }
+
+    /// Like [`post`](Self::post), for a peer that will copy the message anyway, as
+    /// [`try_serve`](Self::try_serve) does. Over shared memory a long one then goes in fragments, so
+    /// that the two sides' copies overlap.
+    #[inline]
+    pub fn post_pipelined(&mut self, parts: &[&[u8]]) -> Result<()> {
+        let state = self.state();
+        state.post(parts, state.fragment_bytes)
     }
 
     /// Like [`post`](Self::post), but `fill` writes the message, in the ring if it fits there. Its
@@ -147,6 +158,23 @@ impl Channel {
     #[inline]
     pub fn try_recv(&mut self) -> Result<Option<Message<'_>>> {
         Message::try_next(self.state())
+    }
+
+    /// Like [`try_recv`](Self::try_recv), but calls `serve` with the message in private memory, where
+    /// the peer cannot change it, and with the channel, to reply on. The message is 8-byte aligned,
+    /// and is copied once, whether or not it came in fragments.
+    #[inline]
+    pub fn try_serve<R>(&mut self, serve: impl FnOnce(&[u8], &mut Self) -> R) -> Result<Option<R>> {
+        let (state, mut copy) = (self.state(), Buffer::default());
+        state.check_origin()?;
+        // A failure to send shows as the end of the messages.
+        let _ = state.push();
+        let Some(range) = state.take_with(State::next_or_check, &mut copy)? else {
+            return Ok(None);
+        };
+        let result = serve(&copy.bytes()[range], self);
+        self.state().inbox.adopt_memory(copy);
+        Ok(Some(result))
     }
 
     /// Waits until everything sent is sure to reach the peer, and says goodbye. Unread messages are

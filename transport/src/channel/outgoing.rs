@@ -5,6 +5,7 @@ use std::ptr::NonNull;
 use super::direct::Transfer;
 use super::state::{State, tag};
 use crate::backend::Link;
+use crate::buffer::copy_across;
 use crate::{Error, ErrorKind, Result};
 
 /// Where a reserved message is being written.
@@ -74,7 +75,7 @@ fn slices<'a>(
 fn copy(buffer: &mut [u8], parts: &[&[u8]], skip: usize) {
     let mut at = 0;
     for piece in slices(parts, skip, buffer.len()) {
-        buffer[at..][..piece.len()].copy_from_slice(piece);
+        copy_across(&mut buffer[at..][..piece.len()], piece);
         at += piece.len();
     }
 }
@@ -148,15 +149,26 @@ impl State {
         Ok(false)
     }
 
+    /// The next record of a message, which goes whole if it has at most `whole_bytes`.
+    fn fragment(&self, sent: Option<usize>, total: usize, whole_bytes: usize) -> Fragment {
+        let is_whole = sent.is_none() && total <= whole_bytes;
+        Fragment::after(
+            sent,
+            total,
+            if is_whole { total } else { self.fragment_bytes },
+        )
+    }
+
     /// Has `write` send fragments until there is no room, and returns whether the last has gone.
     pub(super) fn write_fragments(
         &mut self,
         total: usize,
+        whole_bytes: usize,
         sent: &mut Option<usize>,
         mut write: impl FnMut(&mut dyn Link, Fragment) -> Result<bool>,
     ) -> Result<bool> {
         loop {
-            let fragment = Fragment::after(*sent, total, self.max_record_bytes);
+            let fragment = self.fragment(*sent, total, whole_bytes);
             let written = write(&mut *self.link, fragment).map_err(|e| self.send_failed(e))?;
             self.sent_records += u64::from(written);
             // After each one, so that the peer wakes and copies while the next is written.
@@ -190,7 +202,7 @@ impl State {
                     Err(error) => return Err(self.send_failed(error)),
                 }
             }
-            let fragment = Fragment::after(self.front_sent, message.len(), self.max_record_bytes);
+            let fragment = self.fragment(self.front_sent, message.len(), self.max_record_bytes);
             match fragment.write(&mut *self.link, &[message]) {
                 Ok(true) => self.sent_records += 1,
                 Ok(false) => break,
@@ -213,24 +225,27 @@ impl State {
         self.push()
     }
 
+    /// A message of more than `whole_bytes` goes in fragments.
     #[inline]
-    pub(super) fn post(&mut self, parts: &[&[u8]]) -> Result<()> {
+    pub(super) fn post(&mut self, parts: &[&[u8]], whole_bytes: usize) -> Result<()> {
         let len = parts
             .iter()
             .fold(0, |len: usize, part| len.saturating_add(part.len()));
         self.admit(len)?;
-        if self.try_whole(parts, len)? {
+        if len <= whole_bytes && self.try_whole(parts, len)? {
             Ok(())
         } else {
-            self.post_slowly(parts, len)
+            self.post_slowly(parts, len, whole_bytes)
         }
     }
 
-    fn post_slowly(&mut self, parts: &[&[u8]], len: usize) -> Result<()> {
+    fn post_slowly(&mut self, parts: &[&[u8]], len: usize, whole_bytes: usize) -> Result<()> {
         self.make_way()?;
         let mut sent = None;
         if self.backlog.is_empty()
-            && self.write_fragments(len, &mut sent, |link, fragment| fragment.write(link, parts))?
+            && self.write_fragments(len, whole_bytes, &mut sent, |link, fragment| {
+                fragment.write(link, parts)
+            })?
         {
             return Ok(());
         }

@@ -105,6 +105,23 @@ impl Queue {
         }
     }
 
+    /// Gives the memory of a queue that holds nothing to a buffer that has none.
+    #[inline]
+    pub fn offer_memory(&mut self, other: &mut Buffer) {
+        if self.buffer.len() == 0 && other.capacity() == 0 {
+            std::mem::swap(&mut self.buffer, other);
+        }
+    }
+
+    /// Keeps `spare` for later messages, if the queue has no memory.
+    #[inline]
+    pub fn adopt_memory(&mut self, mut spare: Buffer) {
+        if self.buffer.capacity() == 0 && spare.capacity() <= KEEP_BYTES {
+            spare.truncate(0);
+            self.buffer = spare;
+        }
+    }
+
     /// If the queue holds one message and nothing else, trades its memory for `other`, and returns
     /// where the message lies there.
     pub fn swap_out(&mut self, other: &mut Buffer) -> Option<Range<usize>> {

@@ -96,7 +96,8 @@ impl Sender {
     /// As [`Channel::post`]. Only this half's later calls move the backlog.
     pub fn post(&mut self, parts: &[&[u8]]) -> Result<()> {
         self.shared.check_origin()?;
-        self.shared.with(|state| state.post(parts))
+        self.shared
+            .with(|state| state.post(parts, state.max_record_bytes))
     }
 
     /// As [`Channel::flush`].

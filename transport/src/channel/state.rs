@@ -64,6 +64,7 @@ pub(crate) struct State {
     pub(super) origin: Origin,
     pub(super) name: Arc<str>,
     pub(super) max_record_bytes: usize,
+    pub(super) fragment_bytes: usize,
     pub(super) max_message_bytes: usize,
 
     socket: Arc<Fd>,
@@ -105,6 +106,7 @@ impl State {
                 Readiness::Socket(_) => Mode::Socket,
             },
             max_record_bytes: made.link.max_record_bytes(),
+            fragment_bytes: made.link.fragment_bytes(),
             max_message_bytes: made.max_message_bytes,
             link: made.link,
             group: made.group,

@@ -216,7 +216,9 @@ impl Waiter {
             let armed = state.arm(interest);
             let progress = state.progress();
             // If this succeeds the link stays armed, which costs the peer one needless wake-up.
-            let value = attempt(state)?;
+            // A socket stays readable and writable by itself, so another look would only cost a call.
+            let is_level = is_both && state.mode == Mode::Socket && goal == Goal::Message;
+            let value = if is_level { None } else { attempt(state)? };
             if armed != Armed::Surely || goal == Goal::Delivery || state.is_ending() {
                 left = Some(left.map_or(NAP, |left| left.min(NAP)));
             }
@@ -292,7 +294,8 @@ impl Waiter {
             }
             state.push()?;
             if !is_written && state.backlog.is_empty() {
-                is_written = state.write_fragments(len, &mut sent, &mut write)?;
+                is_written =
+                    state.write_fragments(len, state.max_record_bytes, &mut sent, &mut write)?;
             }
             Ok((is_written && !state.has_output()).then_some(()))
         })

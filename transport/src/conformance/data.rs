@@ -2,7 +2,7 @@
 
 use std::io::{Read, Write};
 use std::os::fd::AsFd;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{fs, io, thread};
 
 use super::{BRIEFLY, SMALL_RING_BYTES, Suite, both, check, expect_error, fill, fill_up, pattern};
@@ -115,6 +115,37 @@ pub(super) fn posts_and_reservations_keep_their_order(suite: &Suite) -> Result<(
         })
     };
     both(send, receive).map(drop)
+}
+
+pub(super) fn requests_are_served_from_a_private_copy(suite: &Suite) -> Result<()> {
+    let (mut client, mut server) = suite.pair()?;
+    let record = client.max_in_place_bytes();
+    let lens = [5, record / 4 + 1, 0, record, 2 * record + 3, 64, record / 2];
+    let requests = || lens.into_iter().cycle().take(2 * lens.len()).enumerate();
+    let ask = || {
+        for (seed, len) in requests() {
+            match seed % 2 {
+                0 => client.post_pipelined(&[&pattern(len, seed)])?,
+                _ => client.post(&[&pattern(len, seed)])?,
+            }
+        }
+        requests().try_for_each(|(seed, len)| client.recv().map(|reply| check(&reply, len, seed)))
+    };
+    let answer = || {
+        let deadline = Instant::now() + suite.timeout();
+        for (seed, len) in requests() {
+            // A send that has to wait takes in later requests, which must not disturb this one.
+            let echo = |request: &[u8], server: &mut Channel| {
+                server.send(request).map(|()| check(request, len, seed))
+            };
+            while server.try_serve(echo)?.transpose()?.is_none() {
+                assert!(Instant::now() < deadline, "request {seed} did not arrive");
+                thread::yield_now();
+            }
+        }
+        Ok(())
+    };
+    both(ask, answer).map(drop)
 }
 
 pub(super) fn a_timed_out_send_leaves_no_partial_message(suite: &Suite) -> Result<()> {

@@ -43,6 +43,7 @@ const CASES: &[Case] = cases![
     data::a_full_ring_is_back_pressure,
     data::both_sides_send_large_messages_at_once,
     data::posts_and_reservations_keep_their_order,
+    data::requests_are_served_from_a_private_copy,
     data::a_timed_out_send_leaves_no_partial_message,
     data::an_oversized_message_is_refused,
     data::sleepers_are_woken,

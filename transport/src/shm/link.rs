@@ -11,6 +11,9 @@ use crate::{Error, ErrorKind, Result};
 /// Both rings' control words come first, in a page of their own.
 const CONTROL_PAGE_BYTES: usize = 4096;
 
+/// A few microseconds of copying, beside which a record's own cost is nothing.
+const FRAGMENT_BYTES: usize = 16 << 10;
+
 pub(super) fn file_bytes(ring_bytes: usize) -> usize {
     CONTROL_PAGE_BYTES + 2 * ring_bytes
 }
@@ -55,6 +58,10 @@ impl ShmLink {
 impl Link for ShmLink {
     fn max_record_bytes(&self) -> usize {
         self.writer.max_record_bytes()
+    }
+
+    fn fragment_bytes(&self) -> usize {
+        self.max_record_bytes().min(FRAGMENT_BYTES)
     }
 
     fn readiness(&self) -> Readiness<'_> {
