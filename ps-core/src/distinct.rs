@@ -24,6 +24,12 @@ impl Default for Distinct {
     }
 }
 
+#[inline]
+fn hash(seed: u64, key: u64) -> u64 {
+    let wide = u128::from(key ^ seed) * 0x9e37_79b9_7f4a_7c15;
+    (wide as u64 ^ (wide >> 64) as u64).wrapping_mul(0xd6e8_feb8_6659_fd93)
+}
+
 impl Distinct {
     /// Forgets all keys, and makes room for `most` of them.
     pub fn reset(&mut self, most: usize) {
@@ -46,9 +52,7 @@ impl Distinct {
     /// The slot that holds `key`, or the empty one where it belongs.
     #[inline]
     fn probe(&self, key: u64) -> usize {
-        let wide = u128::from(key ^ self.seed) * 0x9e37_79b9_7f4a_7c15;
-        let hash = (wide as u64 ^ (wide >> 64) as u64).wrapping_mul(0xd6e8_feb8_6659_fd93);
-        let mut at = (hash >> self.shift) as usize;
+        let mut at = (hash(self.seed, key) >> self.shift) as usize;
         while self.slots[at] != 0 && self.keys[self.slots[at] as usize - 1] != key {
             at = (at + 1) & (self.slots.len() - 1);
         }
@@ -65,6 +69,32 @@ impl Distinct {
             self.slots[at] = self.keys.len() as u32;
         }
         (self.slots[at] as usize - 1, first)
+    }
+
+    /// Starts again with a whole batch. Writes each key's number to `numbers`, and each number's
+    /// first position to `first`. Both are as long as the batch.
+    pub fn set(&mut self, batch: &[u64], numbers: &mut [u32], first: &mut [u32]) {
+        self.reset(batch.len());
+        self.keys.extend_from_slice(batch);
+        // Slices and a count of its own keep this loop in registers, which `insert` does not.
+        let (keys, slots) = (&mut self.keys[..], &mut self.slots[..]);
+        let (seed, shift, mut count) = (self.seed, self.shift, 0);
+        for ((position, &key), number) in (0..).zip(batch).zip(numbers) {
+            let mut at = (hash(seed, key) >> shift) as usize;
+            *number = loop {
+                let Some(seen) = slots[at].checked_sub(1) else {
+                    (keys[count], first[count]) = (key, position);
+                    count += 1;
+                    slots[at] = count as u32;
+                    break count as u32 - 1;
+                };
+                if keys[seen as usize] == key {
+                    break seen;
+                }
+                at = (at + 1) & (slots.len() - 1);
+            };
+        }
+        self.keys.truncate(count);
     }
 
     pub fn contains(&self, key: u64) -> bool {

@@ -25,22 +25,18 @@ impl Route {
     /// With `merge`, equal keys share a slot.
     pub fn plan(&mut self, keys: &[u64], placement: &Placement, merge: bool) {
         self.keys.clear();
-        self.first.clear();
-        self.slots.clear();
+        self.first.resize(keys.len(), 0);
+        self.slots.resize(keys.len(), 0);
         if merge {
-            self.distinct.reset(keys.len());
-            self.slots.extend((0..).zip(keys).map(|(position, &key)| {
-                let (slot, first) = self.distinct.insert(key);
-                if first {
-                    self.first.push(position);
-                }
-                slot as u32
-            }));
+            self.distinct.set(keys, &mut self.slots, &mut self.first);
             self.keys.extend_from_slice(self.distinct.keys());
+            self.first.truncate(self.keys.len());
         } else {
             self.keys.extend_from_slice(keys);
-            self.first.extend(0..keys.len() as u32);
-            self.slots.extend(0..keys.len() as u32);
+            (0..)
+                .zip(&mut self.first)
+                .for_each(|(position, first)| *first = position);
+            self.slots.copy_from_slice(&self.first);
         }
         self.ends.clear();
         if placement.servers() == 1 {

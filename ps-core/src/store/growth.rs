@@ -7,13 +7,13 @@ use std::ops::Range;
 use super::OutOfMemory;
 use super::arena::Arena;
 use super::bucket::{Bucket, Entry, NO_ROW, OVERFLOWED, SLOTS};
-use super::burst::Burst;
+use super::burst::{Burst, prefetch};
 use super::chunks::{ChunkList, Geometry};
 use super::header::BlockRef;
 use super::index::{Hint, PAGE_LOG2, Probe, hash, prefix};
 use super::plan::Tickets;
 use super::space::{LINE_BYTES, own};
-use super::sync::{MODELLED, Release};
+use super::sync::{MODELLED, Relaxed, Release};
 use super::version::Guard;
 
 /// A table starts with one page of `2^n` buckets, which doubles until it is full-sized.
@@ -179,26 +179,22 @@ impl Growth {
         self.routes[prefix(hash, self.directory.log2())] as usize
     }
 
+    #[inline]
     fn home<'a>(&self, table: Table<'a>, hash: u64) -> Probe<'a> {
-        own(Probe::home(
-            table.arena.space(),
-            self.pages[self.page_of(hash)].block,
-            hash,
-        ))
+        // Not from `pages`: a lookup has just had the shared directory in cache.
+        let space = table.arena.space();
+        let entry = own(self.directory.span(space, 8)).u64(prefix(hash, self.directory.log2()));
+        own(Probe::home(space, BlockRef(entry.load(Relaxed)), hash))
     }
 
     /// Starts loading the buckets that claiming a group of keys will most likely need.
     pub(super) fn prefetch(&self, table: Table<'_>, keys: impl Iterator<Item = u64>) {
         let mut burst = Burst::new();
-        for key in keys {
-            burst.push(
-                self.home(table, hash(table.seed, key))
-                    .bucket()
-                    .version()
-                    .as_ptr(),
-            );
+        for hash in keys.map(|key| hash(table.seed, key)) {
+            burst.push(self.home(table, hash).bucket().version().as_ptr());
+            prefetch::<true, _>(&self.pages[self.page_of(hash)].used);
         }
-        burst.fire(3);
+        burst.fire(2);
     }
 
     /// The bucket in which `key` has a slot, live or hidden.

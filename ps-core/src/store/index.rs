@@ -6,7 +6,7 @@
 
 use super::ReadError;
 use super::bucket::{Bucket, OVERFLOWED};
-use super::burst::{Burst, GROUP, group};
+use super::burst::{Burst, GROUP, group, prefetch, prefetch_rest};
 use super::header::{BlockRef, Header};
 use super::space::{LINE_BYTES, Space, Span};
 use super::sync::{MODELLED, acquire, spin_loop};
@@ -16,8 +16,6 @@ use super::version::Snapshot;
 pub(super) const PAGE_LOG2: u32 = if MODELLED { 1 } else { 10 };
 /// How often a reader tries one key. It outlasts a split, but not a writer that lost its core.
 pub(super) const TRIES: u32 = if MODELLED { 1 } else { 1 << 12 };
-/// A batch has four stages, each with a group of keys in it.
-const RING: usize = 4 * GROUP;
 
 /// The hash of the index.
 #[inline(always)]
@@ -37,6 +35,36 @@ pub(super) fn hash(seed: u64, key: u64) -> u64 {
 #[inline(always)]
 pub(super) fn prefix(hash: u64, depth: u32) -> usize {
     (hash >> 1 >> (63 - depth)) as usize
+}
+
+/// A bucket, and its offset in the pool.
+#[derive(Clone, Copy)]
+struct Located<'a> {
+    bucket: Bucket<'a>,
+    offset: u64,
+}
+
+impl<'a> Located<'a> {
+    /// Looks in this bucket. A miss gives the version that it was seen under.
+    #[inline(always)]
+    fn look(self, key: u64) -> Result<Hit<'a>, Snapshot<'a>> {
+        let snapshot = self.bucket.version().snapshot();
+        match self.bucket.find_live(key, snapshot.flags()) {
+            Some(slot) => Ok(Hit {
+                snapshot,
+                hint: Hint {
+                    bucket: self.offset,
+                    row: self.bucket.row(slot),
+                },
+            }),
+            None => Err(snapshot),
+        }
+    }
+
+    #[inline(always)]
+    fn as_ptr(self) -> *const u8 {
+        self.bucket.version().as_ptr().cast()
+    }
 }
 
 /// A position in a page.
@@ -77,20 +105,11 @@ impl<'a> Probe<'a> {
         }
     }
 
-    /// Looks in this bucket. A miss gives the version that it was seen under.
     #[inline(always)]
-    fn look(self, key: u64) -> Result<Hit<'a>, Snapshot<'a>> {
-        let bucket = self.bucket();
-        let snapshot = bucket.version().snapshot();
-        match bucket.find_live(key, snapshot.flags()) {
-            Some(slot) => Ok(Hit {
-                snapshot,
-                hint: Hint {
-                    bucket: self.offset(),
-                    row: bucket.row(slot),
-                },
-            }),
-            None => Err(snapshot),
+    fn located(self) -> Located<'a> {
+        Located {
+            bucket: self.bucket(),
+            offset: self.offset(),
         }
     }
 
@@ -100,7 +119,7 @@ impl<'a> Probe<'a> {
     fn search(mut self, key: u64) -> Result<Hit<'a>, bool> {
         let mut is_sure = true;
         for _ in 0..self.page.len().min(1 << PAGE_LOG2) {
-            let seen = match self.look(key) {
+            let seen = match self.located().look(key) {
                 Ok(hit) => return Ok(hit),
                 Err(seen) => seen,
             };
@@ -128,12 +147,18 @@ pub(super) struct Hit<'a> {
     pub(super) hint: Hint,
 }
 
-/// Where a key of a batch has got to.
+/// The directory as it was at one moment. A page that has split since holds only half its keys.
 #[derive(Clone, Copy)]
-enum Stage<'a, T> {
-    Probing(Probe<'a>),
-    Found(T),
-    Unknown,
+struct Directory<'a> {
+    entries: Span<'a>,
+    depth: u32,
+}
+
+impl Directory<'_> {
+    #[inline(always)]
+    fn page(self, hash: u64) -> BlockRef {
+        BlockRef(acquire(self.entries.u64(prefix(hash, self.depth))))
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -153,14 +178,25 @@ impl<'a> Index<'a> {
         }
     }
 
+    #[inline(always)]
+    fn directory(&self) -> Result<Directory<'a>, ReadError> {
+        let block = self.header.index();
+        Ok(Directory {
+            entries: block.span(self.space, 8)?,
+            depth: block.log2(),
+        })
+    }
+
     /// The page that holds `hash` now.
     #[inline]
     fn page(&self, hash: u64) -> Result<BlockRef, ReadError> {
-        let directory = self.header.index();
-        let entries = directory.span(self.space, 8)?;
-        Ok(BlockRef(acquire(
-            entries.u64(prefix(hash, directory.log2())),
-        )))
+        Ok(self.directory()?.page(hash))
+    }
+
+    #[inline(always)]
+    fn home(&self, directory: Directory<'a>, key: u64) -> Result<Probe<'a>, ReadError> {
+        let hash = hash(self.seed, key);
+        Probe::home(self.space, directory.page(hash), hash)
     }
 
     /// Finds one key for certain. `read` may be called several times, and its last result is from
@@ -203,70 +239,65 @@ impl<'a> Index<'a> {
         found: impl Fn(Hit<'a>, &mut Burst) -> Option<T>,
         mut finish: impl FnMut(usize, Option<T>) -> Result<(), ReadError>,
     ) -> Result<(), ReadError> {
-        if keys.len() == 1 {
-            return finish(0, None);
-        }
-        let directory = self.header.index();
-        let entries = directory.span(self.space, 8)?;
-        let mut ring = [Stage::Unknown; RING];
-        let (mut buckets, mut rows) = (Burst::new(), Burst::new());
+        let first = match *keys {
+            [] => return Ok(()),
+            [_] => return finish(0, None),
+            [first, ..] => first,
+        };
+        let directory = self.directory()?;
+        let mut homes = [[self.home(directory, first)?.located(); GROUP]; 2];
+        let mut results = [[None; GROUP]; 4];
+        let mut rows = Burst::new();
         // A bit for each key of the last group that was not in its home bucket.
         let mut displaced = 0u32;
         for step in 0..keys.len().div_ceil(GROUP) + 3 {
-            for i in group(step, 0, keys.len()) {
-                let hash = hash(self.seed, keys[i]);
-                let page = BlockRef(acquire(entries.u64(prefix(hash, directory.log2()))));
-                let home = Probe::home(self.space, page, hash)?;
-                buckets.push(home.bucket().version().as_ptr());
-                ring[i % RING] = Stage::Probing(home);
-            }
-            buckets.fire(1);
+            let keys_at = |lag| &keys[group(step, lag, keys.len())];
+            let place = |lag, places| step.wrapping_sub(lag) % places;
 
-            while displaced != 0 {
-                let i = (step - 2) * GROUP + displaced.trailing_zeros() as usize;
-                displaced &= displaced - 1;
-                if let Stage::Probing(home) = ring[i % RING] {
-                    let found = home
-                        .next()
-                        .search(keys[i])
-                        .ok()
-                        .and_then(|hit| found(hit, &mut rows));
-                    ring[i % RING] = found.map_or(Stage::Unknown, Stage::Found);
-                }
+            let coming = &mut homes[place(0, 2)][..keys_at(0).len()];
+            for (home, &key) in coming.iter_mut().zip(keys_at(0)) {
+                *home = self.home(directory, key)?.located();
             }
-            for i in group(step, 1, keys.len()) {
-                let Stage::Probing(home) = ring[i % RING] else {
-                    continue;
-                };
-                match home.look(keys[i]) {
-                    Ok(hit) => {
-                        if let Some(found) = found(hit, &mut rows) {
-                            ring[i % RING] = Stage::Found(found);
+            coming
+                .iter()
+                .for_each(|home| prefetch::<false, _>(home.as_ptr()));
+
+            for at in bits(std::mem::take(&mut displaced)) {
+                let key = keys_at(2)[at];
+                let hit = self.home(directory, key)?.next().search(key).ok();
+                results[place(2, 4)][at] = hit.and_then(|hit| found(hit, &mut rows));
+            }
+            let looked = homes[place(1, 2)].iter().zip(&mut results[place(1, 4)]);
+            for (at, ((home, result), &key)) in looked.zip(keys_at(1)).enumerate() {
+                *result = match home.look(key) {
+                    Ok(hit) => found(hit, &mut rows),
+                    Err(seen) => {
+                        if seen.flags() & OVERFLOWED != 0 {
+                            prefetch_rest::<false>(home.as_ptr(), 3 * LINE_BYTES);
+                            displaced |= 1 << at;
                         }
+                        None
                     }
-                    Err(seen) if seen.flags() & OVERFLOWED == 0 => {}
-                    Err(_) => {
-                        buckets.push(home.next().bucket().version().as_ptr());
-                        displaced |= 1 << (i % GROUP);
-                    }
-                }
+                };
             }
-            buckets.fire(2);
             rows.lead();
 
-            for i in group(step, 3, keys.len()) {
+            for (i, &result) in group(step, 3, keys.len()).zip(&results[place(3, 4)]) {
                 rows.follow(row_bytes);
-                finish(
-                    i,
-                    if let Stage::Found(found) = ring[i % RING] {
-                        Some(found)
-                    } else {
-                        None
-                    },
-                )?;
+                finish(i, result)?;
             }
             while rows.follow(row_bytes) {}
         }
         Ok(())
     }
+}
+
+/// The positions of the bits that are set.
+#[inline(always)]
+fn bits(mut set: u32) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let lowest = (set != 0).then(|| set.trailing_zeros() as usize);
+        set &= set.wrapping_sub(1);
+        lowest
+    })
 }
