@@ -1,7 +1,6 @@
 //! The sealed, nameless memory that two processes share.
 #![allow(unsafe_code)]
 
-use std::arch::asm;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
@@ -99,17 +98,5 @@ impl Words for Mapping {
     #[inline]
     fn fence(&self) {
         fence(Ordering::SeqCst);
-    }
-
-    #[inline]
-    fn claim(&self, offset: usize) {
-        let at = self.0.as_ptr().wrapping_add(offset);
-        // SAFETY: a prefetch changes nothing and faults at no address.
-        unsafe {
-            #[cfg(target_arch = "x86_64")]
-            asm!("prefetchw [{}]", in(reg) at, options(nostack, readonly, preserves_flags));
-            #[cfg(target_arch = "aarch64")]
-            asm!("prfm pstl1keep, [{}]", in(reg) at, options(nostack, readonly, preserves_flags));
-        }
     }
 }

@@ -34,9 +34,6 @@ const WRITER_ASLEEP: usize = 256;
 /// After this many batches that found the reader awake, the writer stops fencing.
 const STREAK: u32 = if cfg!(loom) { 2 } else { 64 };
 
-/// Stores leave a core in order, so a stream of short records would wait for each line in turn.
-const CLAIM_AHEAD: u64 = 16 * LINE;
-
 /// Shared memory as atomic 64-bit words, addressed by byte offset.
 pub(crate) trait Words {
     fn load(&self, offset: usize, order: Ordering) -> u64;
@@ -45,8 +42,6 @@ pub(crate) trait Words {
     fn take(&self, offset: usize) -> u64;
     /// A sequentially consistent fence.
     fn fence(&self);
-    /// Starts taking a cache line from the other side, to write it soon.
-    fn claim(&self, _offset: usize) {}
 }
 
 /// Where one ring lies in the memory.
@@ -174,10 +169,6 @@ impl Writer {
             );
         }
         self.head = next;
-        let ahead = next + CLAIM_AHEAD;
-        if ahead - self.tail < self.layout.capacity {
-            memory.claim(self.layout.offset(ahead));
-        }
     }
 
     /// Whether the reader must be woken for the records just committed.
