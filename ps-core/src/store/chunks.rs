@@ -11,7 +11,7 @@
 #![allow(unsafe_code)]
 
 use super::arena::Arena;
-use super::burst::{GROUP, group, prefetch, prefetch_rest};
+use super::burst::{GROUP, prefetch, prefetch_rest};
 use super::header::{BlockRef, Header};
 use super::pool::BLOCK_ALIGN;
 use super::space::{Floats, LINE_BYTES, Space, Span, own};
@@ -218,7 +218,8 @@ impl Record<'_> {
 
 /// Calls `visit` with the lock and the record that `locate` gives for each of `count` rows, in order,
 /// while the next ones are on their way from memory. A burst takes the page walks and first lines of
-/// a group. The other lines follow a row at a time, so that they load while the optimizer computes.
+/// a few rows. Their locks and other lines follow a row at a time, so that they load while the
+/// optimizer computes.
 #[inline(always)]
 pub(super) fn visit_records<'a, L: Copy>(
     geometry: &Geometry,
@@ -227,41 +228,35 @@ pub(super) fn visit_records<'a, L: Copy>(
     locate: impl Fn(usize) -> (L, Record<'a>),
     mut visit: impl FnMut(usize, L, Record<'a>),
 ) {
+    /// The size of a burst, and how many rows ahead of the optimizer the other lines are asked for.
+    const AHEAD: usize = GROUP / 2;
     if count == 0 {
         return;
     }
     let (row_bytes, side_bytes) = (geometry.stride_bytes as usize, geometry.side_bytes as usize);
-    let mut ring = [locate(0); 2 * GROUP];
-    let follow = |Record { row, side }: Record<'_>| {
-        prefetch_rest::<true>(row.as_ptr().cast(), row_bytes);
-        if side_bytes > 0 {
+    let mut ring = [locate(0); 2 * AHEAD];
+    for coming in 0..count + AHEAD {
+        if coming < count {
+            let at = coming % ring.len();
+            if coming.is_multiple_of(AHEAD) {
+                let burst = &mut ring[at..][..AHEAD.min(count - coming)];
+                for (place, i) in burst.iter_mut().zip(coming..) {
+                    *place = locate(i);
+                }
+                for (_, Record { row, side }) in burst {
+                    prefetch::<true, _>(row.as_ptr());
+                    if side_bytes > 0 {
+                        prefetch::<true, _>(side.as_ptr());
+                    }
+                }
+            }
+            let (lock, Record { row, side }) = ring[at];
+            prefetch::<true, _>(version(lock).as_ptr());
+            prefetch_rest::<true>(row.as_ptr().cast(), row_bytes);
             prefetch_rest::<true>(side.as_ptr().cast(), side_bytes);
         }
-    };
-    for step in 0..count.div_ceil(GROUP) + 1 {
-        let coming = group(step, 0, count);
-        let places = &mut ring[step % 2 * GROUP..][..coming.len()];
-        for (place, i) in places.iter_mut().zip(coming) {
-            *place = locate(i);
-        }
-        for &mut (lock, Record { row, side }) in &mut *places {
-            prefetch::<true, _>(row.as_ptr());
-            prefetch::<true, _>(version(lock).as_ptr());
-            if side_bytes > 0 {
-                prefetch::<true, _>(side.as_ptr());
-            }
-        }
-        if step == 0 {
-            places
-                .iter()
-                .take(GROUP / 2)
-                .for_each(|place| follow(place.1));
-        }
-        for i in group(step, 1, count) {
-            if i + GROUP / 2 < count {
-                follow(ring[(i + GROUP / 2) % (2 * GROUP)].1);
-            }
-            let (lock, record) = ring[i % (2 * GROUP)];
+        if let Some(i) = coming.checked_sub(AHEAD) {
+            let (lock, record) = ring[i % ring.len()];
             visit(i, lock, record);
         }
     }
