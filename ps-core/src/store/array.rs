@@ -21,7 +21,7 @@ impl Array {
         let refusal = arena
             .pool
             .out_of_memory(len.saturating_mul(geometry.row_bytes()));
-        if refusal.needed_bytes > arena.pool.room_bytes() {
+        if !arena.pool.has_room(refusal.needed_bytes) {
             return Err(refusal);
         }
         let versions = len.min(MAX_VERSIONS).next_power_of_two();

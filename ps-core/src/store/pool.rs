@@ -182,9 +182,15 @@ impl Pool {
         &self.shared.space
     }
 
-    /// The most that blocks could get now.
-    pub(super) fn room_bytes(&self) -> u64 {
-        self.shared.free.lock().extents.free_bytes() + self.shared.unallocated_bytes()
+    /// Whether blocks could get so much now.
+    pub(super) fn has_room(&self, bytes: u64) -> bool {
+        let shared = &self.shared;
+        let fits = || bytes <= shared.free.lock().extents.free_bytes() + shared.unallocated_bytes();
+        // A step that is under way is counted in neither, so a refusal waits for its end.
+        fits() || {
+            let _no_step = shared.frontier.lock();
+            fits()
+        }
     }
 
     pub(super) fn allocate(&self, len_bytes: u64) -> Result<Block, OutOfMemory> {
@@ -215,8 +221,7 @@ impl Pool {
             }
             drop(free);
             // The keeper has fallen behind.
-            if len_bytes > self.room_bytes() || !self.shared.grow(len_bytes, |e| e.fits(len_bytes))
-            {
+            if !self.has_room(len_bytes) || !self.shared.grow(len_bytes, |e| e.fits(len_bytes)) {
                 return Err(self.out_of_memory(len_bytes));
             }
         }

@@ -177,7 +177,7 @@ impl Sparse {
     /// Refuses a batch that cannot fit before it takes what is left from other tables.
     fn check_room(&self, keys: &[u64], absent: &[usize]) -> Result<(), OutOfMemory> {
         let (table, pool) = (self.table(), &self.arena.pool);
-        let fits = |needed_bytes| needed_bytes == 0 || needed_bytes <= pool.room_bytes();
+        let fits = |needed_bytes| needed_bytes == 0 || pool.has_room(needed_bytes);
         let mut growth = self.growth.lock();
         growth.note_garbage(table);
         if fits(growth.shortfall_bytes(table, absent.len())) {
