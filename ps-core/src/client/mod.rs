@@ -191,6 +191,9 @@ impl Client {
 
     /// Waits until every worker that has not left has called this. By then the servers have all
     /// their earlier pushes.
+    ///
+    /// A call that times out or is interrupted still counts as this worker's arrival. The next call
+    /// waits for the same barrier.
     pub fn barrier(&self) -> Result<()> {
         self.session.exchange.check_origin()?;
         let mut generations = self.session.barriers.lock();

@@ -186,6 +186,22 @@ impl Engine {
         }
     }
 
+    /// Why a once-only request cannot be executed yet. Workers that are restarted may come within
+    /// the grace period of those that they replace.
+    pub(super) fn delay(&self, control: &Control, session: &Session) -> Option<Waiting> {
+        let &Control::Join {
+            rank: Some(rank), ..
+        } = control
+        else {
+            return None;
+        };
+        let ranks = self.roster.lock().undecided_for(rank);
+        (!session.joined && !ranks.is_empty()).then(|| Waiting::Workers {
+            what: "joining while the fate of earlier workers is open".into(),
+            ranks,
+        })
+    }
+
     /// Runs `work` as a task, and parks the request until it ends.
     fn start<T: Serialize, O>(
         self: &Arc<Self>,

@@ -326,12 +326,16 @@ impl Engine {
         request: &mut Request<'_, O>,
     ) -> Result<Outcome> {
         match header.op()? {
-            Op::Control => match decode_control(body)? {
-                control if control.is_once_only() => {
+            Op::Control => {
+                let control = decode_control(body)?;
+                if let Some(reason) = self.delay(&control, request.session) {
+                    Ok(Outcome::Parked(request.explain.then_some(reason)))
+                } else if control.is_once_only() {
                     request.once(|request| self.control(control, request))
+                } else {
+                    self.control(control, request)
                 }
-                control => self.control(control, request),
-            },
+            }
             Op::Done | Op::Failed | Op::Waiting => {
                 Err(Error::protocol("a reply was sent as a request"))
             }

@@ -21,6 +21,8 @@ pub(super) struct Worker {
     pub steps: u64,
     /// While it is out of rounds, its `steps` when it went out.
     pub out: Option<u64>,
+    /// Its connection has broken, and its grace period is running.
+    pub is_cut_off: bool,
     at_barrier: bool,
 }
 
@@ -63,10 +65,20 @@ impl Roster {
         })
     }
 
-    /// Gives `rank` to a client. The rank of a worker that left or died can be taken again.
+    /// The workers whose fate must be known before `rank` can be given out again.
+    pub fn undecided_for(&self, rank: u32) -> Vec<u32> {
+        let may_come_free = |worker: &Worker| worker.is_gone() || worker.is_cut_off;
+        match self.workers.get(rank as usize) {
+            Some(worker) if may_come_free(worker) => self.ranks(|worker| worker.is_cut_off),
+            _ => Vec::new(),
+        }
+    }
+
+    /// Gives `rank` to a client. The rank of a worker that left or died can be taken again. If no
+    /// worker is left, that starts a new run, which waits for every rank as the first one did.
     pub fn join(&mut self, rank: u32) -> Result<()> {
         let size = self.require_size("a rank")?;
-        let worker = self.workers.get_mut(rank as usize);
+        let worker = self.workers.get(rank as usize);
         let worker = worker.ok_or_else(|| {
             Error::invalid(format!("rank {rank} is outside a job of {size} workers"))
         })?;
@@ -74,17 +86,19 @@ impl Roster {
             let message = format!("rank {rank} is taken by another client");
             return Err(Error::new(ErrorKind::Conflict, message).with_ranks(vec![rank]));
         }
-        *worker = Worker {
-            presence: Presence::Present,
-            steps: worker.steps,
-            ..Worker::default()
-        };
+        let is_present = |worker: &Worker| worker.presence == Presence::Present;
+        if worker.is_gone() && !self.workers.iter().any(is_present) {
+            self.workers
+                .iter_mut()
+                .for_each(|worker| worker.reset(Presence::Absent));
+        }
+        self.workers[rank as usize].reset(Presence::Present);
         Ok(())
     }
 
     pub fn depart(&mut self, rank: u32, presence: Presence) {
         let worker = &mut self.workers[rank as usize];
-        (worker.presence, worker.at_barrier) = (presence, false);
+        (worker.presence, worker.at_barrier, worker.is_cut_off) = (presence, false, false);
         self.release_if_complete();
     }
 
@@ -147,10 +161,7 @@ impl Roster {
     /// Once every worker is gone, whether they all left cleanly.
     pub fn outcome(&self) -> Option<Result<()>> {
         self.size()?;
-        let gone = self
-            .workers
-            .iter()
-            .all(|worker| matches!(worker.presence, Presence::Left | Presence::Dead));
+        let gone = self.workers.iter().all(Worker::is_gone);
         gone.then(|| self.check_alive())
     }
 
@@ -173,6 +184,18 @@ impl Roster {
 }
 
 impl Worker {
+    fn reset(&mut self, presence: Presence) {
+        *self = Self {
+            presence,
+            steps: self.steps,
+            ..Self::default()
+        };
+    }
+
+    fn is_gone(&self) -> bool {
+        matches!(self.presence, Presence::Left | Presence::Dead)
+    }
+
     fn holds_up_barrier(&self) -> bool {
         !self.at_barrier && self.presence != Presence::Left
     }

@@ -153,6 +153,7 @@ impl Engine {
             return forgotten();
         };
         locked.connection = connection;
+        self.note_cut_off(&locked, false);
         drop(locked);
         Ok(Attachment {
             session,
@@ -161,11 +162,20 @@ impl Engine {
     }
 
     pub(super) fn detach(&self, attachment: Attachment, now: Instant) {
-        if attachment.lock().is_some() {
+        let is_current = attachment
+            .lock()
+            .map(|session| self.note_cut_off(&session, true));
+        if is_current.is_some() {
             self.sessions
                 .broken
                 .lock()
                 .push((now + self.config.grace, attachment));
+        }
+    }
+
+    fn note_cut_off(&self, session: &Session, is_cut_off: bool) {
+        if let Some(rank) = session.rank {
+            self.roster.lock().workers[rank as usize].is_cut_off = is_cut_off;
         }
     }
 

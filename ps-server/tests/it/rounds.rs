@@ -4,7 +4,8 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use sparsewire::{
-    Bags, Client, ErrorKind, Init, Mode, Optimizer, Pooling, Reduce, Schedule, Table, TableOptions,
+    Bags, Client, ErrorKind, Init, Mode, Optimizer, Pooling, Reduce, Schedule, ServerStats, Table,
+    TableOptions,
 };
 
 use crate::dense::value;
@@ -25,6 +26,8 @@ on_every_transport!(
     a_pull_in_flight_is_answered_before_its_worker_finishes_rounds,
     a_reconnected_worker_waits_for_the_rounds_it_pushed_before,
     a_failed_wait_at_a_barrier_is_no_arrival,
+    a_barrier_that_timed_out_is_finished_by_the_next_call,
+    a_second_run_waits_for_all_its_workers,
     saves_suspend_a_rounds_deadline_but_do_not_restart_it,
     staged_pushes_count_against_the_memory_limit,
     ranks_are_checked,
@@ -416,6 +419,54 @@ fn a_failed_wait_at_a_barrier_is_no_arrival(transport: &str) {
             .ranks(),
         [0]
     );
+}
+
+fn a_barrier_that_timed_out_is_finished_by_the_next_call(transport: &str) {
+    let cluster = Cluster::for_workers(transport, 2, 2);
+    let config = cluster.config().round_timeout(Duration::from_millis(200));
+    let early = Client::connect(&config.rank(0)).unwrap();
+    assert_eq!(early.barrier().unwrap_err().ranks(), [1]);
+    let late = cluster.worker(1);
+    late.barrier().unwrap();
+    early.barrier().unwrap();
+    assert_eq!(early.barrier().unwrap_err().ranks(), [1]);
+}
+
+fn a_second_run_waits_for_all_its_workers(transport: &str) {
+    let cluster = Cluster::for_workers(transport, 2, 2);
+    let observer = cluster.client();
+    // After a clean end, and then at once after deaths, within their grace period.
+    for (run, dies) in [(1.0, false), (2.0, true), (3.0, false)] {
+        let [(first, a)] = tables(&cluster, &summing());
+        a.push(&[1], &[1.0]).unwrap();
+        assert!(!a.is_ready_for_pull().unwrap(), "run {run} went on alone");
+        let second = std::thread::scope(|scope| {
+            scope.spawn(|| first.barrier().unwrap());
+            eventually(|| observer.server_stats().unwrap()[0].barrier_waiting_for == [1]);
+            let second = cluster.worker(1);
+            second.barrier().unwrap();
+            second
+        });
+        let b = second.open_table("t").unwrap();
+        b.push(&[1], &[1.0]).unwrap();
+        assert_eq!([pull(&a, &[1]), pull(&b, &[1])], [[-2.0 * run]; 2]);
+        for worker in [first, second] {
+            if dies {
+                worker.abort()
+            } else {
+                worker.close().unwrap()
+            }
+        }
+        let connections = |server: &ServerStats| server.connections[transport];
+        eventually(|| {
+            observer
+                .server_stats()
+                .unwrap()
+                .iter()
+                .map(connections)
+                .eq([1, 1])
+        });
+    }
 }
 
 fn saves_suspend_a_rounds_deadline_but_do_not_restart_it(transport: &str) {
