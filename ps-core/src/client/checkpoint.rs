@@ -9,8 +9,10 @@ use std::time::Duration;
 use serde::de::{DeserializeOwned, IgnoredAny};
 
 use super::Client;
+use super::call::Call;
 use crate::checkpoint::steps::{Held, HeldTable, Purpose, Request, SERVICE, Staged, Step};
 use crate::checkpoint::{check_name, failure};
+use crate::wire::Control;
 use crate::{Error, ErrorKind, Result};
 
 /// Servers wait for a silent client twice its time-out, and at least this long.
@@ -177,8 +179,12 @@ impl<'a> Operation<'a> {
             let (_running, ended) = mpsc::channel::<()>();
             let renew = move || {
                 while ended.recv_timeout(lease / 8) == Err(RecvTimeoutError::Timeout) {
+                    // No one waits for the answer, since an interrupt could not reach this thread.
                     // A server that is lost fails the step that awaits it.
-                    _ = self.tell(self.all(), |_| Step::Renew);
+                    _ = exchange.launch(Call::control(self.all(), |_| Control::Service {
+                        name: SERVICE.to_owned(),
+                        body: self.body(Step::Renew),
+                    }));
                 }
             };
             let thread = std::thread::Builder::new().name("sw-lease".into());
@@ -276,6 +282,11 @@ impl<'a> Operation<'a> {
         }
     }
 
+    fn body(&self, step: Step) -> serde_json::Value {
+        let operation = self.id;
+        serde_json::to_value(Request { operation, step }).expect("a step is plain data")
+    }
+
     fn tell(
         &self,
         servers: impl Iterator<Item = usize>,
@@ -290,12 +301,9 @@ impl<'a> Operation<'a> {
         step: impl Fn(usize) -> Step,
         is_reported: bool,
     ) -> Result<Vec<T>> {
-        let body = |server| {
-            let (operation, step) = (self.id, step(server));
-            let body = serde_json::to_value(Request { operation, step });
-            (server, body.expect("a step is plain data"))
-        };
-        let bodies: Vec<_> = servers.map(body).collect();
+        let bodies: Vec<_> = servers
+            .map(|server| (server, self.body(step(server))))
+            .collect();
         if bodies.is_empty() {
             return Ok(Vec::new());
         }

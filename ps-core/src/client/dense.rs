@@ -264,6 +264,8 @@ impl DenseTensor {
 
     /// Sends `values` a few pieces at a time. If `waits`, the caller drives and buffers are reused
     /// as it goes; otherwise all are queued.
+    ///
+    /// An interrupt ends the waiting, but the remaining pieces are still queued.
     fn write(&self, op: Op, values: &[f32], waits: bool) -> Result<PendingPush> {
         self.check_values(values)?;
         let Table {
@@ -277,6 +279,15 @@ impl DenseTensor {
         }
         let (per_call, dim) = (PIECES_A_REQUEST * session.servers(), state.dim);
         let (mut tail, mut earlier) = (Recycled::<Tail>::new(), VecDeque::new());
+        let mut interruption = None;
+        let cut_short = |error: Error| match error.kind() {
+            ErrorKind::Interrupted | ErrorKind::TimedOut | ErrorKind::Disconnected => error
+                .context(format_args!(
+                    "only a part of tensor {:?} was sent",
+                    self.name()
+                )),
+            _ => error,
+        };
         for (keys, mut values) in self
             .keys
             .chunks(per_call)
@@ -296,17 +307,28 @@ impl DenseTensor {
                     .iter_mut()
                     .for_each(|request| request.bulk_bytes = request.frame.bytes().len());
             }
+            let waits = waits && interruption.is_none();
             let last = if waits {
                 session.exchange.begin(call)
             } else {
                 session.exchange.launch(call)
-            }?;
+            };
+            let last = if keys[0] == 0 {
+                last?
+            } else {
+                last.map_err(cut_short)?
+            };
             if flags & flag::MORE == 0 {
-                return Ok(PendingPush { earlier, last });
+                return interruption.map_or(Ok(PendingPush { earlier, last }), Err);
             }
             earlier.push_back(last);
             if waits && earlier.len() >= WINDOW {
-                earlier.pop_front().map_or(Ok(()), finish_write)?;
+                match earlier.pop_front().map_or(Ok(()), finish_write) {
+                    Err(error) if error.kind() == ErrorKind::Interrupted => {
+                        interruption = Some(error)
+                    }
+                    finished => finished.map_err(cut_short)?,
+                }
             }
         }
         unreachable!("a tensor has a last piece")

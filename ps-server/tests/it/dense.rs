@@ -2,7 +2,8 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use sparsewire::{DenseTensor, ErrorKind, Init, Optimizer, TableOptions};
+use rustix::process::Signal;
+use sparsewire::{Client, DenseTensor, ErrorKind, Init, Optimizer, TableOptions};
 
 use crate::rounds::summing;
 use crate::sparse::plain_sgd;
@@ -14,6 +15,7 @@ on_every_transport!(
     a_registered_buffer_is_pushed_and_pulled_in_place,
     the_first_init_wins_and_everyone_reads_it,
     a_small_pull_is_never_half_of_two_updates,
+    an_interrupted_push_is_delivered_whole,
 );
 
 pub fn value(tensor: &DenseTensor) -> Vec<f32> {
@@ -116,6 +118,20 @@ fn a_large_tensor_is_split_evenly_and_steps_as_one(transport: &str) {
         &start.iter().map(|value| value - 0.3).collect::<Vec<_>>(),
         1e-5,
     );
+}
+
+fn an_interrupted_push_is_delivered_whole(transport: &str) {
+    let is_armed: &AtomicBool = Box::leak(Box::default());
+    let cluster = Cluster::start(transport, 1);
+    let client = Client::connect(&cluster.config().interrupt(|| is_armed.load(SeqCst))).unwrap();
+    let tensor = client.dense_tensor("w", &[1 << 20], &plain_sgd()).unwrap();
+    cluster.servers[0].stop();
+    is_armed.store(true, SeqCst);
+    let error = tensor.push(&vec![-1.0; 1 << 20]).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Interrupted, "{error}");
+    is_armed.store(false, SeqCst);
+    cluster.servers[0].signal(Signal::CONT);
+    assert!(value(&tensor).iter().all(|&value| value == 1.0));
 }
 
 fn a_registered_buffer_is_pushed_and_pulled_in_place(transport: &str) {
