@@ -22,7 +22,7 @@ const MAX_BACKLOG_BYTES: usize = 1 << 20;
 /// How often parked requests are explained to their clients, and deadlines are checked.
 const TICK: Duration = Duration::from_millis(100);
 const IDLE_TICK: Duration = Duration::from_secs(1);
-/// Scratch is kept for this long after the last request.
+/// A thread's scratch and a connection's buffers are kept for this long after their last request.
 const TRIM_AFTER: Duration = Duration::from_secs(5);
 /// How long a connection that is over stays open, so that its last reply arrives.
 const LINGER: Duration = Duration::from_secs(1);
@@ -76,6 +76,15 @@ struct Connection {
     deadline: Option<Instant>,
     is_over: bool,
     is_listed: bool,
+    usage: Usage,
+}
+
+/// What a connection has done since the ticks last looked.
+#[derive(Clone, Copy)]
+enum Usage {
+    Busy,
+    IdleSince(Instant),
+    Trimmed,
 }
 
 struct Replies<'a>(&'a mut Channel, &'a Meter);
@@ -165,6 +174,7 @@ pub(crate) fn run(engine: Arc<Engine>, poller: Poller, bell: Arc<Bell>, hello_ti
             has_deadlines = thread.check_deadlines(now);
             ticked_at = now;
             thread.meter.tick(now);
+            thread.trim_connections(now);
             if now - busy_at >= TRIM_AFTER {
                 thread.workspace.trim();
             }
@@ -209,6 +219,7 @@ impl Thread<'_> {
             deadline,
             is_over: false,
             is_listed: false,
+            usage: Usage::Trimmed,
         });
     }
 
@@ -219,6 +230,7 @@ impl Thread<'_> {
         else {
             return true;
         };
+        connection.usage = Usage::Busy;
         for _ in 0..BURST {
             let execute = |frame: &[u8], channel: &mut Channel| {
                 if connection.is_over {
@@ -288,6 +300,22 @@ impl Thread<'_> {
         }
         if let Some(connection) = self.connections[id.index()].take() {
             self.engine.disconnect(connection.peer, Instant::now());
+        }
+    }
+
+    fn trim_connections(&mut self, now: Instant) {
+        for connection in self.connections.iter_mut().flatten() {
+            match connection.usage {
+                Usage::Busy => connection.usage = Usage::IdleSince(now),
+                Usage::IdleSince(since) if now - since >= TRIM_AFTER => {
+                    let channel = self.poller.channel(connection.id);
+                    if let Some(channel) = channel.filter(|channel| channel.backlog_bytes() == 0) {
+                        channel.trim();
+                        connection.usage = Usage::Trimmed;
+                    }
+                }
+                Usage::IdleSince(_) | Usage::Trimmed => {}
+            }
         }
     }
 

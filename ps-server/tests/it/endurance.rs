@@ -77,6 +77,20 @@ fn expect_flat(cluster: &Cluster, mut cycle: impl FnMut()) {
     }
 }
 
+#[test]
+fn an_idle_connection_gives_its_buffers_back() {
+    const DIM: usize = 1 << 16;
+    let cluster = Cluster::start("shm", 1);
+    let client = Client::connect(&cluster.config().mapped_reads(false)).unwrap();
+    let table = client.sparse_table("t", DIM, &plain_sgd()).unwrap();
+    let private_bytes = || Holdings::of(cluster.servers[0].0.id()).private_bytes;
+    let (before, keys) = (private_bytes(), Vec::from_iter(0..160));
+    table.push(&keys, &vec![1.0; keys.len() * DIM]).unwrap();
+    assert!(private_bytes() > before + (32 << 20));
+    eventually(|| private_bytes() < before + (8 << 20));
+    assert_eq!(pull(&table, &[7]), [-1.0; DIM]);
+}
+
 fn a_hundred_kills_and_restarts_leave_no_file_segment_or_process(transport: &str) {
     alone(&[], || {
         let directory = tempfile::tempdir().unwrap();

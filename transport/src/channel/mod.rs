@@ -184,6 +184,13 @@ impl Channel {
         inner.waiter.close(&mut inner.state)
     }
 
+    /// Frees the private memory that earlier messages took, which is otherwise kept for later ones.
+    pub fn trim(&mut self) {
+        let state = self.state();
+        state.inbox.trim();
+        state.backlog.trim();
+    }
+
     /// Changes the time-out of this channel's blocking calls.
     pub fn set_timeout(&mut self, timeout: Duration) {
         self.0.waiter.timeout = timeout;

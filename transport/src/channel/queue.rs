@@ -105,6 +105,11 @@ impl Queue {
         }
     }
 
+    /// Frees the memory of a queue that holds nothing.
+    pub fn trim(&mut self) {
+        self.offer_memory(&mut Buffer::default());
+    }
+
     /// Gives the memory of a queue that holds nothing to a buffer that has none.
     #[inline]
     pub fn offer_memory(&mut self, other: &mut Buffer) {
