@@ -90,10 +90,15 @@ impl Catalog {
         Err(Error::new(ErrorKind::Conflict, message))
     }
 
-    pub fn insert(&mut self, table: Table) -> Result<()> {
+    fn check_room(&self) -> Result<()> {
         if self.tables.len() >= MAX_TABLES {
             return Err(Error::limit("tables", self.tables.len() + 1, MAX_TABLES));
         }
+        Ok(())
+    }
+
+    pub fn insert(&mut self, table: Table) -> Result<()> {
+        self.check_room()?;
         self.last_id = self
             .last_id
             .checked_add(1)
@@ -221,6 +226,7 @@ impl Engine {
         if let Some(opened) = catalog.open_as(&spec)? {
             return Ok(opened);
         }
+        catalog.check_room()?;
         let optimizer = spec
             .options
             .optimizer

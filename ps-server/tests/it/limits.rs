@@ -1,6 +1,7 @@
 //! The memory limit, the number of clients, and who may connect.
 
-use sparsewire::{Client, ClientConfig, ErrorKind, transport};
+use sparsewire::limits::{MAX_DIM, MAX_FRAME_BYTES, MAX_KEYS, MAX_TABLES};
+use sparsewire::{Client, ClientConfig, Error, ErrorKind, transport};
 use sparsewire_server::{Server, ServerConfig};
 
 use crate::sparse::plain_sgd;
@@ -94,6 +95,41 @@ fn one_client_too_many_is_refused_until_another_leaves() {
     );
     clients[0].close().unwrap();
     Client::connect(&config).unwrap();
+}
+
+#[test]
+fn too_many_keys_bytes_or_tables_are_refused_by_name() {
+    let server = Server::start(&ServerConfig::default()).unwrap();
+    let client = Client::connect(&ClientConfig::default().servers([server.address()])).unwrap();
+    let refuses = |error: Error, what: &str| {
+        assert_eq!(error.kind(), ErrorKind::LimitExceeded, "{error}");
+        assert!(error.to_string().contains(what), "{error}");
+    };
+    // Zeros that are never touched take no memory.
+    let table = client.sparse_table("t", MAX_DIM, &plain_sgd()).unwrap();
+    refuses(table.remove(&vec![0; MAX_KEYS + 1]).unwrap_err(), "keys");
+    let keys = Vec::from_iter(0..(MAX_FRAME_BYTES / 4 / MAX_DIM) as u64);
+    refuses(
+        table
+            .push(&keys, &vec![0.0; keys.len() * MAX_DIM])
+            .unwrap_err(),
+        "bytes",
+    );
+
+    for number in 1..MAX_TABLES {
+        client
+            .sparse_table(&number.to_string(), 1, &plain_sgd())
+            .unwrap();
+    }
+    // It would be refused for its memory, if that were asked for first.
+    refuses(
+        client
+            .bounded_table("big", 1 << 40, 8, &plain_sgd())
+            .unwrap_err(),
+        "tables",
+    );
+    client.drop_table("t").unwrap();
+    client.sparse_table("small", 1, &plain_sgd()).unwrap();
 }
 
 #[test]
