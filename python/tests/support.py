@@ -1,6 +1,8 @@
 """Child processes for tests."""
 
 import contextlib
+import os
+import socket
 import subprocess
 import sys
 import textwrap
@@ -12,6 +14,7 @@ ROOT = Path(__file__).parents[2]
 # Generous, for loaded machines and emulators. A test that passes does not wait for it.
 PATIENCE_S = 240
 SPARSEWIRE = [sys.executable, "-m", "sparsewire"]
+_PORTS = iter(range(8000 + os.getpid() % 50 * 20, 10_000))
 
 
 @contextlib.contextmanager
@@ -23,6 +26,14 @@ def running(*command: Any, **options: Any) -> Iterator["subprocess.Popen[str]"]:
             yield process
         finally:
             process.kill()
+
+
+def free_port() -> int:
+    """A port that nothing has, below the range from which the kernel gives them out."""
+    for port in _PORTS:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise RuntimeError("no port is free")
 
 
 def script(code: str) -> list[str]:

@@ -2,14 +2,13 @@
 
 import os
 import signal
-import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import PATIENCE_S, SPARSEWIRE, run, running, script, serving
+from support import PATIENCE_S, SPARSEWIRE, free_port, run, running, script, serving
 
 import sparsewire as sw
 
@@ -78,6 +77,24 @@ def test_ctrl_c_ends_every_kind_of_wait() -> None:
         print(table.pull(1))
     """
     assert run(*script(code)).stdout == "[-1.]\n"
+
+
+def test_ctrl_c_ends_a_save_after_its_lease_was_due_for_renewal(tmp_path: Path) -> None:
+    code = """
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        client = sw.connect(sys.argv[1], timeout=12)
+        os.kill(int(sys.argv[2]), signal.SIGSTOP)
+        # The lease is renewed after a quarter of the time-out.
+        threading.Timer(3.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+        start = time.monotonic()
+        try:
+            client.save("never")
+        except KeyboardInterrupt:
+            print(time.monotonic() - start - 3.5, flush=True)
+        os._exit(0)
+    """
+    with serving("--checkpoint-dir", tmp_path) as (server, address):
+        assert float(run(*script(code), address, server.pid).stdout) < 4
 
 
 def test_a_forked_child_gets_errors_connects_again_and_disturbs_nothing() -> None:
@@ -214,12 +231,10 @@ def test_connect_joins_a_launched_job() -> None:
 
 
 def test_one_program_plays_every_dmlc_role() -> None:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     job = {
         **os.environ,
         "DMLC_PS_ROOT_URI": "127.0.0.1",
-        "DMLC_PS_ROOT_PORT": str(port),
+        "DMLC_PS_ROOT_PORT": str(free_port()),
         "DMLC_NUM_SERVER": "1",
         "DMLC_NUM_WORKER": "1",
     }

@@ -2,13 +2,12 @@
 
 import importlib
 import json
-import socket
 import sys
 from collections.abc import Callable
 from pathlib import Path
 
 import pytest
-from support import ROOT, SPARSEWIRE, run
+from support import ROOT, SPARSEWIRE, free_port, run
 
 DLRM = ROOT / "examples/dlrm"
 Train = Callable[..., dict[str, float]]
@@ -51,11 +50,9 @@ def test_the_dlrm_resumes_with_another_number_of_processes(
     options = ["--samples", 16 * 128 + 1]
     expected = train(*options, "--epochs", 2)
 
-    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
-        port = a.getsockname()[1]
-        monkeypatch.setenv("SPARSEWIRE_PORT", str(b.getsockname()[1]))
+    monkeypatch.setenv("SPARSEWIRE_PORT", str(free_port()))
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]
-    torchrun += ["--master-addr", "127.0.0.1", "--master-port", port]
+    torchrun += ["--master-addr", "127.0.0.1", "--master-port", free_port()]
     first = run(*torchrun, DLRM / "train.py", *options, "--epochs", 1, "--checkpoint-dir", tmp_path)
     assert [(it["epoch"], it["workers"]) for it in reports(first.stdout)] == [(1, 2)]
     assert abs(reports(first.stdout)[0]["logloss"] - expected["logloss"]) > 0.01

@@ -91,6 +91,8 @@ fn reopen_discards_and_starts_an_epoch(transport: &str) {
     let (queue, theirs) = (join(&host, transport), join(&host, transport));
     push(&queue, [0]);
     let stale = blocked(move || theirs.push(&item(1), FOREVER));
+    // By the end of a round trip, the host has taken up the push that was sent before it.
+    queue.status().unwrap();
     queue.reopen().unwrap();
     assert_fails(stale.join().unwrap(), Closed, "its ");
     queue.close().unwrap();

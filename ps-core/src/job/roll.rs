@@ -65,6 +65,10 @@ impl Roll {
                 let reply = Reply::OtherJob(self.job.clone());
                 self.outbox.push((connection, reply));
             }
+            // It belongs to the next job on this port, and will try again.
+            Request::Register { .. } if self.has_ended => {
+                self.outbox.push((connection, Reply::End))
+            }
             Request::Register {
                 shape,
                 member,

@@ -30,6 +30,12 @@ fn over_tcp() {
     run("tcp");
 }
 
+#[test]
+#[ignore = "needs an RDMA device"]
+fn over_rdma_in_guest() {
+    run("rdma");
+}
+
 /// Each pusher has keys of its own. Those after the last are the killed clients'.
 fn keys_of(pusher: usize) -> [u64; ROWS] {
     std::array::from_fn(|row| (pusher * ROWS + row) as u64)

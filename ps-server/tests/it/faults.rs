@@ -10,6 +10,7 @@ use sparsewire::{Client, ErrorKind, Table};
 use crate::proxy::Proxy;
 use crate::rounds::summing;
 use crate::sparse::plain_sgd;
+use crate::stage::own_host;
 use crate::support::{Cluster, child_role, eventually, pull, scaled, serve};
 
 on_every_transport!(
@@ -118,7 +119,9 @@ fn a_silent_partition_gives_an_error_at_the_deadline() {
 }
 
 fn a_restarted_server_is_recognised(transport: &str) {
-    let mut cluster = Cluster::start(transport, 2);
+    let mut cluster = Cluster::start(transport, 0);
+    let host = own_host(if transport == "shm" { 3 } else { 4 });
+    (cluster.servers, cluster.addresses) = (0..2).map(|_| serve(&host, &[])).unzip();
     let client = cluster.client();
     let table = client.sparse_table("t", 1, &plain_sgd()).unwrap();
     table.push(&KEYS, &[1.0; 16]).unwrap();

@@ -278,6 +278,8 @@ fn pipelined_calls_keep_their_order_and_may_be_collected_in_any(transport: &str)
         pulls.push(table.pull_async(&keys).unwrap());
     }
     assert_eq!(pull(&table, &keys), [steps as f32; 5]);
+    // That pull may have been a mapped read. This is answered after all the others.
+    table.stats().unwrap();
     for (step, pending) in pulls.into_iter().enumerate().rev() {
         assert!(pending.is_ready_within(Duration::ZERO).unwrap());
         let mut rows = [f32::NAN; 5];

@@ -1,7 +1,9 @@
 //! Tokens, versions, and the choice of transport.
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
+use rustix::net::{AddressFamily, SocketType};
 use sparsewire_transport::backend::{Backend, Link, Role, Setup, SetupError};
 use sparsewire_transport::{Config, ErrorKind, connect};
 
@@ -154,9 +156,12 @@ fn a_silent_server_times_out_and_a_missing_one_is_unreachable() {
     let hasty = Config::default().timeout(Duration::from_millis(100));
     assert_fails(connect(&addr, &hasty), ErrorKind::TimedOut, &addr);
 
-    // The local end of a connection holds a port on which nothing can listen.
-    let holder = std::net::TcpStream::connect(&addr).unwrap();
-    let addr = holder.local_addr().unwrap().to_string();
+    // A bound socket keeps its port from listeners, and from being `connect`'s own end.
+    let holder = rustix::net::socket(AddressFamily::INET, SocketType::STREAM, None).unwrap();
+    rustix::net::bind(&holder, &SocketAddr::from(([127, 0, 0, 1], 0))).unwrap();
+    let addr = SocketAddr::try_from(rustix::net::getsockname(&holder).unwrap())
+        .unwrap()
+        .to_string();
     assert_fails(
         connect(&addr, &Config::default()),
         ErrorKind::Unreachable,

@@ -76,7 +76,9 @@ fn a_server_whose_job_never_starts_ends_with_its_parent() {
 #[test]
 fn a_taken_port_is_reported_and_another_can_be_named() {
     let port = free_port();
-    let _taken = std::net::TcpListener::bind(("127.0.0.1", port)).unwrap();
+    // A process that another test is starting may still hold the socket that found the port.
+    let bind = || std::net::TcpListener::bind(("127.0.0.1", port)).ok();
+    let _taken = super::eventually(|| format!("port {port} to come free"), bind);
     let mut workers = torchrun(1, port, &DOCTOR);
     assert_has(
         &Running::start(&mut workers[0]).expect_exit(1),
