@@ -206,6 +206,26 @@ def test_all_uses_of_a_table_in_a_step_make_one_push(client: sw.Client) -> None:
     assert_stepped(plain, theirs)
 
 
+@pytest.mark.parametrize("is_bag", [False, True])
+def test_a_nan_gradient_for_padding_or_an_empty_bag_is_ignored(
+    client: sw.Client, is_bag: bool
+) -> None:
+    theirs = nn.EmbeddingBag(ROWS, DIM) if is_bag else nn.Embedding(ROWS, DIM, padding_idx=0)
+    ours = twin(client, theirs, sw.SGD(lr=0.1))
+    inputs = [[3, 4, 5], [0, 0, 2, 3]] if is_bag else [[0, 3, 4, 0]]
+    for module, optimizer in (
+        (theirs, torch.optim.SGD(theirs.parameters(), lr=0.1)),
+        (ours, sw.torch.Optimizer(ours)),
+    ):
+        # Twice, since the second step's gradient takes the memory of the first.
+        for _ in range(2):
+            optimizer.zero_grad()
+            rows = module(*map(torch.tensor, inputs))
+            (rows / rows.norm(dim=1, keepdim=True))[:, 0].sum().backward()
+            optimizer.step()
+    assert_close(ours.export_weights(ROWS), theirs.weight.detach())
+
+
 def test_a_step_without_gradients_is_an_empty_push(client: sw.Client, table: sw.Table) -> None:
     module, frozen = (
         sw.torch.Embedding(table),

@@ -27,7 +27,7 @@ class Lookup:
     device: torch.device
     dtype: torch.dtype
     # Where backward leaves the gradient, or None if the module is frozen.
-    sink: "list[Gradient] | None"
+    sink: "Gradients | None"
     offsets: Integers | None = None
     mode: Literal["sum", "mean"] = "sum"
     weights: Floats | None = None
@@ -62,6 +62,44 @@ CPU = torch.device("cpu")
 # A lookup, and one row of gradient for each of its keys or bags.
 Gradient = tuple[Lookup, Floats]
 
+
+class Gradients(list[Gradient]):
+    """What backward has left for one module.
+
+    The memory of one step's gradient takes the next one's. Fresh memory of that size can cost a
+    page fault every 4 KiB, which takes longer than the copy.
+    """
+
+    _spare: Floats | None = None
+
+    def add(self, lookup: Lookup, grad: torch.Tensor) -> None:
+        rows = (grad if grad.dtype is torch.float32 else grad.float()).numpy(force=True)
+        # Autograd may hand the same memory to a parameter, to be clipped or unscaled.
+        rows = self._copy(rows) if grad.is_cpu else rows
+        if rows.ndim != 2:
+            rows = rows.reshape(-1, rows.shape[-1])
+        if (starts := lookup.offsets) is not None and len(starts):
+            # As in PyTorch, nothing comes of the gradient of padding or an empty bag, even NaN.
+            rows[np.flatnonzero(starts[1:] == starts[:-1])] = 0
+            if starts[-1] == len(lookup.keys):
+                rows[-1] = 0
+        self.append((lookup, rows))
+
+    def _copy(self, rows: Floats) -> Floats:
+        spare, self._spare = self._spare, None
+        if spare is None or spare.size != rows.size:
+            return rows.copy()
+        spare = spare.reshape(rows.shape)
+        np.copyto(spare, rows)
+        return spare
+
+    def clear(self) -> None:
+        """Forgets the gradients. Their memory stays as it is until the next backward pass."""
+        if self:
+            self._spare = self[0][1]
+        super().clear()
+
+
 # An output requires a gradient only if an input does. This one is no parameter, and never gets one.
 with torch.inference_mode(False):
     _ANCHOR = torch.empty(0, device=CPU, requires_grad=True)
@@ -83,13 +121,19 @@ class _Rows(torch.autograd.Function):
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[None, None]:
         for lookup, grad in zip(ctx.lookups, grads, strict=True):
             if grad is not None:
-                rows = (grad if grad.dtype is torch.float32 else grad.float()).numpy(force=True)
-                # Autograd may hand the same memory to a parameter, to be clipped or unscaled.
-                rows = rows.copy() if grad.is_cpu else rows
-                if rows.ndim != 2:
-                    rows = rows.reshape(-1, rows.shape[-1])
-                lookup.sink.append((lookup, rows))
+                lookup.sink.add(lookup, grad)
         return None, None
+
+
+def room_for(lookups: Sequence[Lookup]) -> list[Floats]:
+    """Arrays for the rows, in one block: the allocator keeps that, where it would give many smaller
+    ones back to the system at every step."""
+    shapes = [(len(it.keys if it.offsets is None else it.offsets), it.table.dim) for it in lookups]
+    block, arrays = np.empty(sum(rows * dim for rows, dim in shapes), np.float32), []
+    for rows, dim in shapes:
+        arrays.append(block[: rows * dim].reshape(rows, dim))
+        block = block[rows * dim :]
+    return arrays
 
 
 def to_tensors(lookups: Sequence[Lookup], rows: Sequence[Floats]) -> list[torch.Tensor]:

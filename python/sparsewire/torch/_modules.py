@@ -14,7 +14,7 @@ from torch import nn
 from .._arrays import as_floats, as_integers
 from .._native import Future, Table
 from ..errors import ArgumentTypeError, InvalidArgumentError, NotFoundError
-from ._lookup import CPU, Floats, Gradient, Integers, Lookup, to_tensors
+from ._lookup import CPU, Floats, Gradients, Integers, Lookup, room_for, to_tensors
 
 Mode = Literal["sum", "mean", "max"]
 _Self = TypeVar("_Self", bound="TableModule")
@@ -60,7 +60,8 @@ class PullingModule(nn.Module):
         if not lookups:
             return []
         requests = [(lookup.table, lookup.keys, lookup.bags()) for lookup in lookups]
-        return to_tensors(lookups, lookups[0].table.client.pull_many(requests))
+        out = room_for(lookups) if len(lookups) > 1 else None
+        return to_tensors(lookups, lookups[0].table.client.pull_many(requests, out))
 
     def _note_step(self) -> None:
         """Drops the prefetched rows that would now be more than one step stale."""
@@ -94,7 +95,7 @@ class TableModule(PullingModule):
         self.embedding_dim = table.dim
         self.padding_idx = None if padding_idx is None else self._padding_key(padding_idx)
         self.freeze = freeze
-        self._gradients: list[Gradient] = []
+        self._gradients = Gradients()
         self._device, self._dtype = torch.device(device or CPU), dtype
 
     def _padding_key(self, padding_idx: int) -> int:
