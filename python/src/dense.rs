@@ -7,6 +7,7 @@ use crate::array::{Input, Output};
 use crate::client::Client;
 use crate::error::Result;
 use crate::future::{Future, Pending};
+use crate::registered::TensorBuffer;
 use crate::settings::{self, to_python};
 
 /// A float32 tensor on the servers, with its optimizer. Get one from `Client.dense_tensor`.
@@ -117,6 +118,24 @@ impl DenseTensor {
         let (grad, values) = (grad.values(), out.values());
         py.detach(|| self.inner.push_pull(grad, values))?;
         Ok(out.into_object())
+    }
+
+    /// A buffer of zeros for `push_from` and `pull_into`, pinned once for each RDMA server.
+    fn registered_buffer(&self, py: Python<'_>) -> Result<TensorBuffer> {
+        let buffer = py.detach(|| self.inner.registered_buffer())?;
+        Ok(TensorBuffer::new(buffer, self.inner.shape()))
+    }
+
+    /// Like `push`. An RDMA card reads the gradient from `buffer`.
+    fn push_from(&self, buffer: &Bound<'_, TensorBuffer>) -> Result<()> {
+        let values = &TensorBuffer::take(buffer)?.inner;
+        Ok(buffer.py().detach(|| self.inner.push_from(values))?)
+    }
+
+    /// Like `pull`. RDMA servers write into `buffer`, and may do so only during this call.
+    fn pull_into(&self, buffer: &Bound<'_, TensorBuffer>) -> Result<()> {
+        let values = &mut TensorBuffer::take(buffer)?.inner;
+        Ok(buffer.py().detach(|| self.inner.pull_into(values))?)
     }
 
     /// See `Table.flush`.

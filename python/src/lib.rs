@@ -14,6 +14,7 @@ mod future;
 mod kvstore;
 mod lifetime;
 mod pipeline;
+mod registered;
 mod server;
 mod settings;
 mod table;
@@ -31,6 +32,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<dense::DenseTensor>()?;
     module.add_class::<future::Future>()?;
     module.add_class::<kvstore::Store>()?;
+    module.add_class::<registered::TensorBuffer>()?;
     module.add_class::<server::Server>()?;
     module.add_class::<table::Scan>()?;
     module.add_class::<table::Table>()?;

@@ -56,6 +56,14 @@ def test_two_servers_agree_with_numpy(transport: str) -> None:
         assert dense.init(value)
         assert_array_equal(dense.push_pull(value), value / 2)
 
+        buffer = dense.registered_buffer()
+        view = buffer.array
+        view[...] = value / 2
+        dense.push_from(buffer)
+        dense.pull_into(buffer)
+        del buffer
+        assert_array_equal(view, value / 4)
+
 
 def test_a_channel_echoes_messages_of_every_size(transport: str) -> None:
     echo = """
