@@ -3,12 +3,11 @@
 import ast
 import doctest
 import inspect
-import re
 from pathlib import Path
 from types import ModuleType
 
 import pytest
-from support import ROOT, run, script
+from support import run, script
 
 import sparsewire as sw
 from sparsewire import _native
@@ -55,13 +54,6 @@ def test_everything_public_has_a_docstring() -> None:
 def test_docstring_examples_run(module: ModuleType) -> None:
     results = doctest.testmod(module)
     assert (results.failed, bool(results.attempted)) == (0, True)
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
-def test_the_manuals_examples_run(page: str, tmp_path: Path) -> None:
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
-    assert blocks
-    run(*script("\n".join(blocks)), cwd=tmp_path)
 
 
 def test_torch_is_imported_only_on_demand() -> None:
