@@ -24,3 +24,4 @@ mod stage;
 mod surroundings;
 mod tables;
 mod training;
+mod workers;

@@ -1,11 +1,9 @@
-//! Synchronous tables and barriers.
+//! Synchronous tables.
 
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use sparsewire::{
-    Bags, Client, ErrorKind, Init, Mode, Optimizer, Pooling, Reduce, Schedule, ServerStats, Table,
-    TableOptions,
+    Bags, Client, ErrorKind, Init, Mode, Optimizer, Pooling, Reduce, Schedule, Table, TableOptions,
 };
 
 use crate::dense::value;
@@ -22,23 +20,17 @@ on_every_transport!(
     a_round_or_barrier_past_its_deadline_names_the_missing_ranks,
     a_dead_worker_fails_the_waiters_by_name,
     a_refusal_fails_the_table_everywhere_until_it_is_cleared,
-    a_leave_closes_the_round_before_it_releases_the_barrier,
     a_pull_in_flight_is_answered_before_its_worker_finishes_rounds,
     a_reconnected_worker_waits_for_the_rounds_it_pushed_before,
-    a_failed_wait_at_a_barrier_is_no_arrival,
-    a_barrier_that_timed_out_is_finished_by_the_next_call,
-    a_second_run_waits_for_all_its_workers,
     saves_suspend_a_rounds_deadline_but_do_not_restart_it,
     staged_pushes_count_against_the_memory_limit,
-    ranks_are_checked,
-    barriers_release_no_one_early,
 );
 
 pub fn summing() -> TableOptions {
     plain_sgd().mode(Mode::Sync).reduce(Reduce::Sum)
 }
 
-fn tables<const N: usize>(cluster: &Cluster, options: &TableOptions) -> [(Client, Table); N] {
+pub fn tables<const N: usize>(cluster: &Cluster, options: &TableOptions) -> [(Client, Table); N] {
     std::array::from_fn(|rank| {
         let client = cluster.worker(rank as u32);
         let table = client.sparse_table("t", 1, options).unwrap();
@@ -356,22 +348,6 @@ fn a_refusal_fails_the_table_everywhere_until_it_is_cleared(transport: &str) {
     assert_eq!(pull(&observer, &keys), [-2.0; 20]);
 }
 
-fn a_leave_closes_the_round_before_it_releases_the_barrier(transport: &str) {
-    let cluster = Cluster::for_workers(transport, 1, 3);
-    let [(finished, _), (pusher, table), (leaver, _)] = tables(&cluster, &summing());
-    finished.finish_rounds().unwrap();
-    table.push(&[1], &[1.0]).unwrap();
-    std::thread::scope(|scope| {
-        for client in [&finished, &pusher] {
-            scope.spawn(|| client.barrier().unwrap());
-        }
-        eventually(|| leaver.server_stats().unwrap()[0].barrier_waiting_for == [2]);
-        leaver.close().unwrap();
-    });
-    assert!(table.is_ready_for_pull().unwrap());
-    assert_eq!(pull(&table, &[1]), [-1.0]);
-}
-
 fn a_pull_in_flight_is_answered_before_its_worker_finishes_rounds(transport: &str) {
     let cluster = Cluster::for_workers(transport, 2, 2);
     let [(short, a), (_, b)] = tables(&cluster, &summing());
@@ -397,76 +373,6 @@ fn a_reconnected_worker_waits_for_the_rounds_it_pushed_before(transport: &str) {
     b.push(&[1], &[1.0]).unwrap();
     pending.wait(&mut row).unwrap();
     assert_eq!(row, [-2.0]);
-}
-
-fn a_failed_wait_at_a_barrier_is_no_arrival(transport: &str) {
-    let cluster = Cluster::for_workers(transport, 1, 2);
-    let survivor = cluster.worker(0);
-    cluster.worker(1).abort();
-    assert_eq!(
-        survivor.barrier().unwrap_err().kind(),
-        ErrorKind::WorkerDied
-    );
-    let impatient = cluster
-        .config()
-        .rank(1)
-        .round_timeout(Duration::from_millis(200));
-    assert_eq!(
-        Client::connect(&impatient)
-            .unwrap()
-            .barrier()
-            .unwrap_err()
-            .ranks(),
-        [0]
-    );
-}
-
-fn a_barrier_that_timed_out_is_finished_by_the_next_call(transport: &str) {
-    let cluster = Cluster::for_workers(transport, 2, 2);
-    let config = cluster.config().round_timeout(Duration::from_millis(200));
-    let early = Client::connect(&config.rank(0)).unwrap();
-    assert_eq!(early.barrier().unwrap_err().ranks(), [1]);
-    let late = cluster.worker(1);
-    late.barrier().unwrap();
-    early.barrier().unwrap();
-    assert_eq!(early.barrier().unwrap_err().ranks(), [1]);
-}
-
-fn a_second_run_waits_for_all_its_workers(transport: &str) {
-    let cluster = Cluster::for_workers(transport, 2, 2);
-    let observer = cluster.client();
-    // After a clean end, and then at once after deaths, within their grace period.
-    for (run, dies) in [(1.0, false), (2.0, true), (3.0, false)] {
-        let [(first, a)] = tables(&cluster, &summing());
-        a.push(&[1], &[1.0]).unwrap();
-        assert!(!a.is_ready_for_pull().unwrap(), "run {run} went on alone");
-        let second = std::thread::scope(|scope| {
-            scope.spawn(|| first.barrier().unwrap());
-            eventually(|| observer.server_stats().unwrap()[0].barrier_waiting_for == [1]);
-            let second = cluster.worker(1);
-            second.barrier().unwrap();
-            second
-        });
-        let b = second.open_table("t").unwrap();
-        b.push(&[1], &[1.0]).unwrap();
-        assert_eq!([pull(&a, &[1]), pull(&b, &[1])], [[-2.0 * run]; 2]);
-        for worker in [first, second] {
-            if dies {
-                worker.abort()
-            } else {
-                worker.close().unwrap()
-            }
-        }
-        let connections = |server: &ServerStats| server.connections[transport];
-        eventually(|| {
-            observer
-                .server_stats()
-                .unwrap()
-                .iter()
-                .map(connections)
-                .eq([1, 1])
-        });
-    }
 }
 
 fn saves_suspend_a_rounds_deadline_but_do_not_restart_it(transport: &str) {
@@ -513,55 +419,4 @@ fn staged_pushes_count_against_the_memory_limit(transport: &str) {
         error.kind() == ErrorKind::RoundFailed && error.to_string().contains("memory limit"),
         "{error}"
     );
-}
-
-fn ranks_are_checked(transport: &str) {
-    let cluster = Cluster::for_workers(transport, 2, 2);
-    let first = cluster.worker(0);
-    assert_eq!((first.rank(), first.num_workers()), (Some(0), Some(2)));
-    let kind = |config| Client::connect(&config).unwrap_err().kind();
-    assert_eq!(kind(cluster.config().rank(0)), ErrorKind::Conflict);
-    assert_eq!(kind(cluster.config().rank(2)), ErrorKind::InvalidArgument);
-    assert_eq!(
-        kind(cluster.config().rank(1).workers(3)),
-        ErrorKind::Conflict
-    );
-    assert_eq!(
-        cluster.client().barrier().unwrap_err().kind(),
-        ErrorKind::InvalidArgument
-    );
-
-    let untold = Cluster::start(transport, 1);
-    let error = untold
-        .client()
-        .sparse_table("t", 1, &summing())
-        .unwrap_err();
-    assert!(error.to_string().contains("--workers"), "{error}");
-    Client::connect(&untold.config().rank(0).workers(1))
-        .unwrap()
-        .barrier()
-        .unwrap();
-}
-
-fn barriers_release_no_one_early(transport: &str) {
-    let barriers = scaled(transport, 100_000) as u64;
-    let cluster = Cluster::for_workers(transport, 1, 3);
-    let arrivals = [0, 0, 0].map(AtomicU64::new);
-    cluster.run_workers(3, |client, rank| {
-        let mut rng = fastrand::Rng::with_seed(rank.into());
-        for generation in 1..=barriers {
-            match rng.u32(0..200) {
-                0 => std::thread::sleep(Duration::from_micros(rng.u64(0..300))),
-                1..20 => std::thread::yield_now(),
-                _ => {}
-            }
-            arrivals[rank as usize].store(generation, SeqCst);
-            client.barrier().unwrap();
-            assert!(
-                arrivals
-                    .iter()
-                    .all(|arrived| arrived.load(SeqCst) >= generation)
-            );
-        }
-    });
 }
