@@ -137,3 +137,14 @@ def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def await_steady_machine(quiet_s: float = 6, pause_s: float = 0.015, most_s: float = 90) -> None:
+    """Waits until an empty loop has gone `quiet_s` without a pause, or for `most_s`.
+
+    A virtual machine may hand freed gigabytes back to its host, and stand still while it does.
+    """
+    start = paused = last = time.monotonic()
+    while last - paused < quiet_s and last - start < most_s:
+        now = time.monotonic()
+        paused, last = now if now - last > pause_s else paused, now

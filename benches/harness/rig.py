@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .processes import Figures, Process, Skip, awake, free_port, output_of
+from .processes import Figures, Process, Skip, await_steady_machine, awake, free_port, output_of
 from .tools import BENCHES, PEERS
 
 
@@ -96,6 +96,8 @@ class Rig(contextlib.ExitStack):
             return self.pinned(f"{words} {where} --spin {spin}")
 
     def growth(self) -> Figures:
+        if not self.settings.quick:
+            await_steady_machine()
         pins = f"--cpu {self.client_cpu} --peer-cpu {self.server_cpu}"
         tenths = self.bench(
             f"grow --transport shm --dim 8 --rows {self.settings.growth_rows} {pins}"
