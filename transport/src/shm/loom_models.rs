@@ -16,7 +16,7 @@ const RING: Layout = Layout {
     data: CONTROL_BYTES,
     capacity: 512,
 };
-/// Records of one line and of two.
+/// Records of one cell and of two lines.
 const SHORT: usize = 8;
 const LONG: usize = 120;
 
@@ -40,7 +40,7 @@ impl Bell {
 
 struct Memory {
     words: Vec<AtomicU64>,
-    /// One value a line. They are not atomic, so loom reports any race on a payload.
+    /// One value a cell. They are not atomic, so loom reports any race on a payload.
     payloads: Vec<UnsafeCell<usize>>,
     data_bell: Bell,
     room_bell: Bell,
@@ -53,15 +53,15 @@ impl Memory {
         let bytes = RING.data + RING.capacity as usize;
         Arc::new(Self {
             words: (0..bytes / 8).map(|_| AtomicU64::new(0)).collect(),
-            payloads: (0..bytes / 64).map(|_| UnsafeCell::new(0)).collect(),
+            payloads: (0..bytes / 16).map(|_| UnsafeCell::new(0)).collect(),
             data_bell: Bell::default(),
             room_bell: Bell::default(),
             timer: Bell::default(),
         })
     }
 
-    fn lines(&self, offset: usize, len: usize) -> &[UnsafeCell<usize>] {
-        &self.payloads[offset / 64..=(offset + len - 1) / 64]
+    fn cells(&self, offset: usize, len: usize) -> &[UnsafeCell<usize>] {
+        &self.payloads[offset / 16..=(offset + len - 1) / 16]
     }
 
     /// Sends as a blocking call does: try, arm, try again, sleep.
@@ -77,9 +77,9 @@ impl Memory {
                 writer.disarm(self);
             }
         };
-        for line in self.lines(offset, len) {
+        for cell in self.cells(offset, len) {
             // SAFETY: loom checks that nobody else is using the cell.
-            line.with_mut(|payload| unsafe { *payload = value });
+            cell.with_mut(|payload| unsafe { *payload = value });
         }
         writer.commit(self, len, 0);
         if writer.must_wake_reader(self) {
@@ -103,9 +103,9 @@ impl Memory {
             }
         };
         assert_eq!(slot.len, len);
-        for line in self.lines(slot.offset, len) {
+        for cell in self.cells(slot.offset, len) {
             // SAFETY: loom checks that nobody is writing the cell.
-            assert_eq!(line.with(|payload| unsafe { *payload }), value);
+            assert_eq!(cell.with(|payload| unsafe { *payload }), value);
         }
         if reader.release(self) {
             self.room_bell.ring();

@@ -5,13 +5,14 @@
 //!           +128  the reader is asleep        +136  the writer has stopped fencing
 //!           +256  the writer is asleep
 //!
-//! record    | header: u64 | payload ... | unused to the end of its last 64-byte line |
+//! record    | header: u64 | payload ... | unused to the end of its last cell or line |
 //! header    bits 0..28 length, 28..32 tag, 32..64 a mark made from the record's position
 //! ```
 //!
 //! The reader polls the next header itself, so a short message and its ready mark cross between
-//! cores as one cache line, and no shared head exists. A record never wraps: a header with the tag
-//! `SKIP` sends the reader to the start. Positions count bytes and never wrap.
+//! cores as one cache line, and no shared head exists. Records of one or two 16-byte cells share
+//! lines, so a stream of them moves fewer. A longer one ends on a 64-byte line. A record never wraps:
+//! a header with the tag `SKIP` sends the reader to the start. Positions count bytes and never wrap.
 //!
 //! The ring deals in offsets and leaves payloads to its user, so that `loom` runs this very code.
 
@@ -22,6 +23,7 @@ use crate::{Error, ErrorKind, Result};
 
 pub(crate) const CONTROL_BYTES: usize = 512;
 const LINE: u64 = 64;
+const CELL: u64 = 16;
 const HEADER_BYTES: usize = 8;
 const SKIP: u8 = TAG_LIMIT;
 
@@ -54,8 +56,8 @@ pub(crate) struct Layout {
 }
 
 impl Layout {
-    /// A record takes at most a quarter of the ring. So a writer that finds no room, even counting a
-    /// skip, has filled more than half, and the reader is sure to publish its tail again.
+    /// A record fills at most a quarter of the ring. So a writer that finds no room, even counting a
+    /// skip, has filled about half, and the reader is sure to publish its tail again.
     #[inline]
     pub fn max_record_bytes(self) -> usize {
         self.capacity as usize / 4 - HEADER_BYTES
@@ -72,15 +74,25 @@ impl Layout {
     }
 }
 
+/// The cells that a record fills, in bytes.
 #[inline]
 fn span(len: usize) -> u64 {
-    ((HEADER_BYTES + len) as u64).next_multiple_of(LINE)
+    ((HEADER_BYTES + len) as u64).next_multiple_of(CELL)
+}
+
+/// Where the record after this one begins.
+#[inline]
+fn after(start: u64, len: usize) -> u64 {
+    match span(len) {
+        short @ ..=32 => start + short,
+        long => (start + long).next_multiple_of(LINE),
+    }
 }
 
 /// Never zero, and different on the next lap.
 #[inline]
 fn mark(position: u64) -> u64 {
-    (position / LINE) & 0x7fff_ffff | 0x8000_0000
+    (position / CELL) & 0x7fff_ffff | 0x8000_0000
 }
 
 #[inline]
@@ -93,7 +105,7 @@ pub(crate) struct Writer {
     head: u64,
     /// The reader's tail, when last read.
     tail: u64,
-    /// Before this position a line may begin with old payload, which could pass for a header.
+    /// Before this position a cell may begin with old payload, which could pass for a header.
     dirty_until: u64,
     streak: u32,
 }
@@ -129,8 +141,8 @@ impl Writer {
     pub fn reserve(&mut self, memory: &impl Words, len: usize) -> Result<Option<usize>> {
         assert!(len <= self.max_record_bytes());
         let start = self.start(len);
-        // One line more, for `commit` to clear.
-        let end = start + span(len) + LINE;
+        // One cell more, for `commit` to clear.
+        let end = after(start, len) + CELL;
         if end - self.tail > self.layout.capacity {
             // Pairs with the store in `Reader::release`: the reader has finished with those bytes.
             let tail = memory.load(self.layout.control + TAIL, Acquire);
@@ -142,7 +154,7 @@ impl Writer {
                 return Ok(None);
             }
         }
-        if span(len) > LINE {
+        if span(len) > CELL {
             self.dirty_until = self.dirty_until.max(end + self.layout.capacity);
         }
         Ok(Some(self.layout.offset(start) + HEADER_BYTES))
@@ -152,9 +164,9 @@ impl Writer {
     #[inline]
     pub fn commit(&mut self, memory: &impl Words, len: usize, tag: u8) {
         let start = self.start(len);
-        let next = start + span(len);
-        // The reader polls `next` as soon as it has this record. That line is written only if it
-        // would mislead, since a write takes the line away from the reader.
+        let next = after(start, len);
+        // The reader polls `next` as soon as it has this record. That cell is written only if it
+        // would mislead, since a write takes its line away from the reader.
         let at = self.layout.offset(next);
         if next < self.dirty_until && memory.load(at, Relaxed) >> 32 == mark(next) {
             memory.store(at, 0, Relaxed);
@@ -264,7 +276,9 @@ impl Reader {
     /// Frees the current record, and returns whether the writer must be woken.
     #[inline]
     pub fn release(&mut self, memory: &impl Words) -> bool {
-        self.position += self.current.take().map_or(0, |slot| span(slot.len));
+        if let Some(slot) = self.current.take() {
+            self.position = after(self.position, slot.len);
+        }
         if self.position - self.published < self.layout.capacity / 8 {
             return false;
         }
@@ -317,14 +331,14 @@ mod tests {
             let len = if random.u8(..8) == 0 {
                 random.usize(..=RING.max_record_bytes())
             } else {
-                8
+                random.usize(..=24)
             };
             let offset = writer
                 .reserve(&memory, len)
                 .unwrap()
                 .expect("the ring is empty");
             let start = writer.start(len);
-            for at in (LINE..span(len)).step_by(LINE as usize) {
+            for at in (CELL..span(len)).step_by(CELL as usize) {
                 let forged = header(start + at + RING.capacity * random.u64(..3), 1, 0);
                 memory.store(offset - HEADER_BYTES + at as usize, forged, Relaxed);
             }
