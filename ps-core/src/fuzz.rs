@@ -173,6 +173,7 @@ impl Bench {
     fn join(&mut self, who: usize) {
         let (index, count, cluster) = (0, 1, 0);
         let join = Control::Join {
+            run: None,
             place: Place {
                 index,
                 count,

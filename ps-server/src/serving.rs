@@ -295,11 +295,11 @@ impl Thread<'_> {
     }
 
     fn disconnect(&mut self, id: ChannelId) {
-        if let Some(channel) = self.poller.remove(id) {
-            self.meter.connected(channel.transport(), -1);
-        }
         if let Some(connection) = self.connections[id.index()].take() {
             self.engine.disconnect(connection.peer, Instant::now());
+        }
+        if let Some(channel) = self.poller.remove(id) {
+            self.meter.connected(channel.transport(), -1);
         }
     }
 

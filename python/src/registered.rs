@@ -42,7 +42,8 @@ impl TensorBuffer {
 #[pymethods]
 impl TensorBuffer {
     /// The values, as a writable array of the tensor's shape that keeps the buffer alive. Leave it
-    /// alone during `push_from` and `pull_into`. A forked child has no such memory.
+    /// alone during `push_from` and `pull_into`, and after an interrupted push until `flush`. A
+    /// forked child has no such memory.
     #[getter]
     fn array<'py>(this: &Bound<'py, Self>) -> Result<Bound<'py, PyArrayDyn<f32>>> {
         let buffer = &mut *Self::take(this)?;

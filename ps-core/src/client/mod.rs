@@ -54,9 +54,8 @@ pub struct Client {
 impl Client {
     /// Connects to every server in `config`.
     pub fn connect(config: &ClientConfig) -> Result<Self> {
-        Ok(Self {
-            session: Arc::new(Session::join(config)?),
-        })
+        let session = Arc::new(Session::join(config, false)?);
+        Ok(Self { session })
     }
 
     /// Closes this client, and connects a new one with the same settings. This is the way on
@@ -69,7 +68,8 @@ impl Client {
             .session
             .tell_all(|_| Control::Goodbye { withdraw: true });
         self.session.exchange.shut_down();
-        Self::connect(&self.session.exchange.config)
+        let session = Arc::new(Session::join(&self.session.exchange.config, true)?);
+        Ok(Self { session })
     }
 
     /// Delivers what is queued and leaves cleanly: rounds and barriers go on without this worker.

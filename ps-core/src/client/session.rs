@@ -90,8 +90,9 @@ impl Session {
         Ok((session, welcomes))
     }
 
-    /// Fixes the servers' places, if they have none yet, and claims the rank.
-    pub fn join(config: &ClientConfig) -> Result<Self> {
+    /// Fixes the servers' places, if they have none yet, and claims the rank. A worker that
+    /// `resumes` stays in its run, even if it is the last one left.
+    pub fn join(config: &ClientConfig, resumes: bool) -> Result<Self> {
         let (mut session, welcomes) = Self::open(config)?;
         let known = welcomes.iter().find_map(|welcome| welcome.place);
         let cluster = known.map_or(welcomes[0].incarnation, |place| place.cluster);
@@ -108,11 +109,18 @@ impl Session {
             checked
                 .map_err(|error| error.context(format_args!("server {}", config.servers[index])))?;
         }
-        let joined: Vec<Joined> = session.ask_first_then_rest(|index| Control::Join {
+        let join = |index, run| Control::Join {
             place: place(index),
             rank: config.rank,
             workers: config.workers,
-        })?;
+            run,
+        };
+        // The first server decides between clients that race, and whether a new run starts.
+        let first: Joined =
+            session.ask(0, join(0, (!resumes).then_some(session.exchange.client)))?;
+        let mut joined = vec![first];
+        joined
+            .extend(session.ask_each::<Joined>(1..welcomes.len(), |index| join(index, first.run))?);
         session.workers = joined[0].workers;
         if let Some(other) = joined
             .iter()

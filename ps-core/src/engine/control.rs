@@ -8,7 +8,7 @@ use serde::Serialize;
 use zerocopy::IntoBytes;
 
 use super::peer::{Outbox, Outcome, Request, send_frame};
-use super::roster::Presence;
+use super::roster::{Joiner, Presence};
 use super::session::Session;
 use super::table::{Claim, Table};
 use super::task::Task;
@@ -56,7 +56,8 @@ impl Engine {
                 place,
                 rank,
                 workers,
-            } => json(&self.join(session, place, rank, workers)?),
+                run,
+            } => json(&self.join(session, place, rank, workers, run)?),
             Control::Goodbye { withdraw } => {
                 self.end_session(
                     session,
@@ -190,12 +191,18 @@ impl Engine {
     /// the grace period of those that they replace.
     pub(super) fn delay(&self, control: &Control, session: &Session) -> Option<Waiting> {
         let &Control::Join {
-            rank: Some(rank), ..
+            place,
+            rank: Some(rank),
+            run,
+            ..
         } = control
         else {
             return None;
         };
-        let ranks = self.roster.lock().undecided_for(rank);
+        let ranks = self
+            .roster
+            .lock()
+            .undecided_for(Joiner::new(place, rank, run));
         (!session.joined && !ranks.is_empty()).then(|| Waiting::Workers {
             what: "joining while the fate of earlier workers is open".into(),
             ranks,
@@ -226,6 +233,7 @@ impl Engine {
         place: Place,
         rank: Option<u32>,
         workers: Option<u32>,
+        run: Option<u64>,
     ) -> Result<Joined> {
         if session.joined || place.index >= place.count || place.count > MAX_SERVERS {
             return Err(Error::protocol(
@@ -236,11 +244,13 @@ impl Engine {
         held.map_or(Ok(()), |held| held.check(place))?;
         let mut roster = self.roster.lock();
         workers.map(|workers| roster.expect(workers)).transpose()?;
-        rank.map(|rank| roster.join(rank)).transpose()?;
+        rank.map(|rank| roster.join(Joiner::new(place, rank, run)))
+            .transpose()?;
         (*held, session.rank, session.joined) = (Some(place), rank, true);
         Ok(Joined {
             workers: roster.size(),
             barrier: roster.generation,
+            run: roster.run,
         })
     }
 

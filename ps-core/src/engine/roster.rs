@@ -2,6 +2,7 @@
 
 use crate::error::Ranks;
 use crate::limits::MAX_WORKERS;
+use crate::wire::Place;
 use crate::{Error, ErrorKind, Result};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -34,6 +35,27 @@ pub(super) struct Roster {
     pub other_steps: u64,
     /// Barriers released so far.
     pub generation: u64,
+    /// The name of the current run, unless it is the first.
+    pub run: Option<u64>,
+}
+
+/// A client that asks for a rank.
+#[derive(Clone, Copy)]
+pub(super) struct Joiner {
+    rank: u32,
+    /// As in [`Control::Join`](crate::wire::Control::Join).
+    run: Option<u64>,
+    is_at_first_server: bool,
+}
+
+impl Joiner {
+    pub fn new(place: Place, rank: u32, run: Option<u64>) -> Self {
+        Self {
+            rank,
+            run,
+            is_at_first_server: place.index == 0,
+        }
+    }
 }
 
 impl Roster {
@@ -65,32 +87,46 @@ impl Roster {
         })
     }
 
-    /// The workers whose fate must be known before `rank` can be given out again.
-    pub fn undecided_for(&self, rank: u32) -> Vec<u32> {
-        let may_come_free = |worker: &Worker| worker.is_gone() || worker.is_cut_off;
-        match self.workers.get(rank as usize) {
-            Some(worker) if may_come_free(worker) => self.ranks(|worker| worker.is_cut_off),
+    /// Whether a worker that joins ends the run, and starts one that waits for every rank as the
+    /// first did. Goodbyes reach the servers at different moments, so server 0 decides for all.
+    fn starts_a_run(&self, joiner: Joiner) -> bool {
+        match joiner.run {
+            None => false,
+            Some(_) if joiner.is_at_first_server => {
+                self.workers
+                    .get(joiner.rank as usize)
+                    .is_some_and(Worker::is_gone)
+                    && !self.workers.iter().any(Worker::is_present)
+            }
+            run => run != self.run,
+        }
+    }
+
+    /// The workers whose fate must be known before this one can join.
+    pub fn undecided_for(&self, joiner: Joiner) -> Vec<u32> {
+        match self.workers.get(joiner.rank as usize) {
+            Some(_) if self.starts_a_run(joiner) => self.ranks(Worker::is_present),
+            Some(worker) if worker.is_gone() || worker.is_cut_off => {
+                self.ranks(|worker| worker.is_cut_off)
+            }
             _ => Vec::new(),
         }
     }
 
-    /// Gives `rank` to a client. The rank of a worker that left or died can be taken again. If no
-    /// worker is left, that starts a new run, which waits for every rank as the first one did.
-    pub fn join(&mut self, rank: u32) -> Result<()> {
-        let size = self.require_size("a rank")?;
-        let worker = self.workers.get(rank as usize);
-        let worker = worker.ok_or_else(|| {
+    /// Gives a rank to a client. The rank of a worker that left or died can be taken again.
+    pub fn join(&mut self, joiner: Joiner) -> Result<()> {
+        let (rank, size) = (joiner.rank, self.require_size("a rank")?);
+        let worker = self.workers.get(rank as usize).ok_or_else(|| {
             Error::invalid(format!("rank {rank} is outside a job of {size} workers"))
         })?;
-        if worker.presence == Presence::Present {
+        if worker.is_present() {
             let message = format!("rank {rank} is taken by another client");
             return Err(Error::new(ErrorKind::Conflict, message).with_ranks(vec![rank]));
         }
-        let is_present = |worker: &Worker| worker.presence == Presence::Present;
-        if worker.is_gone() && !self.workers.iter().any(is_present) {
-            self.workers
-                .iter_mut()
-                .for_each(|worker| worker.reset(Presence::Absent));
+        if self.starts_a_run(joiner) {
+            self.run = joiner.run;
+            let gone = self.workers.iter_mut().filter(|worker| worker.is_gone());
+            gone.for_each(|worker| worker.reset(Presence::Absent));
         }
         self.workers[rank as usize].reset(Presence::Present);
         Ok(())
@@ -190,6 +226,10 @@ impl Worker {
             steps: self.steps,
             ..Self::default()
         };
+    }
+
+    fn is_present(&self) -> bool {
+        self.presence == Presence::Present
     }
 
     fn is_gone(&self) -> bool {

@@ -26,6 +26,9 @@ pub enum Control {
         place: Place,
         rank: Option<u32>,
         workers: Option<u32>,
+        /// For server 0, a name for the new run that this worker may start. For the others, what
+        /// server 0 answered.
+        run: Option<u64>,
     },
     /// The clean leave. With `withdraw`, it is as if the worker had never joined.
     Goodbye {
@@ -181,6 +184,8 @@ pub struct Joined {
     pub workers: Option<u32>,
     /// The generation of the next barrier.
     pub barrier: u64,
+    /// The name of the current run, unless it is the first.
+    pub run: Option<u64>,
 }
 
 /// The reply to [`Control::Create`] and [`Control::Open`].

@@ -5,6 +5,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
+use serde_json::Value;
 use sparsewire::{Client, ClientConfig, Table, transport};
 
 /// Long enough for a loaded machine, and for emulation.
@@ -206,6 +207,17 @@ pub fn child_role() -> Option<(String, ClientConfig)> {
         std::env::var("TEST_CHILD_ROLE").ok()?,
         ClientConfig::from_env().unwrap(),
     ))
+}
+
+/// Makes a control request without a client, and returns the answer: null if that is empty.
+pub fn ask(channel: &mut transport::Channel, seq: u64, message: &Value) -> Value {
+    let body = message.to_string();
+    channel
+        .post(&[&1u64.to_le_bytes(), &seq.to_le_bytes(), body.as_bytes()])
+        .unwrap();
+    let reply = channel.recv().unwrap();
+    assert_eq!(reply[0], 0x81, "{}", String::from_utf8_lossy(&reply[16..]));
+    serde_json::from_slice(&reply[16..]).unwrap_or_default()
 }
 
 pub fn pull(table: &Table, keys: &[u64]) -> Vec<f32> {

@@ -180,11 +180,7 @@ fn descriptors_of_rows(cluster: &Cluster) -> Vec<OwnedFd> {
     let mut seq = 0u64;
     let mut ask = |message: Value| -> Value {
         seq += 1;
-        let body = message.to_string();
-        channel
-            .post(&[&1u64.to_le_bytes(), &seq.to_le_bytes(), body.as_bytes()])
-            .unwrap();
-        serde_json::from_slice(&channel.recv().unwrap()[16..]).unwrap()
+        crate::support::ask(&mut channel, seq, &message)
     };
     let welcome = ask(json!({"op": "hello", "version": 1, "client": 7}));
     ask(json!({"op": "join", "place": welcome["place"]}));

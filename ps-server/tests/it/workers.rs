@@ -3,16 +3,19 @@
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
-use sparsewire::{Client, ErrorKind, ServerStats};
+use serde_json::json;
+use sparsewire::{Client, ErrorKind, ServerStats, transport};
 
 use crate::rounds::{summing, tables};
-use crate::support::{Cluster, eventually, pull, scaled};
+use crate::support::{Cluster, ask, eventually, pull, scaled};
 
 on_every_transport!(
     a_leave_closes_the_round_before_it_releases_the_barrier,
     a_failed_wait_at_a_barrier_is_no_arrival,
     a_barrier_that_timed_out_is_finished_by_the_next_call,
     a_second_run_waits_for_all_its_workers,
+    the_last_worker_left_reconnects_into_the_same_run,
+    a_new_run_starts_on_a_server_only_after_the_old_one_has_ended_there,
     ranks_are_checked,
     barriers_release_no_one_early,
 );
@@ -101,6 +104,66 @@ fn a_second_run_waits_for_all_its_workers(transport: &str) {
                 .eq([1, 1])
         });
     }
+}
+
+fn the_last_worker_left_reconnects_into_the_same_run(transport: &str) {
+    let cluster = Cluster::for_workers(transport, 2, 2);
+    let [(finished, _), (last, _)] = tables(&cluster, &summing());
+    finished.close().unwrap();
+    last.abort();
+    let observer = cluster.client();
+    let connections = |server: &ServerStats| server.connections[transport];
+    eventually(|| {
+        observer
+            .server_stats()
+            .unwrap()
+            .iter()
+            .map(connections)
+            .eq([1, 1])
+    });
+    let last = last.reconnect().unwrap();
+    let table = last.open_table("t").unwrap();
+    table.push(&[1], &[1.0]).unwrap();
+    assert!(table.is_ready_for_pull().unwrap());
+    last.barrier().unwrap();
+}
+
+fn a_new_run_starts_on_a_server_only_after_the_old_one_has_ended_there(transport: &str) {
+    let cluster = Cluster::for_workers(transport, 2, 2);
+    cluster.worker(0).close().unwrap();
+    let observer = cluster.client();
+    // A worker that server 1 still has, and whose goodbye server 0 has had.
+    let mut straggler =
+        transport::connect(&cluster.addresses[1], &cluster.transport_config()).unwrap();
+    let place = ask(
+        &mut straggler,
+        1,
+        &json!({"op": "hello", "version": 1, "client": 7}),
+    )["place"]
+        .clone();
+    ask(
+        &mut straggler,
+        2,
+        &json!({"op": "join", "place": place, "rank": 1}),
+    );
+    let impatient = cluster.config().round_timeout(Duration::from_millis(200));
+    assert_eq!(
+        Client::connect(&impatient.rank(0)).unwrap_err().ranks(),
+        [1]
+    );
+    ask(
+        &mut straggler,
+        3,
+        &json!({"op": "goodbye", "withdraw": false}),
+    );
+
+    let first = cluster.worker(0);
+    std::thread::scope(|scope| {
+        scope.spawn(|| first.barrier().unwrap());
+        let waits = |server: &ServerStats| server.barrier_waiting_for == [1];
+        eventually(|| observer.server_stats().unwrap().iter().all(waits));
+        cluster.worker(1).barrier().unwrap();
+    });
 }
 
 fn ranks_are_checked(transport: &str) {
