@@ -9,8 +9,8 @@ use std::ops::Range;
 
 use super::space::LINE_BYTES;
 
-/// Keys in a group.
-pub(super) const GROUP: usize = 16;
+/// Keys in a group: about as many page walks as can overlap.
+pub(super) const GROUP: usize = 8;
 /// Past this much of a row, the processor's own prefetcher has caught on.
 const MAX_BYTES: usize = 512;
 const CAPACITY: usize = 2 * GROUP;
@@ -76,13 +76,17 @@ impl Burst {
     }
 }
 
-/// Starts loading every line of a range but its first, to be written if `WRITE`.
+/// Starts loading every line of a range but its first, to be written if `WRITE`. A range whose
+/// length is whole lines is taken to start on one.
 #[inline(always)]
 pub(super) fn prefetch_rest<const WRITE: bool>(start: *const u8, len_bytes: usize) {
-    let mut at = LINE_BYTES - start.addr() % LINE_BYTES;
-    while at < len_bytes.min(MAX_BYTES) {
+    let (mut at, len_bytes) = (LINE_BYTES, len_bytes.min(MAX_BYTES));
+    while at < len_bytes {
         prefetch::<WRITE, _>(start.wrapping_add(at));
         at += LINE_BYTES;
+    }
+    if !len_bytes.is_multiple_of(LINE_BYTES) {
+        prefetch::<WRITE, _>(start.wrapping_add(len_bytes - 1));
     }
 }
 

@@ -6,8 +6,9 @@
 //! | ... | side 1 | side 0 | row 0 | row 1 | ... |      row id = chunk << shift | row in chunk
 //! ```
 //!
-//! A row is its weights followed by its state. State that would push the weights off their cache
-//! lines goes in the side record instead, and so do an array's counters.
+//! Weights that fill whole cache lines lie alone, so that a pull walks fewer pages, and their state
+//! is in the side record. Other weights share their lines with their state. An array's counters are
+//! in the side record too.
 #![allow(unsafe_code)]
 
 use super::arena::Arena;
@@ -44,8 +45,7 @@ impl Geometry {
             state_len,
             array_rows,
         } = layout;
-        let fills_lines = |len: usize| (len * 4).is_multiple_of(LINE_BYTES);
-        let is_state_aside = fills_lines(dim) && !fills_lines(state_len);
+        let is_state_aside = (dim * 4).is_multiple_of(LINE_BYTES);
         let aside_len = if is_state_aside { state_len } else { 0 };
         let stride_bytes = 4 * (dim + state_len - aside_len) as u64;
         let side_bytes = 4 * (aside_len + array_rows.map_or(0, |_| COUNTERS_LEN)) as u64;
@@ -218,8 +218,8 @@ impl Record<'_> {
 
 /// Calls `visit` with the lock and the record that `locate` gives for each of `count` rows, in order,
 /// while the next ones are on their way from memory. A burst takes the page walks and first lines of
-/// a few rows. Their locks and other lines follow a row at a time, so that they load while the
-/// optimizer computes.
+/// a group. Its locks and other lines follow a row at a time, so that they load while the optimizer
+/// computes.
 #[inline(always)]
 pub(super) fn visit_records<'a, L: Copy>(
     geometry: &Geometry,
@@ -228,18 +228,16 @@ pub(super) fn visit_records<'a, L: Copy>(
     locate: impl Fn(usize) -> (L, Record<'a>),
     mut visit: impl FnMut(usize, L, Record<'a>),
 ) {
-    /// The size of a burst, and how many rows ahead of the optimizer the other lines are asked for.
-    const AHEAD: usize = GROUP / 2;
     if count == 0 {
         return;
     }
     let (row_bytes, side_bytes) = (geometry.stride_bytes as usize, geometry.side_bytes as usize);
-    let mut ring = [locate(0); 2 * AHEAD];
-    for coming in 0..count + AHEAD {
+    let mut ring = [locate(0); 2 * GROUP];
+    for coming in 0..count + GROUP {
         if coming < count {
             let at = coming % ring.len();
-            if coming.is_multiple_of(AHEAD) {
-                let burst = &mut ring[at..][..AHEAD.min(count - coming)];
+            if coming.is_multiple_of(GROUP) {
+                let burst = &mut ring[at..][..GROUP.min(count - coming)];
                 for (place, i) in burst.iter_mut().zip(coming..) {
                     *place = locate(i);
                 }
@@ -255,7 +253,7 @@ pub(super) fn visit_records<'a, L: Copy>(
             prefetch_rest::<true>(row.as_ptr().cast(), row_bytes);
             prefetch_rest::<true>(side.as_ptr().cast(), side_bytes);
         }
-        if let Some(i) = coming.checked_sub(AHEAD) {
+        if let Some(i) = coming.checked_sub(GROUP) {
             let (lock, record) = ring[i % ring.len()];
             visit(i, lock, record);
         }

@@ -163,7 +163,7 @@ impl Sparse {
         self.check_room(keys, &plan.absent)?;
         for turn in plan.absent.chunks(CLAIMS_A_TURN) {
             let mut growth = self.growth.lock();
-            for group in turn.chunks(GROUP) {
+            for group in turn.chunks(2 * GROUP) {
                 growth.prefetch(self.table(), group.iter().map(|&i| keys[i]));
                 for &i in group {
                     plan.hints[i] = growth.claim(self.table(), keys[i], ticket)?;

@@ -70,7 +70,8 @@ class Gradients(list[Gradient]):
     page fault every 4 KiB, which takes longer than the copy.
     """
 
-    _spare: Floats | None = None
+    # Memory that nothing reads any more.
+    spare: Floats | None = None
 
     def add(self, lookup: Lookup, grad: torch.Tensor) -> None:
         rows = (grad if grad.dtype is torch.float32 else grad.float()).numpy(force=True)
@@ -86,18 +87,12 @@ class Gradients(list[Gradient]):
         self.append((lookup, rows))
 
     def _copy(self, rows: Floats) -> Floats:
-        spare, self._spare = self._spare, None
+        spare, self.spare = self.spare, None
         if spare is None or spare.size != rows.size:
             return rows.copy()
         spare = spare.reshape(rows.shape)
         np.copyto(spare, rows)
         return spare
-
-    def clear(self) -> None:
-        """Forgets the gradients. Their memory stays as it is until the next backward pass."""
-        if self:
-            self._spare = self[0][1]
-        super().clear()
 
 
 # An output requires a gradient only if an input does. This one is no parameter, and never gets one.

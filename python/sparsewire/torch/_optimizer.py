@@ -90,6 +90,7 @@ class Optimizer:
         The gradients are then gone, whether or not the push succeeds.
         """
         factor, self._factor = self._factor, None
+        taken = [(it._gradients, rows) for it in self._modules for _, rows in it._gradients[:1]]
         pushes = {client: self._take(tables) for client, tables in self._users.items()}
         if getattr(self, "found_inf", False):
             return
@@ -108,12 +109,14 @@ class Optimizer:
         if self.dense is None:
             for client, requests in pushes.items():
                 client.push_many(requests)
-            return
-        # The servers work while the dense part steps.
-        futures = [client.push_many_async(requests) for client, requests in pushes.items()]
-        self.dense.step()
-        for future in futures:
-            future.result()
+        else:
+            # The servers work while the dense part steps.
+            futures = [client.push_many_async(requests) for client, requests in pushes.items()]
+            self.dense.step()
+            for future in futures:
+                future.result()
+        for gradients, rows in taken:
+            gradients.spare = rows
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discards the gradients accumulated since the last step. `model.zero_grad()` does not."""
