@@ -64,6 +64,15 @@ impl Holdings {
     }
 }
 
+/// Runs `body` alone, and without huge pages for it or its servers: the kernel may otherwise round
+/// a few bytes up to 2 MiB at any moment.
+fn on_small_pages(body: impl FnOnce()) {
+    alone(&[], || {
+        rustix::thread::disable_transparent_huge_pages(true).unwrap();
+        body();
+    });
+}
+
 /// Runs `cycle` to warm up, then eight times more, which must leave both sides holding no more.
 fn expect_flat(cluster: &Cluster, mut cycle: impl FnMut()) {
     let pids = [std::process::id(), cluster.servers[0].0.id()];
@@ -92,7 +101,7 @@ fn an_idle_connection_gives_its_buffers_back() {
 }
 
 fn a_hundred_kills_and_restarts_leave_no_file_segment_or_process(transport: &str) {
-    alone(&[], || {
+    on_small_pages(|| {
         let directory = tempfile::tempdir().unwrap();
         let serve = |address: &str| {
             let mut command = sparsewire();
@@ -135,7 +144,7 @@ fn a_hundred_kills_and_restarts_leave_no_file_segment_or_process(transport: &str
 
 fn memory_stays_flat_over_requests_with_dropped_handles_and_time_outs(transport: &str) {
     const BATCH: usize = 200;
-    alone(&[], || {
+    on_small_pages(|| {
         let cluster = Cluster::start(transport, 1);
         let config = cluster.config().mapped_reads(false);
         let client = Client::connect(&config).unwrap();
@@ -186,7 +195,7 @@ fn memory_stays_flat_over_requests_with_dropped_handles_and_time_outs(transport:
 }
 
 fn memory_and_descriptors_stay_flat_over_connections(transport: &str) {
-    alone(&[], || {
+    on_small_pages(|| {
         let cluster = Cluster::start(transport, 1);
         let observer = cluster.client();
         let table = observer.sparse_table("t", 1, &plain_sgd()).unwrap();
