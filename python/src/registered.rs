@@ -4,10 +4,9 @@
 use numpy::PyArrayDyn;
 use numpy::ndarray::ArrayViewMutD;
 use pyo3::prelude::*;
-use sparsewire::{Error, ErrorKind};
 use sparsewire_transport::fork::Origin;
 
-use crate::error::{Failure, Result};
+use crate::error::{Failure, Result, check_origin};
 
 /// Room for one tensor's values, which an RDMA card reads and writes in place. Over other
 /// transports it is ordinary memory. Get one from `DenseTensor.registered_buffer`.
@@ -31,10 +30,7 @@ impl TensorBuffer {
     pub fn take<'py>(this: &Bound<'py, Self>) -> Result<PyRefMut<'py, Self>> {
         let buffer = this.try_borrow_mut();
         let buffer = buffer.map_err(|_| Failure::invalid("another thread is using the buffer"))?;
-        if buffer.origin.is_inherited() {
-            let message = "this buffer belongs to the parent process; make another after fork";
-            return Err(Error::new(ErrorKind::Forked, message).into());
-        }
+        check_origin(buffer.origin, "buffer")?;
         Ok(buffer)
     }
 }

@@ -10,10 +10,10 @@ use super::bucket::{Bucket, Entry, NO_ROW, OVERFLOWED, SLOTS};
 use super::burst::{Burst, prefetch};
 use super::chunks::{ChunkList, Geometry};
 use super::header::BlockRef;
-use super::index::{Hint, PAGE_LOG2, Probe, hash, prefix};
+use super::index::{Directory, Hint, PAGE_LOG2, Probe, hash, prefix};
 use super::plan::Tickets;
 use super::space::{LINE_BYTES, own};
-use super::sync::{MODELLED, Relaxed, Release};
+use super::sync::{MODELLED, Release};
 use super::version::Guard;
 
 /// A table starts with one page of `2^n` buckets, which doubles until it is full-sized.
@@ -183,8 +183,8 @@ impl Growth {
     fn home<'a>(&self, table: Table<'a>, hash: u64) -> Probe<'a> {
         // Not from `pages`: a lookup has just had the shared directory in cache.
         let space = table.arena.space();
-        let entry = own(self.directory.span(space, 8)).u64(prefix(hash, self.directory.log2()));
-        own(Probe::home(space, BlockRef(entry.load(Relaxed)), hash))
+        let page = own(Directory::at(space, self.directory)).page(hash);
+        own(Probe::home(space, page, hash))
     }
 
     /// Starts loading the buckets that claiming a group of keys will most likely need.

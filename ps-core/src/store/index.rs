@@ -149,14 +149,22 @@ pub(super) struct Hit<'a> {
 
 /// The directory as it was at one moment. A page that has split since holds only half its keys.
 #[derive(Clone, Copy)]
-struct Directory<'a> {
+pub(super) struct Directory<'a> {
     entries: Span<'a>,
     depth: u32,
 }
 
-impl Directory<'_> {
+impl<'a> Directory<'a> {
     #[inline(always)]
-    fn page(self, hash: u64) -> BlockRef {
+    pub(super) fn at(space: &'a Space, block: BlockRef) -> Result<Self, ReadError> {
+        Ok(Self {
+            entries: block.span(space, 8)?,
+            depth: block.log2(),
+        })
+    }
+
+    #[inline(always)]
+    pub(super) fn page(self, hash: u64) -> BlockRef {
         BlockRef(acquire(self.entries.u64(prefix(hash, self.depth))))
     }
 }
@@ -180,11 +188,7 @@ impl<'a> Index<'a> {
 
     #[inline(always)]
     fn directory(&self) -> Result<Directory<'a>, ReadError> {
-        let block = self.header.index();
-        Ok(Directory {
-            entries: block.span(self.space, 8)?,
-            depth: block.log2(),
-        })
+        Directory::at(self.space, self.header.index())
     }
 
     /// The page that holds `hash` now.

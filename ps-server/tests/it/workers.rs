@@ -69,6 +69,15 @@ fn a_barrier_that_timed_out_is_finished_by_the_next_call(transport: &str) {
     assert_eq!(early.barrier().unwrap_err().ranks(), [1]);
 }
 
+/// Waits until both servers have seen every connection but the observer's end.
+fn await_only_connection(observer: &Client, transport: &str) {
+    let connections = |server: &ServerStats| server.connections[transport];
+    eventually(|| {
+        let servers = observer.server_stats().unwrap();
+        servers.iter().map(connections).eq([1, 1])
+    });
+}
+
 fn a_second_run_waits_for_all_its_workers(transport: &str) {
     let cluster = Cluster::for_workers(transport, 2, 2);
     let observer = cluster.client();
@@ -94,15 +103,7 @@ fn a_second_run_waits_for_all_its_workers(transport: &str) {
                 worker.close().unwrap()
             }
         }
-        let connections = |server: &ServerStats| server.connections[transport];
-        eventually(|| {
-            observer
-                .server_stats()
-                .unwrap()
-                .iter()
-                .map(connections)
-                .eq([1, 1])
-        });
+        await_only_connection(&observer, transport);
     }
 }
 
@@ -112,15 +113,7 @@ fn the_last_worker_left_reconnects_into_the_same_run(transport: &str) {
     finished.close().unwrap();
     last.abort();
     let observer = cluster.client();
-    let connections = |server: &ServerStats| server.connections[transport];
-    eventually(|| {
-        observer
-            .server_stats()
-            .unwrap()
-            .iter()
-            .map(connections)
-            .eq([1, 1])
-    });
+    await_only_connection(&observer, transport);
     let last = last.reconnect().unwrap();
     let table = last.open_table("t").unwrap();
     table.push(&[1], &[1.0]).unwrap();
