@@ -20,7 +20,7 @@
 #define MADV_COLLAPSE 25
 #endif
 
-enum { AHEAD = 16, HUGE_PAGE = 2 << 20, ROW_BYTES = DIM * sizeof(float) };
+enum { AHEAD = 32, HUGE_PAGE = 2 << 20, ROW_BYTES = DIM * sizeof(float) };
 
 typedef struct {
   uint64_t key_plus_one;
@@ -60,9 +60,12 @@ static void *map(size_t bytes, int huge) {
   return room;
 }
 
+// Into the second level of cache, which keeps more misses in flight than the first.
+static void prefetch(const void *line) { __builtin_prefetch(line, 0, 2); }
+
 static void prefetch_row(const float *row) {
-  __builtin_prefetch(row);
-  __builtin_prefetch(row + 16);
+  prefetch(row);
+  prefetch(row + 16);
 }
 
 static void array(const uint64_t *keys, int count, float *out) {
@@ -83,7 +86,7 @@ static void hashed(const uint64_t *keys, int count, float *out) {
   static Slot *found[MAX_KEYS];
   for (int i = 0; i < count + 2 * AHEAD; i++) {
     int finding = i - AHEAD, copying = i - 2 * AHEAD;
-    if (i < count) __builtin_prefetch(slots + (mix(keys[i]) & slot_mask));
+    if (i < count) prefetch(slots + (mix(keys[i]) & slot_mask));
     if (finding >= 0 && finding < count) {
       found[finding] = probe(keys[finding], keys[finding] + 1);
       prefetch_row(weights + (size_t)found[finding]->row * DIM);

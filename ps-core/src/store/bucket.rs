@@ -98,6 +98,14 @@ impl<'a> Bucket<'a> {
         (found != 0).then(|| found.trailing_zeros() as usize)
     }
 
+    /// The row of `key` if it is live here, and else [`NO_ROW`], without a branch.
+    #[inline(always)]
+    pub(super) fn live_row(self, key: u64, flags: u32) -> u32 {
+        let found = self.matches(key) & flags & LIVE_MASK;
+        let row = self.row((found as usize >> 1).min(SLOTS - 1));
+        std::hint::select_unpredictable(found != 0, row, NO_ROW)
+    }
+
     /// The slot of `key`, live or hidden.
     #[inline(always)]
     pub(super) fn find(self, key: u64) -> Option<usize> {

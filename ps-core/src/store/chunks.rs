@@ -11,10 +11,12 @@
 //! in the side record too.
 #![allow(unsafe_code)]
 
+use arrayvec::ArrayVec;
+
 use super::arena::Arena;
-use super::burst::{GROUP, prefetch, prefetch_rest};
 use super::header::{BlockRef, Header};
 use super::pool::BLOCK_ALIGN;
+use super::prefetch::{BLOCK, Lines, prefetch, prefetch_to_write};
 use super::space::{Floats, LINE_BYTES, Space, Span, own};
 use super::sync::{MODELLED, Relaxed};
 use super::version::{Guard, Version};
@@ -27,6 +29,9 @@ const MAX_CHUNK_SHIFT: u32 = 16;
 const FIRST_LIST_LOG2: u32 = if MODELLED { 0 } else { 4 };
 /// An array's counters take the place of two floats.
 const COUNTERS_LEN: usize = 2;
+/// In a batch of no more rows than this, the locks are still in cache from the lookup.
+const CACHED_LOCKS: usize = 2048;
+const WRITES_AHEAD: usize = 6;
 
 #[derive(Clone, Copy)]
 pub(super) struct Geometry {
@@ -165,25 +170,25 @@ impl<'a> Chunks<'a> {
             side_bytes,
             ..
         } = *geometry;
-        Ok(Record {
-            row: self
-                .space
-                .floats(chunk + place * stride_bytes, (stride_bytes / 4) as u32)?,
-            side: self
-                .space
-                .floats(chunk - (place + 1) * side_bytes, (side_bytes / 4) as u32)?,
-        })
+        let len = (place + 1) * ((side_bytes + stride_bytes) / 4);
+        let start = chunk - (place + 1) * side_bytes;
+        self.space.floats(start, len as u32).map(Record)
     }
 }
 
-/// A row and its side record, in the server's own mapping.
+/// All that lies from a side record to the end of its row, in the server's own mapping.
 #[derive(Clone, Copy)]
-pub(super) struct Record<'a> {
-    row: Floats<'a>,
-    side: Floats<'a>,
-}
+pub(super) struct Record<'a>(Floats<'a>);
 
-impl Record<'_> {
+impl<'a> Record<'a> {
+    /// The row and its side record.
+    #[inline(always)]
+    fn ends(self, geometry: &Geometry) -> (Floats<'a>, Floats<'a>) {
+        let (side_len, row_len) = (geometry.side_bytes / 4, geometry.stride_bytes / 4);
+        let (side, row) = self.0.ends(side_len as usize, row_len as usize);
+        (row, side)
+    }
+
     /// Lends out the weights, the state, and an array's counters. `_guard` is the row's lock.
     #[inline(always)]
     pub(super) fn edit(
@@ -210,16 +215,16 @@ impl Record<'_> {
                 counters,
             );
         };
+        let (row, side) = self.ends(geometry);
         // SAFETY: only the server makes records. A row has one lock, which is held and borrowed,
         // and the row and its side record do not overlap.
-        unsafe { self.row.lend(|row| self.side.lend(|side| parts(row, side))) }
+        unsafe { row.lend(|row| side.lend(|side| parts(row, side))) }
     }
 }
 
-/// Calls `visit` with the lock and the record that `locate` gives for each of `count` rows, in order,
-/// while the next ones are on their way from memory. A burst takes the page walks and first lines of
-/// a group. Its locks and other lines follow a row at a time, so that they load while the optimizer
-/// computes.
+/// Calls `visit` with the lock and the record that `locate` gives for each of `count` rows, in order.
+/// A lean loop first fetches a block of them. Readers share the lines of locks and weights, and
+/// locking waits for all earlier stores, so those lines are taken over a few rows ahead.
 #[inline(always)]
 pub(super) fn visit_records<'a, L: Copy>(
     geometry: &Geometry,
@@ -228,34 +233,36 @@ pub(super) fn visit_records<'a, L: Copy>(
     locate: impl Fn(usize) -> (L, Record<'a>),
     mut visit: impl FnMut(usize, L, Record<'a>),
 ) {
-    if count == 0 {
-        return;
-    }
-    let (row_bytes, side_bytes) = (geometry.stride_bytes as usize, geometry.side_bytes as usize);
-    let mut ring = [locate(0); 2 * GROUP];
-    for coming in 0..count + GROUP {
-        if coming < count {
-            let at = coming % ring.len();
-            if coming.is_multiple_of(GROUP) {
-                let burst = &mut ring[at..][..GROUP.min(count - coming)];
-                for (place, i) in burst.iter_mut().zip(coming..) {
-                    *place = locate(i);
-                }
-                for (_, Record { row, side }) in burst {
-                    prefetch::<true, _>(row.as_ptr());
-                    if side_bytes > 0 {
-                        prefetch::<true, _>(side.as_ptr());
-                    }
-                }
-            }
-            let (lock, Record { row, side }) = ring[at];
-            prefetch::<true, _>(version(lock).as_ptr());
-            prefetch_rest::<true>(row.as_ptr().cast(), row_bytes);
-            prefetch_rest::<true>(side.as_ptr().cast(), side_bytes);
+    // A copy stays in registers, whatever `visit` writes.
+    let geometry = *geometry;
+    let [row_lines, side_lines] =
+        [geometry.stride_bytes, geometry.side_bytes].map(|bytes| Lines::of(bytes as usize));
+    let take_over = |&(lock, record): &(L, Record<'a>)| {
+        prefetch_to_write(version(lock).as_ptr());
+        row_lines.each(record.ends(&geometry).0.as_ptr(), prefetch_to_write);
+    };
+    let mut block = ArrayVec::<_, BLOCK>::new();
+    for start in (0..count).step_by(BLOCK) {
+        block.clear();
+        for i in start..count.min(start + BLOCK) {
+            block.push(locate(i));
         }
-        if let Some(i) = coming.checked_sub(GROUP) {
-            let (lock, record) = ring[i % ring.len()];
-            visit(i, lock, record);
+        if count > CACHED_LOCKS {
+            block
+                .iter()
+                .for_each(|&(lock, _)| prefetch(version(lock).as_ptr()));
+        }
+        for (_, record) in &block {
+            let (row, side) = record.ends(&geometry);
+            row_lines.each(row.as_ptr(), prefetch);
+            side_lines.each(side.as_ptr(), prefetch);
+        }
+        block.iter().take(WRITES_AHEAD).for_each(take_over);
+        for (i, &(lock, record)) in block.iter().enumerate() {
+            if let Some(coming) = block.get(i + WRITES_AHEAD) {
+                take_over(coming);
+            }
+            visit(start + i, lock, record);
         }
     }
 }

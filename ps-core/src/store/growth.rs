@@ -7,11 +7,11 @@ use std::ops::Range;
 use super::OutOfMemory;
 use super::arena::Arena;
 use super::bucket::{Bucket, Entry, NO_ROW, OVERFLOWED, SLOTS};
-use super::burst::{Burst, prefetch};
 use super::chunks::{ChunkList, Geometry};
 use super::header::BlockRef;
 use super::index::{Directory, Hint, PAGE_LOG2, Probe, hash, prefix};
 use super::plan::Tickets;
+use super::prefetch::{Lines, prefetch};
 use super::space::{LINE_BYTES, own};
 use super::sync::{MODELLED, Release};
 use super::version::Guard;
@@ -189,12 +189,11 @@ impl Growth {
 
     /// Starts loading the buckets that claiming a group of keys will most likely need.
     pub(super) fn prefetch(&self, table: Table<'_>, keys: impl Iterator<Item = u64>) {
-        let mut burst = Burst::new();
         for hash in keys.map(|key| hash(table.seed, key)) {
-            burst.push(self.home(table, hash).bucket().version().as_ptr());
-            prefetch::<true, _>(&self.pages[self.page_of(hash)].used);
+            let home = self.home(table, hash).bucket().version().as_ptr();
+            Lines::of(2 * LINE_BYTES).each(home, prefetch);
+            prefetch(&self.pages[self.page_of(hash)].used);
         }
-        burst.fire(2);
     }
 
     /// The bucket in which `key` has a slot, live or hidden.

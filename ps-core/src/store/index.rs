@@ -6,7 +6,6 @@
 
 use super::ReadError;
 use super::bucket::{Bucket, OVERFLOWED};
-use super::burst::{Burst, GROUP, group, prefetch, prefetch_rest};
 use super::header::{BlockRef, Header};
 use super::space::{LINE_BYTES, Space, Span};
 use super::sync::{MODELLED, acquire, spin_loop};
@@ -39,9 +38,9 @@ pub(super) fn prefix(hash: u64, depth: u32) -> usize {
 
 /// A bucket, and its offset in the pool.
 #[derive(Clone, Copy)]
-struct Located<'a> {
-    bucket: Bucket<'a>,
-    offset: u64,
+pub(super) struct Located<'a> {
+    pub(super) bucket: Bucket<'a>,
+    pub(super) offset: u64,
 }
 
 impl<'a> Located<'a> {
@@ -62,7 +61,7 @@ impl<'a> Located<'a> {
     }
 
     #[inline(always)]
-    fn as_ptr(self) -> *const u8 {
+    pub(super) fn as_ptr(self) -> *const u8 {
         self.bucket.version().as_ptr().cast()
     }
 }
@@ -99,14 +98,19 @@ impl<'a> Probe<'a> {
 
     #[inline(always)]
     pub(super) fn next(self) -> Self {
+        self.advanced(1)
+    }
+
+    #[inline(always)]
+    pub(super) fn advanced(self, by: usize) -> Self {
         Self {
-            at: (self.at + 1) & (self.buckets.len_bytes() / LINE_BYTES - 1),
+            at: (self.at + by) & (self.buckets.len_bytes() / LINE_BYTES - 1),
             ..self
         }
     }
 
     #[inline(always)]
-    fn located(self) -> Located<'a> {
+    pub(super) fn located(self) -> Located<'a> {
         Located {
             bucket: self.bucket(),
             offset: self.offset(),
@@ -187,7 +191,7 @@ impl<'a> Index<'a> {
     }
 
     #[inline(always)]
-    fn directory(&self) -> Result<Directory<'a>, ReadError> {
+    pub(super) fn directory(&self) -> Result<Directory<'a>, ReadError> {
         Directory::at(self.space, self.header.index())
     }
 
@@ -198,7 +202,7 @@ impl<'a> Index<'a> {
     }
 
     #[inline(always)]
-    fn home(&self, directory: Directory<'a>, key: u64) -> Result<Probe<'a>, ReadError> {
+    pub(super) fn home(&self, directory: Directory<'a>, key: u64) -> Result<Probe<'a>, ReadError> {
         let hash = hash(self.seed, key);
         Probe::home(self.space, directory.page(hash), hash)
     }
@@ -231,77 +235,4 @@ impl<'a> Index<'a> {
         }
         Err(ReadError::Busy)
     }
-
-    /// Looks up a batch with its cache misses overlapped. Each hit goes to `found`, which may name
-    /// `row_bytes` to prefetch, and some keys later to `finish`. That gets every key in order, with
-    /// `None` where only [`find`](Self::find) can tell.
-    #[inline(always)]
-    pub(super) fn pipeline<T: Copy>(
-        &self,
-        keys: &[u64],
-        row_bytes: usize,
-        found: impl Fn(Hit<'a>, &mut Burst) -> Option<T>,
-        mut finish: impl FnMut(usize, Option<T>) -> Result<(), ReadError>,
-    ) -> Result<(), ReadError> {
-        let first = match *keys {
-            [] => return Ok(()),
-            [_] => return finish(0, None),
-            [first, ..] => first,
-        };
-        let directory = self.directory()?;
-        let mut homes = [[self.home(directory, first)?.located(); GROUP]; 2];
-        let mut results = [[None; GROUP]; 4];
-        let mut rows = Burst::new();
-        // A bit for each key of the last group that was not in its home bucket.
-        let mut displaced = 0u32;
-        for step in 0..keys.len().div_ceil(GROUP) + 3 {
-            let keys_at = |lag| &keys[group(step, lag, keys.len())];
-            let place = |lag, places| step.wrapping_sub(lag) % places;
-
-            let coming = &mut homes[place(0, 2)][..keys_at(0).len()];
-            for (home, &key) in coming.iter_mut().zip(keys_at(0)) {
-                *home = self.home(directory, key)?.located();
-            }
-            coming
-                .iter()
-                .for_each(|home| prefetch::<false, _>(home.as_ptr()));
-
-            for at in bits(std::mem::take(&mut displaced)) {
-                let key = keys_at(2)[at];
-                let hit = self.home(directory, key)?.next().search(key).ok();
-                results[place(2, 4)][at] = hit.and_then(|hit| found(hit, &mut rows));
-            }
-            let looked = homes[place(1, 2)].iter().zip(&mut results[place(1, 4)]);
-            for (at, ((home, result), &key)) in looked.zip(keys_at(1)).enumerate() {
-                *result = match home.look(key) {
-                    Ok(hit) => found(hit, &mut rows),
-                    Err(seen) => {
-                        if seen.flags() & OVERFLOWED != 0 {
-                            prefetch_rest::<false>(home.as_ptr(), 3 * LINE_BYTES);
-                            displaced |= 1 << at;
-                        }
-                        None
-                    }
-                };
-            }
-            rows.lead();
-
-            for (i, &result) in group(step, 3, keys.len()).zip(&results[place(3, 4)]) {
-                rows.follow(row_bytes);
-                finish(i, result)?;
-            }
-            while rows.follow(row_bytes) {}
-        }
-        Ok(())
-    }
-}
-
-/// The positions of the bits that are set.
-#[inline(always)]
-fn bits(mut set: u32) -> impl Iterator<Item = usize> {
-    std::iter::from_fn(move || {
-        let lowest = (set != 0).then(|| set.trailing_zeros() as usize);
-        set &= set.wrapping_sub(1);
-        lowest
-    })
 }

@@ -1,13 +1,16 @@
 //! Copies a batch of rows out of a table. The server and its mapped clients both run this code.
 
+use arrayvec::ArrayVec;
+
 use super::ReadError;
-use super::burst::{Burst, GROUP, group};
 use super::chunks::Chunks;
 use super::header::Header;
-use super::index::{Index, TRIES};
+use super::index::{Hint, Index, TRIES};
+use super::lookup::Sightings;
+use super::prefetch::{BLOCK, Lines, prefetch};
 use super::space::{Floats, Space, Span};
 use super::sync::spin_loop;
-use super::version::{Snapshot, Version};
+use super::version::Version;
 
 /// Reads a key whose tries are used up, and says whether it is present.
 pub(super) type Insist<'a> = &'a dyn Fn(u64, &mut [f32]) -> Result<bool, ReadError>;
@@ -37,6 +40,14 @@ fn out_row<'a>(
 ) -> &'a mut [f32] {
     let position = positions.map_or(i, |positions| positions[i] as usize);
     &mut out[position * dim..][..dim]
+}
+
+/// Starts loading a block's rows, in a loop of their own.
+#[inline(always)]
+fn prefetch_rows(rows: &[Floats<'_>], dim: usize) {
+    let lines = Lines::of(4 * dim);
+    rows.iter()
+        .for_each(|row| lines.each(row.as_ptr(), prefetch));
 }
 
 impl Batch<'_> {
@@ -89,31 +100,41 @@ impl Batch<'_> {
             ..
         } = self;
         let dim = if DIM == 0 { self.dim } else { DIM };
-        let chunks = Chunks::of(space, header)?;
-        Index::of(space, header).pipeline(
-            keys,
-            4 * dim,
-            #[inline(always)]
-            |hit, burst| {
-                let weights = chunks.weights(hit.hint.row.into(), dim).ok()?;
-                burst.push(weights.as_ptr());
-                Some((hit.snapshot, weights))
-            },
-            #[inline(always)]
-            |i, found: Option<(Snapshot<'_>, Floats<'_>)>| {
-                let out = out_row(out, positions, i, dim);
-                if let Some((snapshot, weights)) = found {
-                    weights.copy_to(out);
-                    if snapshot.holds() {
-                        return Ok(());
-                    }
+        let mut read_one = |i: usize, out: &mut [f32]| {
+            if !read_sparse_row(space, header, keys[i], out, insist)? {
+                missing(i, out);
+            }
+            Ok(())
+        };
+        if keys.len() == 1 {
+            return read_one(0, out_row(out, positions, 0, dim));
+        }
+        let (mut seen, mut rows) = (Sightings::new(), ArrayVec::<_, BLOCK>::new());
+        let mut unsure = ArrayVec::<_, BLOCK>::new();
+        for (start, block) in (0..).step_by(BLOCK).zip(keys.chunks(BLOCK)) {
+            Index::of(space, header).look_up(block, &mut seen)?;
+            // After the versions, so that it has the chunk of every row that they vouch for.
+            let chunks = Chunks::of(space, header)?;
+            rows.clear();
+            for sighting in &seen {
+                let weights = |hint: Hint| chunks.weights(hint.row.into(), dim).ok();
+                rows.push(sighting.hint().and_then(weights).unwrap_or(Floats::NONE));
+            }
+            prefetch_rows(&rows, dim);
+            for (i, (weights, sighting)) in (start..).zip(rows.iter().zip(&seen)) {
+                let is_read = weights.len() == dim && {
+                    weights.copy_to(out_row(out, positions, i, dim));
+                    sighting.holds()
+                };
+                if !is_read {
+                    unsure.push(i);
                 }
-                if !read_sparse_row(space, header, keys[i], out, insist)? {
-                    missing(i, out);
-                }
-                Ok(())
-            },
-        )
+            }
+            for i in unsure.drain(..) {
+                read_one(i, out_row(out, positions, i, dim))?;
+            }
+        }
+        Ok(())
     }
 
     #[inline(never)]
@@ -132,28 +153,29 @@ impl Batch<'_> {
         } = self;
         let dim = if DIM == 0 { self.dim } else { DIM };
         let (chunks, versions) = (Chunks::of(space, header)?, header.index().span(space, 4)?);
-        let (mut ring, mut burst) = ([space.floats(0, 0)?; 2 * GROUP], Burst::new());
-        for step in 0..keys.len().div_ceil(GROUP) + 1 {
-            for i in group(step, 0, keys.len()) {
-                if keys[i] >= rows {
+        let (mut found, mut unsure) = (ArrayVec::<_, BLOCK>::new(), ArrayVec::<_, BLOCK>::new());
+        for (start, block) in (0..).step_by(BLOCK).zip(keys.chunks(BLOCK)) {
+            found.clear();
+            for &key in block {
+                if key >= rows {
                     return Err(ReadError::Stale);
                 }
-                let weights = chunks.weights(keys[i], dim)?;
-                burst.push(weights.as_ptr());
-                ring[i % (2 * GROUP)] = weights;
+                found.push(chunks.weights(key, dim)?);
             }
-            burst.lead();
-            for i in group(step, 1, keys.len()) {
-                burst.follow(4 * dim);
-                let (key, weights) = (keys[i], ring[i % (2 * GROUP)]);
-                let (out, version) = (out_row(out, positions, i, dim), stripe(versions, key));
-                let snapshot = version.snapshot();
-                weights.copy_to(out);
-                if !snapshot.holds() && !retry_array_row(version, weights, out) {
-                    insist(key, out)?;
+            prefetch_rows(&found, dim);
+            for (i, (weights, &key)) in found.iter().zip(block).enumerate() {
+                let snapshot = stripe(versions, key).snapshot();
+                weights.copy_to(out_row(out, positions, start + i, dim));
+                if !snapshot.holds() {
+                    unsure.push(i);
                 }
             }
-            while burst.follow(4 * dim) {}
+            for i in unsure.drain(..) {
+                let out = out_row(out, positions, start + i, dim);
+                if !retry_array_row(stripe(versions, block[i]), found[i], out) {
+                    insist(block[i], out)?;
+                }
+            }
         }
         Ok(())
     }

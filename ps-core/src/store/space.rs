@@ -112,12 +112,8 @@ impl Space {
     #[inline(always)]
     pub(super) fn floats(&self, offset: u64, len: u32) -> Result<Floats<'_>, ReadError> {
         let len = len as usize;
-        let start = match len {
-            0 => std::ptr::dangling_mut(),
-            _ => self.resolve(offset & !3, len * 4)?.cast(),
-        };
         Ok(Floats {
-            start,
+            start: self.resolve(offset & !3, len * 4)?.cast(),
             len,
             space: PhantomData,
         })
@@ -201,9 +197,35 @@ pub(super) struct Floats<'a> {
 }
 
 impl Floats<'_> {
+    pub(super) const NONE: Self = Self {
+        start: std::ptr::dangling_mut(),
+        len: 0,
+        space: PhantomData,
+    };
+
+    #[inline(always)]
+    pub(super) fn len(self) -> usize {
+        self.len
+    }
+
     #[inline(always)]
     pub(super) fn as_ptr(self) -> *const f32 {
         self.start
+    }
+
+    /// The first `head` and the last `tail` of them, which must not overlap.
+    #[inline(always)]
+    pub(super) fn ends(self, head: usize, tail: usize) -> (Self, Self) {
+        assert!(head.saturating_add(tail) <= self.len);
+        let start = self.start.wrapping_add(self.len - tail);
+        (
+            Self { len: head, ..self },
+            Self {
+                start,
+                len: tail,
+                ..self
+            },
+        )
     }
 
     /// Fills `out`. The copy may be torn, which the caller finds out from a version.

@@ -10,11 +10,12 @@ use crossbeam::utils::CachePadded;
 
 use super::arena::Arena;
 use super::bucket::{Bucket, Slot};
-use super::burst::GROUP;
 use super::chunks::{Chunks, Geometry, Record, visit_records};
 use super::growth::{Growth, Table};
 use super::index::{Hint, Index, hash};
+use super::lookup::Sightings;
 use super::plan::{Plan, Tickets};
+use super::prefetch::BLOCK;
 use super::space::own;
 use super::sync::{Mutex, Relaxed};
 use super::{Counters, OutOfMemory, ReadError, RowMut};
@@ -131,27 +132,21 @@ impl Sparse {
 
     pub(super) fn reserve(&self, keys: &[u64], plan: &mut Plan) -> Result<(), OutOfMemory> {
         let ticket = plan.open(&self.tickets);
-        plan.hints.resize(keys.len(), Hint::default());
-        let (index, hints, absent) = (self.index(), &mut plan.hints[..], &mut plan.absent);
-        own(index.pipeline(
-            keys,
-            0,
-            |hit, _| Some(hit),
-            #[inline(always)]
-            |i, hit| {
-                let hint = match hit {
-                    Some(hit) if hit.snapshot.holds() => Some(hit.hint),
-                    // Most likely new. Claiming it settles that.
-                    None if keys.len() > 1 => None,
-                    _ => self.find(keys[i]).ok().flatten(),
+        let mut seen = Sightings::new();
+        for block in keys.chunks(BLOCK) {
+            own(self.index().look_up(block, &mut seen));
+            for (sighting, &key) in seen.iter().zip(block) {
+                let hint = match sighting.hint() {
+                    Some(_) if !sighting.holds() => self.find(key).ok().flatten(),
+                    // A key that was not seen is most likely new. Claiming it settles that.
+                    hint => hint,
                 };
-                match hint {
-                    Some(hint) => hints[i] = hint,
-                    None => absent.push(i),
+                if hint.is_none() {
+                    plan.absent.push(plan.hints.len());
                 }
-                Ok(())
-            },
-        ));
+                plan.hints.push(hint.unwrap_or_default());
+            }
+        }
         if plan.absent.is_empty() {
             return Ok(());
         }
@@ -163,12 +158,10 @@ impl Sparse {
         self.check_room(keys, &plan.absent)?;
         for turn in plan.absent.chunks(CLAIMS_A_TURN) {
             let mut growth = self.growth.lock();
-            for group in turn.chunks(2 * GROUP) {
-                growth.prefetch(self.table(), group.iter().map(|&i| keys[i]));
-                for &i in group {
-                    plan.hints[i] = growth.claim(self.table(), keys[i], ticket)?;
-                    plan.claimed.push(keys[i]);
-                }
+            growth.prefetch(self.table(), turn.iter().map(|&i| keys[i]));
+            for &i in turn {
+                plan.hints[i] = growth.claim(self.table(), keys[i], ticket)?;
+                plan.claimed.push(keys[i]);
             }
         }
         Ok(())
@@ -243,24 +236,23 @@ impl Sparse {
             },
             #[inline(always)]
             |i, bucket, record| {
-                let near = bucket
-                    .lock(keys[i])
-                    .filter(|slot| slot.row() == hints[i].row);
-                f(
-                    i,
-                    near.map(|slot| (slot, record))
-                        .or_else(|| self.lock_record(keys[i])),
-                );
+                let near = bucket.lock(keys[i]);
+                match near.filter(|slot| slot.row() == hints[i].row) {
+                    Some(slot) => f(i, Some((slot, record))),
+                    None => self.visit_moved(keys[i], |found| f(i, found)),
+                }
             },
         );
     }
 
     /// Locks a key that has moved, or was removed and added again, since it was looked up.
     #[cold]
-    fn lock_record(&self, key: u64) -> Option<(Slot<'_>, Record<'_>)> {
-        let slot = self.lock(key)?;
-        let record = own(self.chunks().record(slot.row().into(), &self.geometry));
-        Some((slot, record))
+    #[inline(never)]
+    fn visit_moved<'a>(&'a self, key: u64, f: impl FnOnce(Option<(Slot<'a>, Record<'a>)>)) {
+        f(self.lock(key).map(|slot| {
+            let record = own(self.chunks().record(slot.row().into(), &self.geometry));
+            (slot, record)
+        }));
     }
 
     /// Lends a row to `f` and makes it live. Says whether it was new.
@@ -282,22 +274,20 @@ impl Sparse {
 
     pub(super) fn remove(&self, keys: &[u64]) -> u64 {
         let mut removed = Tally(&self.len, 0);
+        let mut seen = Sightings::new();
         for turn in keys.chunks(REMOVALS_A_TURN) {
-            own(self.index().pipeline(
-                turn,
-                0,
-                |hit, _| Some(hit.hint),
-                |i, hint| {
-                    let key = turn[i];
+            for block in turn.chunks(BLOCK) {
+                own(self.index().look_up(block, &mut seen));
+                for (&key, sighting) in block.iter().zip(&seen) {
+                    let hint = sighting.hint();
                     let slot =
                         hint.map_or_else(|| self.lock(key), |hint| self.lock_near(key, hint));
                     if let Some(mut slot) = slot.filter(|slot| slot.counters().is_some()) {
                         slot.hide(self.tickets.abandon(key));
                         removed.1 -= 1;
                     }
-                    Ok(())
-                },
-            ));
+                }
+            }
             self.growth.lock().note_garbage(self.table());
         }
         removed.1.unsigned_abs()

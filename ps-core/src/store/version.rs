@@ -39,6 +39,15 @@ impl<'a> Version<'a> {
         }
     }
 
+    /// The snapshot whose [`value`](Snapshot::value) was kept.
+    #[inline(always)]
+    pub(super) fn as_seen(self, value: u32) -> Snapshot<'a> {
+        Snapshot {
+            word: self.0,
+            value,
+        }
+    }
+
     #[inline(always)]
     pub(super) fn lock(self) -> Guard<'a> {
         let value = self.try_lock().unwrap_or_else(|| self.wait_and_lock());
@@ -82,6 +91,11 @@ pub(super) struct Snapshot<'a> {
 }
 
 impl Snapshot<'_> {
+    #[inline(always)]
+    pub(super) fn value(self) -> u32 {
+        self.value
+    }
+
     #[inline(always)]
     pub(super) fn flags(self) -> u32 {
         self.value >> FLAGS_SHIFT & FLAGS_MASK

@@ -1,0 +1,89 @@
+//! Looks up a block of keys with their cache misses overlapped.
+
+use arrayvec::ArrayVec;
+
+use super::ReadError;
+use super::bucket::{NO_ROW, OVERFLOWED};
+use super::index::{Hint, Index, Located, PAGE_LOG2};
+use super::prefetch::{BLOCK, prefetch};
+use super::version::Snapshot;
+
+const _: () = assert!(BLOCK <= 1 << u8::BITS);
+
+/// What one pass saw of a key. Only [`Index::find`] can tell that a key is absent.
+#[derive(Clone, Copy)]
+pub(super) struct Sighting<'a> {
+    place: Located<'a>,
+    version: u32,
+    row: u32,
+}
+
+impl<'a> Sighting<'a> {
+    #[inline(always)]
+    fn snapshot(&self) -> Snapshot<'a> {
+        self.place.bucket.version().as_seen(self.version)
+    }
+
+    /// Looks in its bucket, and says whether the key may be in a later one. It has no branch, since
+    /// one that is mispredicted would throw away the prefetches behind it.
+    #[inline(always)]
+    fn look(&mut self, key: u64) -> bool {
+        let seen = self.place.bucket.version().snapshot();
+        (self.version, self.row) = (seen.value(), self.place.bucket.live_row(key, seen.flags()));
+        (self.row == NO_ROW) & (seen.flags() & OVERFLOWED != 0)
+    }
+
+    /// Where the key was seen live.
+    #[inline(always)]
+    pub(super) fn hint(&self) -> Option<Hint> {
+        let (bucket, row) = (self.place.offset, self.row);
+        (row != NO_ROW).then_some(Hint { bucket, row })
+    }
+
+    /// Whether the key was seen live, and no writer has touched it since.
+    #[inline(always)]
+    pub(super) fn holds(&self) -> bool {
+        self.row != NO_ROW && self.snapshot().holds()
+    }
+}
+
+pub(super) type Sightings<'a> = ArrayVec<Sighting<'a>, BLOCK>;
+
+impl<'a> Index<'a> {
+    /// Replaces `seen` with a sighting for each of at most [`BLOCK`] keys.
+    #[inline(never)]
+    pub(super) fn look_up(self, keys: &[u64], seen: &mut Sightings<'a>) -> Result<(), ReadError> {
+        let directory = self.directory()?;
+        seen.clear();
+        for &key in keys {
+            let place = self.home(directory, key)?.located();
+            prefetch(place.as_ptr());
+            seen.push(Sighting {
+                place,
+                version: 0,
+                row: NO_ROW,
+            });
+        }
+        // The first `count` are the keys whose search goes on.
+        let (mut displaced, mut count) = ([0u8; BLOCK], 0);
+        for (i, (sighting, &key)) in seen.iter_mut().zip(keys).enumerate() {
+            displaced[count % BLOCK] = i as u8;
+            count += usize::from(sighting.look(key));
+        }
+        for step in 1..1 << PAGE_LOG2 {
+            if count == 0 {
+                break;
+            }
+            for i in displaced[..count].iter().map(|&i| usize::from(i)) {
+                seen[i].place = self.home(directory, keys[i])?.advanced(step).located();
+                prefetch(seen[i].place.as_ptr());
+            }
+            for at in 0..std::mem::take(&mut count) {
+                let i = displaced[at];
+                displaced[count] = i;
+                count += usize::from(seen[usize::from(i)].look(keys[usize::from(i)]));
+            }
+        }
+        Ok(())
+    }
+}
