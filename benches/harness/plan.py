@@ -149,11 +149,13 @@ def tables() -> Group:
 def python() -> Group:
     group = Group("python", "Tables, from Python")
     for keys in BATCHES:
-        ours, torch = group.python("shm", "pull", keys), group.torch("torch", "pull", keys, (1,))
-        label = f"shm pull, {counted(keys)} / PyTorch in shared memory"
-        group.target(label, ours, torch, "faster", 10 if keys == 1 else 2)
-        if keys == 1024:
-            group.target(f"{label}, as a share of its time", ours, torch, "<=", 2 / 3)
+        torch = group.torch("torch", "pull", keys, (1,))
+        for case, kind in (("pull", ""), ("pull_bounded", ", bounded")):
+            ours = group.python("shm", case, keys)
+            label = f"shm pull, {counted(keys)}{kind} / PyTorch in shared memory"
+            group.target(label, ours, torch, "faster", 10 if keys == 1 else 2)
+            if keys == 1024:
+                group.target(f"{label}, as a share of its time", ours, torch, "<=", 2 / 3)
     for keys in BATCHES[1:]:
         ours, fbgemm = group.python("shm", "push", keys), group.torch("fbgemm", "push", keys)
         bound = 4 if keys >= 1024 else None

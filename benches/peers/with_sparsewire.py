@@ -23,8 +23,11 @@ client = sw.connect()
 
 
 @cache
-def filled(name: str, rows: int) -> sw.Table:
-    table = client.sparse_table(name, dim=DIM, optimizer=sw.Adagrad(lr=LR))
+def filled(name: str, rows: int, *, bounded: bool = False) -> sw.Table:
+    if bounded:
+        table = client.bounded_table(name, rows, dim=DIM, optimizer=sw.Adagrad(lr=LR))
+    else:
+        table = client.sparse_table(name, dim=DIM, optimizer=sw.Adagrad(lr=LR))
     ones = np.ones((FILL_KEYS, DIM), np.float32)
     for first in range(0, rows, FILL_KEYS):
         keys = np.arange(first, min(first + FILL_KEYS, rows))
@@ -36,6 +39,10 @@ def filled(name: str, rows: int) -> sw.Table:
 
 def pull(keys: int) -> Timed:
     return lambda: uniform_keys(keys), filled("items", ROWS).pull
+
+
+def pull_bounded(keys: int) -> Timed:
+    return lambda: uniform_keys(keys), filled("bounded items", ROWS, bounded=True).pull
 
 
 def push(keys: int) -> Timed:
@@ -76,4 +83,4 @@ def dlrm(batch: int) -> Timed:
     return features, step
 
 
-serve(sw.__version__, pull, push, dense, dlrm)
+serve(sw.__version__, pull, pull_bounded, push, dense, dlrm)

@@ -76,17 +76,23 @@ impl Placement {
         (server as u64 + self.servers - self.first) % self.servers
     }
 
+    #[inline]
+    pub fn is_in_range(&self, keys: &[u64]) -> bool {
+        self.rows.is_none_or(|rows| {
+            // Branch-free, so that it vectorises: `rows` is far below 2^63.
+            let outside = keys
+                .iter()
+                .fold(0, |bits, &key| bits | key | (rows - 1).wrapping_sub(key));
+            outside >> 63 == 0
+        })
+    }
+
     /// Refuses an id outside a bounded table.
     #[inline]
     pub fn check_range(&self, table: &str, keys: &[u64]) -> Result<()> {
-        let Some(rows) = self.rows else { return Ok(()) };
-        // Branch-free, so that it vectorises: `rows` is far below 2^63.
-        let outside = keys
-            .iter()
-            .fold(0, |bits, &key| bits | key | (rows - 1).wrapping_sub(key));
-        if outside >> 63 == 0 {
+        let Some(rows) = self.rows.filter(|_| !self.is_in_range(keys)) else {
             return Ok(());
-        }
+        };
         let id = keys
             .iter()
             .copied()

@@ -14,6 +14,11 @@ use crate::error::{Failure, Result, check_origin};
 use crate::future::{Future, Pending};
 use crate::settings::{self, to_python, unsigned};
 
+/// A mapped read of no more than this keeps the GIL. It takes microseconds, and getting the GIL back
+/// from a busy thread takes milliseconds.
+const BRIEF_KEYS: usize = 64;
+const BRIEF_VALUES: usize = 8192;
+
 /// Rows of float32, by 64-bit key. Get one from `Client.sparse_table` or `Client.bounded_table`.
 ///
 /// Keys are integers in an array, a CPU tensor or a list, of any shape, in any order and with
@@ -43,10 +48,13 @@ impl Table {
                 .detach(|| this.client.get().inner.pull_many(&[pull], &mut [rows]))?;
         } else {
             let (keys, bags) = (selection.keys(), selection.bags());
-            table.py().detach(|| match bags {
-                None => this.inner.pull(keys, rows),
-                Some(bags) => this.inner.lookup(keys, bags, rows),
-            })?;
+            let is_brief = bags.is_none() && keys.len() <= BRIEF_KEYS && rows.len() <= BRIEF_VALUES;
+            if !(is_brief && this.inner.try_pull(keys, rows)) {
+                table.py().detach(|| match bags {
+                    None => this.inner.pull(keys, rows),
+                    Some(bags) => this.inner.lookup(keys, bags, rows),
+                })?;
+            }
         }
         Ok(out.into_object())
     }

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use super::Session;
 use super::call::Call;
 use super::state::TableState;
+use crate::limits::MAX_KEYS;
 use crate::store::{Address, PoolView, ReadError, Segment};
 use crate::wire::{Control, Mapping, from_json};
 use crate::{ErrorKind, Result};
@@ -30,6 +31,39 @@ impl Memory {
 }
 
 impl Session {
+    /// A whole pull, if it needs no request, no routing and no round. Returns false, having counted
+    /// nothing, in any other case, a caller's mistake included.
+    #[inline]
+    pub fn pull_at_once(&self, table: &TableState, keys: &[u64], out: &mut [f32]) -> bool {
+        let [Some(memory)] = &self.memories[..] else {
+            return false;
+        };
+        let is_plain = keys.len() <= MAX_KEYS
+            && out.len() == keys.len() * table.dim
+            && !table.spec.is_sync()
+            && table.is_settled()
+            && table.placement.is_in_range(keys)
+            && self.is_readable(0, memory);
+        let Some(address) = is_plain.then(|| table.addresses[0].load()).flatten() else {
+            return false;
+        };
+        let fill = |i: usize, row: &mut [f32]| table.spec.options.init.fill(keys[i], row);
+        let is_read = memory
+            .view
+            .read(address, table.dim, keys, out, fill)
+            .is_ok();
+        if is_read {
+            self.count_pull(keys.len());
+            self.exchange.counters.mapped_reads.fetch_add(1, Relaxed);
+        }
+        is_read
+    }
+
+    #[inline]
+    fn is_readable(&self, server: usize, memory: &Memory) -> bool {
+        self.exchange.reachable[server].load(SeqCst) && !memory.broken.load(Relaxed)
+    }
+
     /// Returns whether `read` succeeded. If not, the server is to be asked, and has either the
     /// rows or the reason.
     #[inline]
@@ -43,7 +77,7 @@ impl Session {
             return Ok(false);
         };
         for _ in 0..ATTEMPTS {
-            if !self.exchange.reachable[server].load(SeqCst) || memory.broken.load(Relaxed) {
+            if !self.is_readable(server, memory) {
                 break;
             }
             let address = table.addresses[server].load().ok_or(ReadError::Stale);

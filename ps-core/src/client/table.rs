@@ -86,8 +86,18 @@ impl Table {
     /// Reads the rows of `keys`. A key without a row gives its initial value, and gets no row.
     /// The result includes this client's earlier pushes; for a synchronous table, their rounds.
     pub fn pull(&self, keys: &[u64], out: &mut [f32]) -> Result<()> {
+        if self.try_pull(keys, out) {
+            return Ok(());
+        }
         self.session
             .pull(&[Pull::new(self, keys)], &mut [out], self.priority)
+    }
+
+    /// A [`pull`](Self::pull) that never waits. If it returns false, `out` holds nothing of use.
+    #[doc(hidden)]
+    #[inline]
+    pub fn try_pull(&self, keys: &[u64], out: &mut [f32]) -> bool {
+        self.session.pull_at_once(&self.state, keys, out)
     }
 
     /// Starts a [`pull`](Self::pull).

@@ -76,13 +76,16 @@ impl Session {
         self.check_call(pulls.len())?;
         for pull in pulls {
             self.check_batch(pull.table, pull.keys, pull.bags)?;
-            self.exchange.counters.pulls.fetch_add(1, Relaxed);
-            self.exchange
-                .counters
-                .pulled_keys
-                .fetch_add(pull.keys.len() as u64, Relaxed);
+            self.count_pull(pull.keys.len());
         }
         Ok(())
+    }
+
+    #[inline]
+    pub fn count_pull(&self, keys: usize) {
+        let counters = &self.exchange.counters;
+        counters.pulls.fetch_add(1, Relaxed);
+        counters.pulled_keys.fetch_add(keys as u64, Relaxed);
     }
 
     pub fn pull(&self, pulls: &[Pull<'_>], outs: &mut [&mut [f32]], priority: i32) -> Result<()> {
