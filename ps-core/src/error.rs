@@ -186,10 +186,16 @@ impl From<crate::optim::InvalidSetting> for Error {
 
 impl From<crate::store::OutOfMemory> for Error {
     fn from(error: crate::store::OutOfMemory) -> Self {
-        let message = format!(
-            "{} more bytes are needed, and the memory limit is {} bytes. Raise --memory-limit, add servers or shrink a table",
-            error.needed_bytes, error.limit_bytes
-        );
+        let cause = match error.errno.map(std::io::Error::from_raw_os_error) {
+            Some(refusal) => format!(
+                "the system refuses shared memory: {refusal}. Check the server's `ulimit -n`, `ulimit -f` and free memory"
+            ),
+            None => format!(
+                "the memory limit is {} bytes. Raise --memory-limit, add servers or shrink a table",
+                error.limit_bytes
+            ),
+        };
+        let message = format!("{} more bytes are needed, and {cause}", error.needed_bytes);
         Self::new(ErrorKind::OutOfMemory, message)
     }
 }

@@ -24,17 +24,21 @@ impl Array {
         if !arena.pool.has_room(refusal.needed_bytes) {
             return Err(refusal);
         }
+        let as_a_whole = |part: OutOfMemory| OutOfMemory {
+            errno: part.errno,
+            ..refusal
+        };
         let versions = len.min(MAX_VERSIONS).next_power_of_two();
-        let offset = arena.allocate_zeroed(4 * versions).map_err(|_| refusal)?;
+        let offset = arena.allocate_zeroed(4 * versions).map_err(as_a_whole)?;
         arena
             .header()
             .set_index(BlockRef::new(offset, versions.ilog2()));
-        let mut chunks = ChunkList::new(&arena).map_err(|_| refusal)?;
+        let mut chunks = ChunkList::new(&arena).map_err(as_a_whole)?;
         for first in (0..len).step_by(geometry.chunk_rows() as usize) {
             let rows = geometry.chunk_rows().min(len - first);
             chunks
                 .push(&arena, &geometry, rows, Arena::allocate_zeroed)
-                .map_err(|_| refusal)?;
+                .map_err(as_a_whole)?;
         }
         arena
             .header()

@@ -125,6 +125,8 @@ pub struct OutOfMemory {
     pub needed_bytes: u64,
     /// The pool's limit.
     pub limit_bytes: u64,
+    /// The system's error number, if the system refused within that limit.
+    pub errno: Option<i32>,
 }
 
 /// Why a mapped read gave up. Its output is then unspecified.

@@ -164,6 +164,7 @@ impl Pool {
         OutOfMemory {
             needed_bytes,
             limit_bytes: self.shared.limit_bytes,
+            errno: None,
         }
     }
 
@@ -221,8 +222,15 @@ impl Pool {
             }
             drop(free);
             // The keeper has fallen behind.
-            if !self.has_room(len_bytes) || !self.shared.grow(len_bytes, |e| e.fits(len_bytes)) {
-                return Err(self.out_of_memory(len_bytes));
+            let refusal = self.out_of_memory(len_bytes);
+            let by_system = |error: io::Error| OutOfMemory {
+                // The failures without a number are those of `ulimit -f`.
+                errno: error.raw_os_error().or(Some(libc::EFBIG)),
+                ..refusal
+            };
+            let grow = || self.shared.grow(len_bytes, |free| free.fits(len_bytes));
+            if !self.has_room(len_bytes) || !grow().map_err(by_system)? {
+                return Err(refusal);
             }
         }
     }
@@ -346,24 +354,27 @@ impl Shared {
         let has_enough = |extents: &Extents| extents.free_bytes() >= self.ahead_bytes();
         while !self.is_closing.load(Acquire) {
             let is_ahead = has_enough(&self.free.lock().extents);
-            if is_ahead || !self.grow(0, has_enough) {
+            if is_ahead || !self.grow(0, has_enough).unwrap_or(false) {
                 thread::park();
             }
         }
     }
 
     /// Allocates one step towards a block of `block_bytes`, unless another thread's step was enough.
-    /// Returns false if it cannot.
-    fn grow(&self, block_bytes: u64, has_enough: impl Fn(&Extents) -> bool) -> bool {
+    /// Returns false at the limit.
+    fn grow(&self, block_bytes: u64, has_enough: impl Fn(&Extents) -> bool) -> io::Result<bool> {
         let mut frontier = self.frontier.lock();
-        let grew = has_enough(&self.free.lock().extents)
-            || self.step(&mut frontier, block_bytes).unwrap_or_else(|error| {
-                tracing::warn!(%error, "the system refuses shared memory below the memory limit");
-                false
-            });
+        let is_enough = has_enough(&self.free.lock().extents);
+        let grew = if is_enough {
+            Ok(true)
+        } else {
+            self.step(&mut frontier, block_bytes)
+        };
         // Whoever waits needs one step, and must not starve while this thread takes a thousand.
         parking_lot::MutexGuard::unlock_fair(frontier);
-        grew
+        grew.inspect_err(|error| {
+            tracing::warn!(%error, "the system refuses shared memory below the memory limit");
+        })
     }
 
     fn step(&self, frontier: &mut Frontier, block_bytes: u64) -> io::Result<bool> {

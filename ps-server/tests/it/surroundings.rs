@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use rustix::fs::{FallocateFlags, fallocate, fstat, ftruncate};
 use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap, mprotect, munmap};
+use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
 use serde_json::{Value, json};
 use sparsewire::optim::{Registry, Step, UpdateRule};
 use sparsewire::{Client, ErrorKind, Optimizer, TableOptions, transport};
@@ -287,4 +288,32 @@ fn a_server_without_descriptors_refuses_newcomers_and_serves_the_rest() {
         clients.clear();
         eventually(|| Client::connect(&cluster.config()).is_ok());
     }
+}
+
+#[test]
+fn a_table_that_cannot_grow_for_want_of_descriptors_says_so_and_grows_later() {
+    const ROWS: u64 = 8192;
+    let cluster = Cluster::start("tcp", 1);
+    let client = cluster.client();
+    let table = client.sparse_table("t", 1024, &plain_sgd()).unwrap();
+    table.assign(&[0], &[1.0; 1024]).unwrap();
+    let server = Some(Pid::from_child(&cluster.servers[0].0));
+    let none = Rlimit {
+        current: Some(0),
+        ..getrlimit(Resource::Nofile)
+    };
+    let plenty = prlimit(server, Resource::Nofile, none).unwrap();
+
+    let (keys, rows) = (Vec::from_iter(0..ROWS), vec![2.0; ROWS as usize * 1024]);
+    let sparse = table.assign(&keys, &rows).unwrap_err();
+    let bounded = client.bounded_table("b", ROWS, 1024, &plain_sgd());
+    for error in [sparse, bounded.unwrap_err()] {
+        assert_eq!(error.kind(), ErrorKind::OutOfMemory, "{error}");
+        assert!(error.to_string().contains("many open files"), "{error}");
+    }
+    assert_eq!(pull(&table, &[0]), [1.0; 1024]);
+
+    prlimit(server, Resource::Nofile, plenty).unwrap();
+    table.assign(&keys, &rows).unwrap();
+    assert_eq!(pull(&table, &[0, ROWS - 1]), [2.0; 2048]);
 }
