@@ -17,7 +17,7 @@ use crate::settings::{self, to_python, unsigned};
 /// A mapped read of no more than this keeps the GIL. It takes microseconds, and getting the GIL back
 /// from a busy thread takes milliseconds.
 const BRIEF_KEYS: usize = 64;
-const BRIEF_VALUES: usize = 8192;
+const BRIEF_VALUES: usize = 2048;
 
 /// Rows of float32, by 64-bit key. Get one from `Client.sparse_table` or `Client.bounded_table`.
 ///

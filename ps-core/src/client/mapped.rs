@@ -38,7 +38,8 @@ impl Session {
         let [Some(memory)] = &self.memories[..] else {
             return false;
         };
-        let is_plain = keys.len() <= MAX_KEYS
+        let is_plain = self.exchange.check_origin().is_ok()
+            && keys.len() <= MAX_KEYS
             && out.len() == keys.len() * table.dim
             && !table.spec.is_sync()
             && table.is_settled()
