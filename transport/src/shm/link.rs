@@ -2,9 +2,12 @@
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
+use super::cache::prefetch;
+use super::copier::{Copier, LONG_BYTES};
 use super::mapping::Mapping;
 use super::ring::{CONTROL_BYTES, Layout, Reader, Writer};
 use crate::backend::{Armed, Interest, Link, Readiness, Record, Role};
+use crate::buffer::gather;
 use crate::sys::{self, Fd};
 use crate::{Error, ErrorKind, Result};
 
@@ -21,6 +24,7 @@ pub(super) fn file_bytes(ring_bytes: usize) -> usize {
 pub(super) struct ShmLink {
     mapping: Mapping,
     writer: Writer,
+    copier: Option<Copier>,
     reader: Reader,
     /// A socket, not an eventfd: the peer could make a shared eventfd block.
     doorbell: Fd,
@@ -41,6 +45,7 @@ impl ShmLink {
         Ok(Self {
             mapping: Mapping::new(&file, file_bytes(ring_bytes))?,
             writer: Writer::new(ring(outgoing)),
+            copier: Copier::new(ring_bytes),
             reader: Reader::new(ring(1 - outgoing)),
             doorbell,
             courier,
@@ -83,12 +88,36 @@ impl Link for ShmLink {
         Ok(())
     }
 
+    #[inline]
+    fn write(&mut self, parts: &[&[u8]], len: usize, tag: u8) -> Result<bool> {
+        let Some(offset) = self.writer.reserve(&self.mapping, len)? else {
+            return Ok(false);
+        };
+        let room = self.mapping.bytes_mut(offset, len);
+        match &mut self.copier {
+            Some(copier) if len >= LONG_BYTES => {
+                let was_streaming = copier.is_streaming();
+                copier.gather(room, offset - self.writer.data_offset(), parts);
+                if copier.is_streaming() != was_streaming {
+                    self.writer.set_streaming(&self.mapping, !was_streaming);
+                }
+            }
+            _ => gather(room, parts),
+        }
+        self.commit(len, tag).map(|()| true)
+    }
+
     fn peek(&mut self) -> Result<Option<Record<'_>>> {
-        let slot = self.reader.peek(&self.mapping)?;
-        Ok(slot.map(|slot| Record {
-            tag: slot.tag,
-            bytes: self.mapping.bytes(slot.offset, slot.len),
-        }))
+        let is_new = !self.reader.has_peeked();
+        let Some(slot) = self.reader.peek(&self.mapping)? else {
+            return Ok(None);
+        };
+        let is_in_memory = slot.len >= LONG_BYTES && self.reader.is_streaming(&self.mapping);
+        let (tag, bytes) = (slot.tag, self.mapping.bytes(slot.offset, slot.len));
+        if is_in_memory && is_new {
+            prefetch(&bytes[..bytes.len().min(FRAGMENT_BYTES)]);
+        }
+        Ok(Some(Record { tag, bytes }))
     }
 
     fn release(&mut self) {

@@ -4,6 +4,8 @@
 //! only a process in its network namespace can reach, and each side shows there a secret that was
 //! given on the control socket.
 
+mod cache;
+mod copier;
 mod link;
 #[cfg(all(test, loom))]
 mod loom_models;

@@ -3,6 +3,7 @@
 //! ```text
 //! control   +0    tail: how far the reader has read, published every eighth of the ring
 //!           +128  the reader is asleep        +136  the writer has stopped fencing
+//!           +144  the writer sends long payloads past the caches
 //!           +256  the writer is asleep
 //!
 //! record    | header: u64 | payload ... | unused to the end of its last cell or line |
@@ -31,6 +32,7 @@ const SKIP: u8 = TAG_LIMIT;
 const TAIL: usize = 0;
 const READER_ASLEEP: usize = 128;
 const UNFENCED: usize = 136;
+const STREAMING: usize = 144;
 const WRITER_ASLEEP: usize = 256;
 
 /// After this many batches that found the reader awake, the writer stops fencing.
@@ -125,6 +127,11 @@ impl Writer {
         self.layout.max_record_bytes()
     }
 
+    /// Where the ring's records start in the memory.
+    pub fn data_offset(&self) -> usize {
+        self.layout.data
+    }
+
     /// Where the next record of `len` bytes begins.
     #[inline]
     fn start(&self, len: usize) -> u64 {
@@ -211,6 +218,15 @@ impl Writer {
         memory.take(control + READER_ASLEEP) != 0
     }
 
+    /// Tells the reader, as a hint only, whether long payloads now go past the caches.
+    pub fn set_streaming(&self, memory: &impl Words, is_streaming: bool) {
+        memory.store(
+            self.layout.control + STREAMING,
+            is_streaming.into(),
+            Relaxed,
+        );
+    }
+
     /// Asks to be woken when there is more room. Try [`reserve`](Self::reserve) again before sleeping.
     pub fn arm(&self, memory: &impl Words) {
         memory.store(self.layout.control + WRITER_ASLEEP, 1, Relaxed);
@@ -248,6 +264,12 @@ impl Reader {
         }
     }
 
+    /// Whether [`peek`](Self::peek) has already given the next record.
+    #[inline]
+    pub fn has_peeked(&self) -> bool {
+        self.current.is_some()
+    }
+
     #[inline]
     pub fn peek(&mut self, memory: &impl Words) -> Result<Option<Slot>> {
         while self.current.is_none() {
@@ -271,6 +293,11 @@ impl Reader {
             }
         }
         Ok(self.current)
+    }
+
+    /// See [`Writer::set_streaming`].
+    pub fn is_streaming(&self, memory: &impl Words) -> bool {
+        memory.load(self.layout.control + STREAMING, Relaxed) != 0
     }
 
     /// Frees the current record, and returns whether the writer must be woken.
