@@ -47,8 +47,12 @@ impl Fragment {
             return link.write(parts, self.len, self.tag);
         }
         let mut pieces = slices(parts, self.offset, self.len);
-        if let Some(piece) = pieces.next().filter(|piece| piece.len() == self.len) {
-            return link.write(&[piece], self.len, self.tag);
+        let (mut few, mut count) = ([&[][..]; 4], 0);
+        for (place, piece) in few.iter_mut().zip(&mut pieces) {
+            (*place, count) = (piece, count + 1);
+        }
+        if pieces.next().is_none() {
+            return link.write(&few[..count], self.len, self.tag);
         }
         let Some(buffer) = link.reserve(self.len)? else {
             return Ok(false);

@@ -47,6 +47,7 @@ impl Cost {
 pub(super) struct Copier {
     cached: Cost,
     streamed: Cost,
+    /// Timings of `cached` since the last of `streamed`. Short records give several a lap.
     laps: u32,
 }
 
@@ -71,7 +72,7 @@ impl Copier {
 
     /// How to write a piece that starts `offset` bytes into the ring, and whether to time it.
     fn plan(&self, offset: usize) -> (Way, bool) {
-        let is_trial_due = self.streamed.get() == 0.0 || self.laps.is_multiple_of(LAPS_A_TRIAL);
+        let is_trial_due = self.streamed.get() == 0.0 || self.laps >= LAPS_A_TRIAL;
         match (offset / PIECE_BYTES, self.best()) {
             (0, _) => (Way::Cached, true),
             (1, best) if best == Way::Streamed || is_trial_due => (Way::Streamed, true),
@@ -83,9 +84,12 @@ impl Copier {
         match way {
             Way::Cached => {
                 self.cached.note(ns_per_byte);
-                self.laps = self.laps.wrapping_add(1);
+                self.laps = self.laps.saturating_add(1);
             }
-            Way::Streamed => self.streamed.note(ns_per_byte),
+            Way::Streamed => {
+                self.streamed.note(ns_per_byte);
+                self.laps = 0;
+            }
         }
     }
 
@@ -141,6 +145,20 @@ mod tests {
         assert_eq!(lap(copier, 0.33, 100.0), PIECES - 1);
         assert_eq!(lap(copier, 0.33, 0.09), PIECES - 1);
         assert!(lap(copier, 0.04, 0.06) <= 1);
+    }
+
+    #[test]
+    fn slow_first_trials_are_replaced_however_many_timings_a_lap_gives() {
+        for extra in 0..4 {
+            let copier = &mut Copier::default();
+            (0..2).for_each(|_| _ = lap(copier, 0.33, 100.0));
+            copier.note(Way::Cached, 0.33);
+            for _ in 0..LAPS_A_TRIAL {
+                (0..extra).for_each(|_| copier.note(Way::Cached, 0.33));
+                lap(copier, 0.33, 0.09);
+            }
+            assert!(copier.is_streaming(), "with {extra} more");
+        }
     }
 
     #[test]
