@@ -61,6 +61,9 @@ impl Batch<'_> {
                 "a row of output a key"
             ),
         }
+        if let [key] = *self.keys {
+            return self.read_one(space, header, key);
+        }
         match self.dim {
             1 => self.read_rows::<1>(space, header),
             8 => self.read_rows::<8>(space, header),
@@ -70,6 +73,23 @@ impl Batch<'_> {
             128 => self.read_rows::<128>(space, header),
             _ => self.read_rows::<0>(space, header),
         }
+    }
+
+    /// One key has no misses to overlap, and is spared the blocks' pages of stack.
+    #[inline(always)]
+    fn read_one(self, space: &Space, header: Header<'_>, key: u64) -> Result<(), ReadError> {
+        let out = out_row(self.out, self.positions, 0, self.dim);
+        match header.array_rows() {
+            Some(rows) if key >= rows => return Err(ReadError::Stale),
+            Some(_) => {
+                let weights = Chunks::of(space, header)?.weights(key, self.dim)?;
+                let version = stripe(header.index().span(space, 4)?, key);
+                read_array_row(version, weights, key, out, self.insist)?;
+            }
+            None if read_sparse_row(space, header, key, out, self.insist)? => {}
+            None => (self.missing)(0, out),
+        }
+        Ok(())
     }
 
     /// `DIM` is the dimension, which unrolls the copies, or 0 for any other.
@@ -100,15 +120,6 @@ impl Batch<'_> {
             ..
         } = self;
         let dim = if DIM == 0 { self.dim } else { DIM };
-        let mut read_one = |i: usize, out: &mut [f32]| {
-            if !read_sparse_row(space, header, keys[i], out, insist)? {
-                missing(i, out);
-            }
-            Ok(())
-        };
-        if keys.len() == 1 {
-            return read_one(0, out_row(out, positions, 0, dim));
-        }
         let (mut seen, mut rows) = (Sightings::new(), ArrayVec::<_, BLOCK>::new());
         let mut unsure = ArrayVec::<_, BLOCK>::new();
         for (start, block) in (0..).step_by(BLOCK).zip(keys.chunks(BLOCK)) {
@@ -131,7 +142,10 @@ impl Batch<'_> {
                 }
             }
             for i in unsure.drain(..) {
-                read_one(i, out_row(out, positions, i, dim))?;
+                let out = out_row(out, positions, i, dim);
+                if !read_sparse_row(space, header, keys[i], out, insist)? {
+                    missing(i, out);
+                }
             }
         }
         Ok(())
@@ -172,9 +186,7 @@ impl Batch<'_> {
             }
             for i in unsure.drain(..) {
                 let out = out_row(out, positions, start + i, dim);
-                if !retry_array_row(stripe(versions, block[i]), found[i], out) {
-                    insist(block[i], out)?;
-                }
+                read_array_row(stripe(versions, block[i]), found[i], block[i], out, insist)?;
             }
         }
         Ok(())
@@ -203,8 +215,14 @@ fn read_sparse_row(
     }
 }
 
-#[cold]
-fn retry_array_row(version: Version<'_>, weights: Floats<'_>, out: &mut [f32]) -> bool {
+#[inline(never)]
+fn read_array_row(
+    version: Version<'_>,
+    weights: Floats<'_>,
+    key: u64,
+    out: &mut [f32],
+    insist: Insist<'_>,
+) -> Result<(), ReadError> {
     // A try costs a copy, so long rows get fewer.
     let cost = 1 + (out.len() / 64) as u32;
     let mut spent = 0;
@@ -216,10 +234,10 @@ fn retry_array_row(version: Version<'_>, weights: Floats<'_>, out: &mut [f32]) -
         } else {
             weights.copy_to(out);
             if snapshot.holds() {
-                return true;
+                return Ok(());
             }
             spent += cost;
         }
     }
-    false
+    insist(key, out).map(drop)
 }
