@@ -27,6 +27,7 @@ pub mod limits;
 pub mod optim;
 mod placement;
 mod pooling;
+mod simd;
 mod spec;
 mod stats;
 

@@ -1,7 +1,7 @@
 //! The arithmetic of the built-in rules, for one column at any vector width.
 
 use super::Optimizer;
-use super::simd::Lanes;
+use crate::simd::Lanes;
 
 /// What one push fixes for all its rows. It travels in [`Step::factors`](super::Step::factors).
 #[derive(Clone, Copy)]

@@ -10,8 +10,8 @@ use super::formulas::{
     Adadelta, Adagrad, Adam, Adjust, Average, Factors, Formula, Ftrl, Momentum, Plain, Prepare,
     Replace, RmsProp, Sgd, Signum, root,
 };
-use super::simd::{Columnwise, Isa, Kernel, Lanes, MAX_WIDTH, zip};
 use super::{Optimizer, Step, UpdateRule};
+use crate::simd::{Columnwise, Isa, Kernel, Lanes, MAX_WIDTH, zip};
 
 /// The rule of a validated optimizer.
 pub(super) fn build(builtin: Builtin, optimizer: &Optimizer, isa: Isa) -> Arc<dyn UpdateRule> {

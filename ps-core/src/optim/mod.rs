@@ -24,7 +24,6 @@ mod registry;
 mod rule;
 mod schedule;
 mod settings;
-mod simd;
 pub(crate) mod vector;
 
 #[cfg(test)]

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use super::catalog::Builtin;
 use super::formulas::{Adjust, Prepare};
 use super::schedule::Curve;
-use super::simd::Isa;
 use super::{InvalidSetting, Optimizer, Schedule, Step, UpdateRule, kernels};
+use crate::simd::Isa;
 
 /// Gives the learning rate's multiplier at a global step.
 pub type ScheduleFn = Arc<dyn Fn(u64) -> f64 + Send + Sync>;

@@ -2,8 +2,8 @@
 
 use std::io::Write;
 
-use super::simd::Isa;
 use super::{Optimizer, kernels, vector};
+use crate::simd::Isa;
 
 /// The sets present, scalar first. Absent ones are reported past the test harness's capture.
 fn instruction_sets(test: &str) -> Vec<Isa> {

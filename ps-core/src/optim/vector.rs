@@ -2,7 +2,7 @@
 //!
 //! The results have the same bits on every host. Two slices must be equally long.
 
-use super::simd::{Columnwise, Isa, Kernel, Lanes, zip};
+use crate::simd::{Columnwise, Isa, Kernel, Lanes, zip};
 
 /// Whether no value is infinite or NaN.
 #[inline]

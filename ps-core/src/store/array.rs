@@ -86,16 +86,15 @@ impl Array {
     ) {
         let ((chunks, versions), geometry) = (self.parts(), &self.geometry);
         visit_records(
+            self.arena.space(),
             geometry,
             count,
             |version| version,
             #[inline(always)]
             |i| {
                 self.check(key(i));
-                (
-                    stripe(versions, key(i)),
-                    own(chunks.record(key(i), geometry)),
-                )
+                let record = chunks.known_record(key(i), geometry)?;
+                Ok((stripe(versions, key(i)), record))
             },
             #[inline(always)]
             |i, version, record| {

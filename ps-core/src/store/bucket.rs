@@ -101,9 +101,15 @@ impl<'a> Bucket<'a> {
     /// The row of `key` if it is live here, and else [`NO_ROW`], without a branch.
     #[inline(always)]
     pub(super) fn live_row(self, key: u64, flags: u32) -> u32 {
-        let found = self.matches(key) & flags & LIVE_MASK;
-        let row = self.row((found as usize >> 1).min(SLOTS - 1));
-        std::hint::select_unpredictable(found != 0, row, NO_ROW)
+        use std::hint::select_unpredictable as select;
+        // Empty slots come last and a key has one slot, so the first match is the only real one.
+        let (mut row, mut live) = (NO_ROW, 0);
+        for slot in (0..SLOTS).rev() {
+            let is_match = self.key(slot) == key;
+            row = select(is_match, self.row(slot), row);
+            live = select(is_match, 1 << slot, live);
+        }
+        select(flags & live != 0, row, NO_ROW)
     }
 
     /// The slot of `key`, live or hidden.

@@ -17,10 +17,11 @@ use super::arena::Arena;
 use super::header::{BlockRef, Header};
 use super::pool::BLOCK_ALIGN;
 use super::prefetch::{BLOCK, Lines, prefetch, prefetch_to_write};
-use super::space::{Floats, LINE_BYTES, Space, Span, own};
+use super::space::{Floats, LINE_BYTES, Space, Span, Unknown, own};
 use super::sync::{MODELLED, Relaxed};
 use super::version::{Guard, Version};
 use super::{Counters, Layout, OutOfMemory, ReadError};
+use crate::simd::tuned;
 
 /// Small enough to fit the gaps that other tables leave, large enough to keep the list in cache.
 const MAX_CHUNK_BYTES: u64 = 1 << 20;
@@ -141,10 +142,10 @@ impl<'a> Chunks<'a> {
 
     /// The offset of a row's chunk, and its place in it.
     #[inline(always)]
-    fn locate(&self, id: u64) -> Result<(u64, u64), ReadError> {
+    fn locate(&self, id: u64) -> Result<(u64, u64), Unknown> {
         let chunk = (id >> self.shift) as usize;
         if chunk >= self.list.len_bytes() / 8 {
-            return Err(ReadError::Stale);
+            return Err(Unknown::NOWHERE);
         }
         Ok((
             self.list.u64(chunk).load(Relaxed),
@@ -154,8 +155,13 @@ impl<'a> Chunks<'a> {
 
     #[inline(always)]
     pub(super) fn weights(&self, id: u64, dim: usize) -> Result<Floats<'a>, ReadError> {
+        self.space.learning(|| self.known_weights(id, dim))
+    }
+
+    #[inline(always)]
+    pub(super) fn known_weights(&self, id: u64, dim: usize) -> Result<Floats<'a>, Unknown> {
         let (chunk, place) = self.locate(id)?;
-        self.space.floats(
+        self.space.known_floats(
             chunk.wrapping_add(place.wrapping_mul(self.stride_bytes)),
             dim as u32,
         )
@@ -163,7 +169,7 @@ impl<'a> Chunks<'a> {
 
     /// All of a row, for the server.
     #[inline(always)]
-    pub(super) fn record(&self, id: u64, geometry: &Geometry) -> Result<Record<'a>, ReadError> {
+    pub(super) fn known_record(&self, id: u64, geometry: &Geometry) -> Result<Record<'a>, Unknown> {
         let (chunk, place) = self.locate(id)?;
         let Geometry {
             stride_bytes,
@@ -172,7 +178,7 @@ impl<'a> Chunks<'a> {
         } = *geometry;
         let len = (place + 1) * ((side_bytes + stride_bytes) / 4);
         let start = chunk - (place + 1) * side_bytes;
-        self.space.floats(start, len as u32).map(Record)
+        self.space.known_floats(start, len as u32).map(Record)
     }
 }
 
@@ -227,10 +233,11 @@ impl<'a> Record<'a> {
 /// locking waits for all earlier stores, so those lines are taken over a few rows ahead.
 #[inline(always)]
 pub(super) fn visit_records<'a, L: Copy>(
+    space: &Space,
     geometry: &Geometry,
     count: usize,
     version: impl Fn(L) -> Version<'a>,
-    locate: impl Fn(usize) -> (L, Record<'a>),
+    locate: impl Fn(usize) -> Result<(L, Record<'a>), Unknown>,
     mut visit: impl FnMut(usize, L, Record<'a>),
 ) {
     // A copy stays in registers, whatever `visit` writes.
@@ -243,10 +250,18 @@ pub(super) fn visit_records<'a, L: Copy>(
     };
     let mut block = ArrayVec::<_, BLOCK>::new();
     for start in (0..count).step_by(BLOCK) {
-        block.clear();
-        for i in start..count.min(start + BLOCK) {
-            block.push(locate(i));
-        }
+        let len = BLOCK.min(count - start);
+        own(tuned(
+            #[inline(always)]
+            || {
+                space.collect(
+                    &mut block,
+                    len,
+                    #[inline(always)]
+                    |i| locate(start + i),
+                )
+            },
+        ));
         if count > CACHED_LOCKS {
             block
                 .iter()

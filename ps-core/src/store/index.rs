@@ -7,7 +7,7 @@
 use super::ReadError;
 use super::bucket::{Bucket, OVERFLOWED};
 use super::header::{BlockRef, Header};
-use super::space::{LINE_BYTES, Space, Span};
+use super::space::{LINE_BYTES, Space, Span, Unknown};
 use super::sync::{MODELLED, acquire, spin_loop};
 use super::version::Snapshot;
 
@@ -98,13 +98,8 @@ impl<'a> Probe<'a> {
 
     #[inline(always)]
     pub(super) fn next(self) -> Self {
-        self.advanced(1)
-    }
-
-    #[inline(always)]
-    pub(super) fn advanced(self, by: usize) -> Self {
         Self {
-            at: (self.at + by) & (self.buckets.len_bytes() / LINE_BYTES - 1),
+            at: (self.at + 1) & (self.buckets.len_bytes() / LINE_BYTES - 1),
             ..self
         }
     }
@@ -175,9 +170,9 @@ impl<'a> Directory<'a> {
 
 #[derive(Clone, Copy)]
 pub(super) struct Index<'a> {
-    space: &'a Space,
+    pub(super) space: &'a Space,
     header: Header<'a>,
-    seed: u64,
+    pub(super) seed: u64,
 }
 
 impl<'a> Index<'a> {
@@ -201,10 +196,19 @@ impl<'a> Index<'a> {
         Ok(self.directory()?.page(hash))
     }
 
+    /// The bucket that a search for `hash` reaches after `step` others.
     #[inline(always)]
-    pub(super) fn home(&self, directory: Directory<'a>, key: u64) -> Result<Probe<'a>, ReadError> {
-        let hash = hash(self.seed, key);
-        Probe::home(self.space, directory.page(hash), hash)
+    pub(super) fn known_bucket(
+        &self,
+        directory: Directory<'a>,
+        hash: u64,
+        step: usize,
+    ) -> Result<Located<'a>, Unknown> {
+        let page = directory.page(hash);
+        let at = (hash as usize).wrapping_add(step) & (page.len() - 1);
+        let offset = page.offset().wrapping_add((at * LINE_BYTES) as u64);
+        let bucket = Bucket(self.space.known_line(offset)?);
+        Ok(Located { bucket, offset })
     }
 
     /// Finds one key for certain. `read` may be called several times, and its last result is from

@@ -4,9 +4,14 @@ use arrayvec::ArrayVec;
 
 use super::ReadError;
 use super::bucket::{NO_ROW, OVERFLOWED};
-use super::index::{Hint, Index, Located, PAGE_LOG2};
+use super::index::{Hint, Index, Located, PAGE_LOG2, hash};
 use super::prefetch::{BLOCK, prefetch};
+use super::space::LINE_BYTES;
 use super::version::Snapshot;
+use crate::simd::tuned;
+
+/// Few keys are past their home, too few to hide each other's misses, so each fetches this many.
+const PROBES_AHEAD: usize = 3;
 
 const _: () = assert!(BLOCK <= 1 << u8::BITS);
 
@@ -33,6 +38,12 @@ impl<'a> Sighting<'a> {
         (self.row == NO_ROW) & (seen.flags() & OVERFLOWED != 0)
     }
 
+    /// The key's row, or [`NO_ROW`].
+    #[inline(always)]
+    pub(super) fn row(&self) -> u32 {
+        self.row
+    }
+
     /// Where the key was seen live.
     #[inline(always)]
     pub(super) fn hint(&self) -> Option<Hint> {
@@ -53,17 +64,39 @@ impl<'a> Index<'a> {
     /// Replaces `seen` with a sighting for each of at most [`BLOCK`] keys.
     #[inline(never)]
     pub(super) fn look_up(self, keys: &[u64], seen: &mut Sightings<'a>) -> Result<(), ReadError> {
+        tuned(
+            #[inline(always)]
+            move || self.look_up_inline(keys, seen),
+        )
+    }
+
+    #[inline(always)]
+    fn look_up_inline(self, keys: &[u64], seen: &mut Sightings<'a>) -> Result<(), ReadError> {
         let directory = self.directory()?;
-        seen.clear();
-        for &key in keys {
-            let place = self.home(directory, key)?.located();
-            prefetch(place.as_ptr());
-            seen.push(Sighting {
-                place,
-                version: 0,
-                row: NO_ROW,
-            });
-        }
+        // Hashes have a loop of their own, which the compiler vectorises.
+        let mut hashes = ArrayVec::<_, BLOCK>::new();
+        self.space.collect(
+            &mut hashes,
+            keys.len(),
+            #[inline(always)]
+            |i| Ok(hash(self.seed, keys[i])),
+        )?;
+        let hashes = &hashes[..];
+        self.space.collect(
+            seen,
+            hashes.len(),
+            #[inline(always)]
+            |i| {
+                let place = self.known_bucket(directory, hashes[i], 0)?;
+                prefetch(place.as_ptr());
+                Ok(Sighting {
+                    place,
+                    version: 0,
+                    row: NO_ROW,
+                })
+            },
+        )?;
+        let seen = &mut seen[..];
         // The first `count` are the keys whose search goes on.
         let (mut displaced, mut count) = ([0u8; BLOCK], 0);
         for (i, (sighting, &key)) in seen.iter_mut().zip(keys).enumerate() {
@@ -74,10 +107,18 @@ impl<'a> Index<'a> {
             if count == 0 {
                 break;
             }
-            for i in displaced[..count].iter().map(|&i| usize::from(i)) {
-                seen[i].place = self.home(directory, keys[i])?.advanced(step).located();
-                prefetch(seen[i].place.as_ptr());
-            }
+            self.space.learning(
+                #[inline(always)]
+                || {
+                    for i in displaced[..count].iter().map(|&i| usize::from(i)) {
+                        seen[i].place = self.known_bucket(directory, hashes[i], step)?;
+                        for line in 0..PROBES_AHEAD {
+                            prefetch(seen[i].place.as_ptr().wrapping_add(line * LINE_BYTES));
+                        }
+                    }
+                    Ok(())
+                },
+            )?;
             for at in 0..std::mem::take(&mut count) {
                 let i = displaced[at];
                 displaced[count] = i;

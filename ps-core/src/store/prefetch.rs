@@ -47,6 +47,22 @@ impl Lines {
             hint(start.wrapping_byte_add(self.last));
         }
     }
+
+    /// Starts loading the range of each item. Short ranges get a loop with no other inside it.
+    #[inline(always)]
+    pub(super) fn prefetch_all<I, T>(self, items: &[I], start: impl Fn(&I) -> *const T) {
+        match self.last {
+            _ if self.is_empty => {}
+            0 => items.iter().for_each(|item| prefetch(start(item))),
+            1..=LINE_BYTES => items.iter().for_each(|item| {
+                prefetch(start(item));
+                prefetch(start(item).wrapping_byte_add(self.last));
+            }),
+            _ => items
+                .iter()
+                .for_each(|item| self.each(start(item), prefetch)),
+        }
+    }
 }
 
 macro_rules! hint {

@@ -5,12 +5,13 @@ use arrayvec::ArrayVec;
 use super::ReadError;
 use super::chunks::Chunks;
 use super::header::Header;
-use super::index::{Hint, Index, TRIES};
+use super::index::{Index, TRIES};
 use super::lookup::Sightings;
-use super::prefetch::{BLOCK, Lines, prefetch};
-use super::space::{Floats, Space, Span};
+use super::prefetch::{BLOCK, Lines};
+use super::space::{Floats, Space, Span, Unknown};
 use super::sync::spin_loop;
 use super::version::Version;
+use crate::simd::tuned;
 
 /// Reads a key whose tries are used up, and says whether it is present.
 pub(super) type Insist<'a> = &'a dyn Fn(u64, &mut [f32]) -> Result<bool, ReadError>;
@@ -31,23 +32,57 @@ pub(super) fn stripe(versions: Span<'_>, key: u64) -> Version<'_> {
     Version(versions.u32(key as usize & (versions.len_bytes() / 4 - 1)))
 }
 
-#[inline(always)]
-fn out_row<'a>(
-    out: &'a mut [f32],
-    positions: Option<&[u32]>,
-    i: usize,
+/// The places in a block whose rows have to be read again.
+type Unsure = ArrayVec<usize, BLOCK>;
+
+/// Where a batch's rows go.
+struct Out<'a> {
+    values: &'a mut [f32],
+    positions: Option<&'a [u32]>,
     dim: usize,
-) -> &'a mut [f32] {
-    let position = positions.map_or(i, |positions| positions[i] as usize);
-    &mut out[position * dim..][..dim]
 }
 
-/// Starts loading a block's rows, in a loop of their own.
-#[inline(always)]
-fn prefetch_rows(rows: &[Floats<'_>], dim: usize) {
-    let lines = Lines::of(4 * dim);
-    rows.iter()
-        .for_each(|row| lines.each(row.as_ptr(), prefetch));
+impl<'a> Out<'a> {
+    #[inline(always)]
+    fn new(values: &'a mut [f32], positions: Option<&'a [u32]>, dim: usize) -> Self {
+        Self {
+            values,
+            positions,
+            dim,
+        }
+    }
+
+    /// The row for the batch's key `i`.
+    #[inline(always)]
+    fn row(&mut self, i: usize) -> &mut [f32] {
+        let position = self.positions.map_or(i, |positions| positions[i] as usize);
+        &mut self.values[position * self.dim..][..self.dim]
+    }
+
+    /// Has `read` fill the rows of the `count` keys from `start` on, and notes where it says no.
+    #[inline(always)]
+    fn fill(
+        &mut self,
+        start: usize,
+        count: usize,
+        unsure: &mut Unsure,
+        read: impl Fn(usize, &mut [f32]) -> bool,
+    ) {
+        if self.positions.is_some() {
+            for i in 0..count {
+                if !read(i, self.row(start + i)) {
+                    unsure.push(i);
+                }
+            }
+        } else {
+            let rows = self.values[start * self.dim..].chunks_exact_mut(self.dim);
+            for (i, row) in (0..count).zip(rows) {
+                if !read(i, row) {
+                    unsure.push(i);
+                }
+            }
+        }
+    }
 }
 
 impl Batch<'_> {
@@ -78,7 +113,8 @@ impl Batch<'_> {
     /// One key has no misses to overlap, and is spared the blocks' pages of stack.
     #[inline(always)]
     fn read_one(self, space: &Space, header: Header<'_>, key: u64) -> Result<(), ReadError> {
-        let out = out_row(self.out, self.positions, 0, self.dim);
+        let mut out = Out::new(self.out, self.positions, self.dim);
+        let out = out.row(0);
         match header.array_rows() {
             Some(rows) if key >= rows => return Err(ReadError::Stale),
             Some(_) => {
@@ -93,100 +129,109 @@ impl Batch<'_> {
     }
 
     /// `DIM` is the dimension, which unrolls the copies, or 0 for any other.
-    #[inline(always)]
+    #[inline(never)]
     fn read_rows<const DIM: usize>(
         self,
         space: &Space,
         header: Header<'_>,
     ) -> Result<(), ReadError> {
         match header.array_rows() {
-            Some(rows) => self.read_array::<DIM>(space, header, rows),
-            None => self.read_sparse::<DIM>(space, header),
+            Some(rows) => tuned(
+                #[inline(always)]
+                || self.read_array::<DIM>(space, header, rows),
+            ),
+            None => tuned(
+                #[inline(always)]
+                || self.read_sparse::<DIM>(space, header),
+            ),
         }
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn read_sparse<const DIM: usize>(
         self,
         space: &Space,
         header: Header<'_>,
     ) -> Result<(), ReadError> {
-        let Self {
-            keys,
-            positions,
-            out,
-            missing,
-            insist,
-            ..
-        } = self;
         let dim = if DIM == 0 { self.dim } else { DIM };
+        let mut out = Out::new(self.out, self.positions, dim);
         let (mut seen, mut rows) = (Sightings::new(), ArrayVec::<_, BLOCK>::new());
-        let mut unsure = ArrayVec::<_, BLOCK>::new();
-        for (start, block) in (0..).step_by(BLOCK).zip(keys.chunks(BLOCK)) {
+        let mut unsure = Unsure::new();
+        for (start, block) in (0..).step_by(BLOCK).zip(self.keys.chunks(BLOCK)) {
             Index::of(space, header).look_up(block, &mut seen)?;
             // After the versions, so that it has the chunk of every row that they vouch for.
-            let chunks = Chunks::of(space, header)?;
-            rows.clear();
-            for sighting in &seen {
-                let weights = |hint: Hint| chunks.weights(hint.row.into(), dim).ok();
-                rows.push(sighting.hint().and_then(weights).unwrap_or(Floats::NONE));
-            }
-            prefetch_rows(&rows, dim);
-            for (i, (weights, sighting)) in (start..).zip(rows.iter().zip(&seen)) {
-                let is_read = weights.len() == dim && {
-                    weights.copy_to(out_row(out, positions, i, dim));
-                    sighting.holds()
-                };
-                if !is_read {
-                    unsure.push(i);
-                }
-            }
+            let (chunks, seen) = (Chunks::of(space, header)?, &seen[..]);
+            // A row that is not found here is read again, for certain.
+            space.collect(
+                &mut rows,
+                seen.len(),
+                #[inline(always)]
+                |i| {
+                    let weights = chunks.known_weights(seen[i].row().into(), dim);
+                    Ok(weights.unwrap_or(Floats::NONE))
+                },
+            )?;
+            let rows = &rows[..seen.len()];
+            Lines::of(4 * dim).prefetch_all(rows, |row| row.as_ptr());
+            out.fill(
+                start,
+                rows.len(),
+                &mut unsure,
+                #[inline(always)]
+                |i, out| {
+                    rows[i].len() == dim && {
+                        rows[i].copy_to(out);
+                        seen[i].holds()
+                    }
+                },
+            );
             for i in unsure.drain(..) {
-                let out = out_row(out, positions, i, dim);
-                if !read_sparse_row(space, header, keys[i], out, insist)? {
-                    missing(i, out);
+                let out = out.row(start + i);
+                if !read_sparse_row(space, header, block[i], out, self.insist)? {
+                    (self.missing)(start + i, out);
                 }
             }
         }
         Ok(())
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn read_array<const DIM: usize>(
         self,
         space: &Space,
         header: Header<'_>,
-        rows: u64,
+        len: u64,
     ) -> Result<(), ReadError> {
-        let Self {
-            keys,
-            positions,
-            out,
-            insist,
-            ..
-        } = self;
         let dim = if DIM == 0 { self.dim } else { DIM };
+        let mut out = Out::new(self.out, self.positions, dim);
         let (chunks, versions) = (Chunks::of(space, header)?, header.index().span(space, 4)?);
-        let (mut found, mut unsure) = (ArrayVec::<_, BLOCK>::new(), ArrayVec::<_, BLOCK>::new());
-        for (start, block) in (0..).step_by(BLOCK).zip(keys.chunks(BLOCK)) {
-            found.clear();
-            for &key in block {
-                if key >= rows {
-                    return Err(ReadError::Stale);
-                }
-                found.push(chunks.weights(key, dim)?);
-            }
-            prefetch_rows(&found, dim);
-            for (i, (weights, &key)) in found.iter().zip(block).enumerate() {
-                let snapshot = stripe(versions, key).snapshot();
-                weights.copy_to(out_row(out, positions, start + i, dim));
-                if !snapshot.holds() {
-                    unsure.push(i);
-                }
-            }
+        let (mut rows, mut unsure) = (ArrayVec::<_, BLOCK>::new(), Unsure::new());
+        for (start, block) in (0..).step_by(BLOCK).zip(self.keys.chunks(BLOCK)) {
+            space.collect(
+                &mut rows,
+                block.len(),
+                #[inline(always)]
+                |i| match block[i] {
+                    key if key < len => chunks.known_weights(key, dim),
+                    _ => Err(Unknown::NOWHERE),
+                },
+            )?;
+            let rows = &rows[..block.len()];
+            Lines::of(4 * dim).prefetch_all(rows, |row| row.as_ptr());
+            out.fill(
+                start,
+                rows.len(),
+                &mut unsure,
+                #[inline(always)]
+                |i, out| {
+                    let snapshot = stripe(versions, block[i]).snapshot();
+                    rows[i].copy_to(out);
+                    snapshot.holds()
+                },
+            );
             for i in unsure.drain(..) {
-                let out = out_row(out, positions, start + i, dim);
-                read_array_row(stripe(versions, block[i]), found[i], block[i], out, insist)?;
+                let (key, out) = (block[i], out.row(start + i));
+                read_array_row(stripe(versions, key), rows[i], key, out, self.insist)?;
             }
         }
         Ok(())

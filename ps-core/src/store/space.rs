@@ -8,13 +8,15 @@ use std::marker::PhantomData;
 use std::sync::atomic as real;
 use std::sync::{Arc, OnceLock};
 
+use arrayvec::ArrayVec;
+
 use super::ReadError;
 use super::mapping::Mapping;
 use super::sync::{Acquire, AtomicU32, AtomicU64, Relaxed, Release};
 
 pub(super) const MAX_SEGMENTS: usize = 256;
 pub(super) const SEGMENT_SHIFT: u32 = 40;
-const BYTE_MASK: u64 = (1 << SEGMENT_SHIFT) - 1;
+const OFFSET_MASK: u64 = ((MAX_SEGMENTS as u64) << SEGMENT_SHIFT) - 1;
 pub(super) const LINE_BYTES: usize = 64;
 
 /// The start of segment 0.
@@ -28,23 +30,38 @@ pub(super) struct Control {
     pub(super) frontier: real::AtomicU64,
 }
 
-#[derive(Default)]
-struct Entry {
-    base: real::AtomicPtr<u8>,
-    /// How much of the segment is known to be allocated. Released after `base` is set.
-    usable_bytes: real::AtomicU64,
+/// A range that this process does not know to be allocated. It may have been by now.
+#[derive(Clone, Copy)]
+pub(super) struct Unknown {
+    segment: usize,
+    end: u64,
+}
+
+impl Unknown {
+    /// One that never will be.
+    pub(super) const NOWHERE: Self = Self {
+        segment: 0,
+        end: u64::MAX,
+    };
 }
 
 /// The segments that one process has mapped.
+///
+/// The `known_` methods make no call, so a loop over them stays in registers. They are tried within
+/// [`learning`](Self::learning) or [`collect`](Self::collect).
 pub(super) struct Space {
-    entries: [Entry; MAX_SEGMENTS],
+    /// For each segment, the address to add an offset to.
+    origins: [real::AtomicPtr<u8>; MAX_SEGMENTS],
+    /// The offset up to which each is known to be allocated. Released after its origin is set.
+    ends: [real::AtomicU64; MAX_SEGMENTS],
     mappings: [OnceLock<Arc<Mapping>>; MAX_SEGMENTS],
 }
 
 impl Space {
     pub(super) fn new() -> Box<Self> {
         Box::new(Self {
-            entries: std::array::from_fn(|_| Entry::default()),
+            origins: std::array::from_fn(|_| Default::default()),
+            ends: std::array::from_fn(|_| Default::default()),
             mappings: std::array::from_fn(|_| OnceLock::new()),
         })
     }
@@ -71,49 +88,104 @@ impl Space {
         let (Some(control), Some(mapping)) = (self.control(), self.mapping(index)) else {
             return Err(ReadError::Unmapped);
         };
-        let frontier = control.frontier.load(Relaxed);
-        let usable_bytes = frontier.saturating_sub((index as u64) << SEGMENT_SHIFT);
+        let start = (index as u64) << SEGMENT_SHIFT;
+        let usable_bytes = control.frontier.load(Relaxed).saturating_sub(start);
         let usable_bytes = usable_bytes.min(mapping.len() as u64);
-        self.entries[index].base.store(mapping.base(), Relaxed);
-        self.entries[index]
-            .usable_bytes
-            .fetch_max(usable_bytes, Release);
+        self.origins[index].store(mapping.base().wrapping_sub(start as usize), Relaxed);
+        self.ends[index].fetch_max(start + usable_bytes, Release);
         Ok(usable_bytes)
     }
 
-    #[inline(always)]
-    fn resolve(&self, offset: u64, len_bytes: usize) -> Result<*mut u8, ReadError> {
-        let index = (offset >> SEGMENT_SHIFT) as usize % MAX_SEGMENTS;
-        let (entry, start) = (&self.entries[index], offset & BYTE_MASK);
-        let end = start.saturating_add(len_bytes as u64);
-        if end > entry.usable_bytes.load(Acquire) && end > self.refresh(index)? {
-            return Err(ReadError::Stale);
+    /// Succeeds if the range is known from now on.
+    #[cold]
+    #[inline(never)]
+    fn learn(&self, Unknown { segment, end }: Unknown) -> Result<(), ReadError> {
+        self.refresh(segment)?;
+        match end <= self.ends[segment].load(Relaxed) {
+            true => Ok(()),
+            false => Err(ReadError::Stale),
         }
-        Ok(entry.base.load(Relaxed).wrapping_add(start as usize))
+    }
+
+    /// Repeats `attempt` for as long as the ranges that it meets turn out to be allocated. Each
+    /// time more of the pool is known, so this ends.
+    #[inline(always)]
+    pub(super) fn learning<T>(
+        &self,
+        mut attempt: impl FnMut() -> Result<T, Unknown>,
+    ) -> Result<T, ReadError> {
+        loop {
+            match attempt() {
+                Ok(value) => return Ok(value),
+                Err(unknown) => self.learn(unknown)?,
+            }
+        }
+    }
+
+    /// Replaces `list` with `item(0)` to `item(count - 1)`.
+    #[inline(always)]
+    pub(super) fn collect<T: Copy, const CAPACITY: usize>(
+        &self,
+        list: &mut ArrayVec<T, CAPACITY>,
+        count: usize,
+        item: impl Fn(usize) -> Result<T, Unknown>,
+    ) -> Result<(), ReadError> {
+        assert!(count <= CAPACITY);
+        list.clear();
+        let to = list.as_mut_ptr();
+        self.learning(
+            #[inline(always)]
+            || {
+                for i in 0..count {
+                    let item = item(i)?;
+                    // SAFETY: the index is within the capacity. `push` would count in memory.
+                    unsafe { to.add(i).write(item) };
+                }
+                Ok(())
+            },
+        )?;
+        // SAFETY: the last attempt wrote that many.
+        unsafe { list.set_len(count) };
+        Ok(())
+    }
+
+    /// The address of `len_bytes` at `offset`, rounded down to `align`.
+    #[inline(always)]
+    fn known(&self, offset: u64, align: usize, len_bytes: usize) -> Result<*mut u8, Unknown> {
+        let offset = offset & OFFSET_MASK & !(align as u64 - 1);
+        let segment = (offset >> SEGMENT_SHIFT) as usize;
+        let end = offset.saturating_add(len_bytes as u64);
+        if end > self.ends[segment].load(Acquire) {
+            return Err(Unknown { segment, end });
+        }
+        let origin = self.origins[segment].load(Relaxed);
+        Ok(origin.wrapping_add(offset as usize))
     }
 
     /// `len_bytes` from the start of the cache line at `offset`.
     #[inline(always)]
     pub(super) fn span(&self, offset: u64, len_bytes: usize) -> Result<Span<'_>, ReadError> {
-        let start = self.resolve(offset & !(LINE_BYTES as u64 - 1), len_bytes)?;
         Ok(Span {
-            start,
+            start: self.learning(|| self.known(offset, LINE_BYTES, len_bytes))?,
             len_bytes,
             space: PhantomData,
         })
     }
 
     #[inline(always)]
-    pub(super) fn line(&self, offset: u64) -> Result<Line<'_>, ReadError> {
-        Ok(self.span(offset, LINE_BYTES)?.line(0))
+    pub(super) fn known_line(&self, offset: u64) -> Result<Line<'_>, Unknown> {
+        Ok(Line {
+            start: self.known(offset, LINE_BYTES, LINE_BYTES)?,
+            space: PhantomData,
+        })
     }
 
     /// `len` floats at `offset`.
     #[inline(always)]
-    pub(super) fn floats(&self, offset: u64, len: u32) -> Result<Floats<'_>, ReadError> {
+    pub(super) fn known_floats(&self, offset: u64, len: u32) -> Result<Floats<'_>, Unknown> {
         let len = len as usize;
         Ok(Floats {
-            start: self.resolve(offset & !3, len * 4)?.cast(),
+            start: self.known(offset, 4, len * 4)?.cast(),
             len,
             space: PhantomData,
         })
@@ -258,14 +330,14 @@ mod access {
     use super::{AtomicU32, AtomicU64};
 
     #[cfg(target_arch = "aarch64")]
-    use std::arch::aarch64::float32x4_t as Vector;
+    use std::arch::aarch64::{float32x4_t as Narrow, float32x4x4_t as Wide};
     #[cfg(target_arch = "x86_64")]
-    use std::arch::x86_64::__m128 as Vector;
+    use std::arch::x86_64::{__m128 as Narrow, __m512 as Wide};
 
-    /// Four floats that one instruction loads from any address.
+    /// A vector at any float's address. A CPU with narrower registers loads it in parts.
     #[derive(Clone, Copy)]
     #[repr(C, packed(4))]
-    struct Four(Vector);
+    struct Unaligned<V>(V);
 
     #[inline(always)]
     pub(super) unsafe fn word32<'a>(at: *mut u8) -> &'a AtomicU32 {
@@ -284,33 +356,29 @@ mod access {
         unsafe { at.write_bytes(0, len_bytes) }
     }
 
+    /// Copies as many whole `V`s as fit from float `at` on, and returns where they end.
+    #[inline(always)]
+    unsafe fn copy_as<V: Copy>(from: *const f32, out: &mut [f32], mut at: usize) -> usize {
+        let width = size_of::<V>() / 4;
+        while at + width <= out.len() {
+            // SAFETY: the module's contract, and these floats are within `out`'s length. The load
+            // is volatile because a writer may be at work, and any bits are a valid float.
+            unsafe {
+                let value = from.add(at).cast::<Unaligned<V>>().read_volatile();
+                out.as_mut_ptr().add(at).cast::<Unaligned<V>>().write(value);
+            }
+            at += width;
+        }
+        at
+    }
+
     #[inline(always)]
     pub(super) unsafe fn copy(from: *const f32, out: &mut [f32]) {
-        let (len, to) = (out.len(), out.as_mut_ptr());
-        // SAFETY: the module's contract, and every index is below `len`. The loads are volatile
-        // because a writer may be at work, and any bits are a valid float.
+        // SAFETY: the module's contract.
         unsafe {
-            let four = |i| {
-                to.add(i)
-                    .cast::<Four>()
-                    .write(from.add(i).cast::<Four>().read_volatile())
-            };
-            let mut i = 0;
-            while i + 16 <= len {
-                four(i);
-                four(i + 4);
-                four(i + 8);
-                four(i + 12);
-                i += 16;
-            }
-            while i + 4 <= len {
-                four(i);
-                i += 4;
-            }
-            while i < len {
-                to.add(i).write(from.add(i).read_volatile());
-                i += 1;
-            }
+            let at = copy_as::<Wide>(from, out, 0);
+            let at = copy_as::<Narrow>(from, out, at);
+            copy_as::<f32>(from, out, at);
         }
     }
 

@@ -92,7 +92,8 @@ impl Sparse {
 
     #[inline(always)]
     fn bucket(&self, hint: Hint) -> Bucket<'_> {
-        Bucket(own(self.arena.space().line(hint.bucket)))
+        let space = self.arena.space();
+        Bucket(own(space.learning(|| space.known_line(hint.bucket))))
     }
 
     pub(super) fn len(&self) -> u64 {
@@ -223,16 +224,16 @@ impl Sparse {
         mut f: impl FnMut(usize, Option<(Slot<'a>, Record<'a>)>),
     ) {
         let (chunks, geometry, hints) = (self.chunks(), &self.geometry, &hints[..keys.len()]);
+        let space = self.arena.space();
         visit_records(
+            space,
             geometry,
             keys.len(),
             Bucket::version,
             #[inline(always)]
             |i| {
-                (
-                    self.bucket(hints[i]),
-                    own(chunks.record(hints[i].row.into(), geometry)),
-                )
+                let bucket = Bucket(space.known_line(hints[i].bucket)?);
+                Ok((bucket, chunks.known_record(hints[i].row.into(), geometry)?))
             },
             #[inline(always)]
             |i, bucket, record| {
@@ -250,7 +251,11 @@ impl Sparse {
     #[inline(never)]
     fn visit_moved<'a>(&'a self, key: u64, f: impl FnOnce(Option<(Slot<'a>, Record<'a>)>)) {
         f(self.lock(key).map(|slot| {
-            let record = own(self.chunks().record(slot.row().into(), &self.geometry));
+            let record = || {
+                self.chunks()
+                    .known_record(slot.row().into(), &self.geometry)
+            };
+            let record = own(self.arena.space().learning(record));
             (slot, record)
         }));
     }

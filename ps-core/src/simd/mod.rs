@@ -79,10 +79,10 @@ macro_rules! lanes {
 mod arch;
 
 /// The most lanes that any vector has.
-pub(super) const MAX_WIDTH: usize = 16;
+pub(crate) const MAX_WIDTH: usize = 16;
 
 /// Some `f32`s that are worked on together.
-pub(super) trait Lanes:
+pub(crate) trait Lanes:
     Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self>
 {
     const WIDTH: usize;
@@ -192,7 +192,7 @@ impl Lanes for f32 {
 /// Work on slices, for any width. The arguments stay apart so that they travel in registers.
 /// Implementations, and all that they call, must be `#[inline(always)]`: only code that lands
 /// inside [`Isa::run`]'s callee is compiled with the wider instructions.
-pub(super) trait Kernel<A, B, C>: Sized {
+pub(crate) trait Kernel<A, B, C>: Sized {
     type Output;
 
     fn run<V: Lanes>(self, a: A, b: B, c: C) -> Self::Output;
@@ -200,11 +200,11 @@ pub(super) trait Kernel<A, B, C>: Sized {
 
 /// An instruction set that this CPU has.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Isa(arch::Level);
+pub(crate) struct Isa(arch::Level);
 
 impl Isa {
     #[inline]
-    pub(super) fn best() -> Self {
+    pub(crate) fn best() -> Self {
         static BEST: LazyLock<Isa> = LazyLock::new(|| {
             let best = Isa::all().filter_map(Result::ok).last();
             best.unwrap_or(Isa(arch::Level::Scalar))
@@ -213,27 +213,45 @@ impl Isa {
     }
 
     /// This architecture's sets from scalar to widest, with the name of each that the CPU lacks.
-    pub(super) fn all() -> impl Iterator<Item = Result<Self, String>> {
+    pub(crate) fn all() -> impl Iterator<Item = Result<Self, String>> {
         arch::levels()
             .into_iter()
             .map(|(level, present)| present.then_some(Self(level)).ok_or(format!("{level:?}")))
     }
 
     #[inline(always)]
-    pub(super) fn run<K: Kernel<A, B, C>, A, B, C>(self, kernel: K, a: A, b: B, c: C) -> K::Output {
+    pub(crate) fn run<K: Kernel<A, B, C>, A, B, C>(self, kernel: K, a: A, b: B, c: C) -> K::Output {
         // SAFETY: an `Isa` is made only for a level that the CPU has.
         unsafe { arch::run(self.0, kernel, a, b, c) }
     }
 }
 
+/// Runs plain code as compiled for the best [`Isa`], which has faster shifts and copies too.
+/// As in a [`Kernel`], `work` and what it calls must be `#[inline(always)]`.
+#[inline(always)]
+pub(crate) fn tuned<R>(work: impl FnOnce() -> R) -> R {
+    struct Plain<F>(F);
+
+    impl<R, F: FnOnce() -> R> Kernel<(), (), ()> for Plain<F> {
+        type Output = R;
+
+        #[inline(always)]
+        fn run<V: Lanes>(self, (): (), (): (), (): ()) -> R {
+            self.0()
+        }
+    }
+
+    Isa::best().run(Plain(work), (), (), ())
+}
+
 /// A function of one column: it changes `M` values, given `N` more.
-pub(super) trait Columnwise<const M: usize, const N: usize> {
+pub(crate) trait Columnwise<const M: usize, const N: usize> {
     fn apply<V: Lanes>(&self, changed: &mut [V; M], given: [V; N]);
 }
 
 /// Applies `function` to every column of slices that must be equally long.
 #[inline(always)]
-pub(super) fn zip<V: Lanes, const M: usize, const N: usize>(
+pub(crate) fn zip<V: Lanes, const M: usize, const N: usize>(
     function: &impl Columnwise<M, N>,
     changed: [&mut [f32]; M],
     given: [&[f32]; N],

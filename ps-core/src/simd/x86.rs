@@ -13,12 +13,17 @@ pub(super) enum Level {
 }
 
 pub(super) fn levels() -> [(Level, bool); 4] {
-    let avx2 = is_x86_feature_detected!("avx2");
+    let avx2 = is_x86_feature_detected!("avx2")
+        && is_x86_feature_detected!("bmi1")
+        && is_x86_feature_detected!("bmi2");
+    let avx512 = is_x86_feature_detected!("avx512f")
+        && is_x86_feature_detected!("avx512dq")
+        && is_x86_feature_detected!("avx512vl");
     [
         (Level::Scalar, true),
         (Level::Sse2, true),
         (Level::Avx2, avx2),
-        (Level::Avx512, avx2 && is_x86_feature_detected!("avx512f")),
+        (Level::Avx512, avx2 && avx512),
     ]
 }
 
@@ -48,12 +53,12 @@ fn sse2<K: Kernel<A, B, C>, A, B, C>(kernel: K, a: A, b: B, c: C) -> K::Output {
     kernel.run::<F32x4>(a, b, c)
 }
 
-#[target_feature(enable = "avx2")]
+#[target_feature(enable = "avx2,bmi1,bmi2")]
 fn avx2<K: Kernel<A, B, C>, A, B, C>(kernel: K, a: A, b: B, c: C) -> K::Output {
     kernel.run::<F32x8>(a, b, c)
 }
 
-#[target_feature(enable = "avx512f")]
+#[target_feature(enable = "avx512f,avx512dq,avx512vl,bmi1,bmi2")]
 fn avx512<K: Kernel<A, B, C>, A, B, C>(kernel: K, a: A, b: B, c: C) -> K::Output {
     kernel.run::<F32x16>(a, b, c)
 }
