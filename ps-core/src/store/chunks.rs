@@ -246,7 +246,9 @@ pub(super) fn visit_records<'a, L: Copy>(
         [geometry.stride_bytes, geometry.side_bytes].map(|bytes| Lines::of(bytes as usize));
     let take_over = |&(lock, record): &(L, Record<'a>)| {
         prefetch_to_write(version(lock).as_ptr());
-        row_lines.each(record.ends(&geometry).0.as_ptr(), prefetch_to_write);
+        let (row, side) = record.ends(&geometry);
+        row_lines.each(row.as_ptr(), prefetch_to_write);
+        side_lines.each(side.as_ptr(), prefetch_to_write);
     };
     let mut block = ArrayVec::<_, BLOCK>::new();
     for start in (0..count).step_by(BLOCK) {
@@ -267,11 +269,9 @@ pub(super) fn visit_records<'a, L: Copy>(
                 .iter()
                 .for_each(|&(lock, _)| prefetch(version(lock).as_ptr()));
         }
-        for (_, record) in &block {
-            let (row, side) = record.ends(&geometry);
-            row_lines.each(row.as_ptr(), prefetch);
-            side_lines.each(side.as_ptr(), prefetch);
-        }
+        let ends = block.iter().map(|(_, record)| record.ends(&geometry));
+        row_lines.each_of(ends.clone().map(|(row, _)| row.as_ptr()), prefetch);
+        side_lines.each_of(ends.map(|(_, side)| side.as_ptr()), prefetch);
         block.iter().take(WRITES_AHEAD).for_each(take_over);
         for (i, &(lock, record)) in block.iter().enumerate() {
             if let Some(coming) = block.get(i + WRITES_AHEAD) {

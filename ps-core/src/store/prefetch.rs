@@ -48,19 +48,21 @@ impl Lines {
         }
     }
 
-    /// Starts loading the range of each item. Short ranges get a loop with no other inside it.
+    /// As [`each`](Self::each), for many ranges. Short ones get a loop with no other inside it.
     #[inline(always)]
-    pub(super) fn prefetch_all<I, T>(self, items: &[I], start: impl Fn(&I) -> *const T) {
+    pub(super) fn each_of<T>(
+        self,
+        starts: impl Iterator<Item = *const T>,
+        hint: impl Fn(*const T) + Copy,
+    ) {
         match self.last {
             _ if self.is_empty => {}
-            0 => items.iter().for_each(|item| prefetch(start(item))),
-            1..=LINE_BYTES => items.iter().for_each(|item| {
-                prefetch(start(item));
-                prefetch(start(item).wrapping_byte_add(self.last));
+            0 => starts.for_each(hint),
+            1..=LINE_BYTES => starts.for_each(|start| {
+                hint(start);
+                hint(start.wrapping_byte_add(self.last));
             }),
-            _ => items
-                .iter()
-                .for_each(|item| self.each(start(item), prefetch)),
+            _ => starts.for_each(|start| self.each(start, hint)),
         }
     }
 }
@@ -102,11 +104,13 @@ mod tests {
             let step = if len % LINE_BYTES == 0 { LINE_BYTES } else { 4 };
             for start in (LINE_BYTES..2 * LINE_BYTES).step_by(step) {
                 let named = RefCell::new(BTreeSet::new());
-                Lines::of(len).each(std::ptr::without_provenance::<u8>(start), |at| {
-                    named.borrow_mut().insert(at.addr() / LINE_BYTES);
-                });
+                let name = |at: *const u8| _ = named.borrow_mut().insert(at.addr() / LINE_BYTES);
                 let expected = (start..start + len).map(|at| at / LINE_BYTES).collect();
-                assert_eq!(named.into_inner(), expected, "{len} bytes at {start}");
+                let (lines, at) = (Lines::of(len), std::ptr::without_provenance(start));
+                lines.each(at, name);
+                assert_eq!(named.take(), expected, "{len} bytes at {start}");
+                lines.each_of([at].into_iter(), name);
+                assert_eq!(named.take(), expected, "{len} bytes at {start}, among many");
             }
         }
     }

@@ -7,7 +7,7 @@ use super::chunks::Chunks;
 use super::header::Header;
 use super::index::{Index, TRIES};
 use super::lookup::Sightings;
-use super::prefetch::{BLOCK, Lines};
+use super::prefetch::{BLOCK, Lines, prefetch};
 use super::space::{Floats, Space, Span, Unknown};
 use super::sync::spin_loop;
 use super::version::Version;
@@ -172,7 +172,7 @@ impl Batch<'_> {
                 },
             )?;
             let rows = &rows[..seen.len()];
-            Lines::of(4 * dim).prefetch_all(rows, |row| row.as_ptr());
+            Lines::of(4 * dim).each_of(rows.iter().map(|row| row.as_ptr()), prefetch);
             out.fill(
                 start,
                 rows.len(),
@@ -217,7 +217,7 @@ impl Batch<'_> {
                 },
             )?;
             let rows = &rows[..block.len()];
-            Lines::of(4 * dim).prefetch_all(rows, |row| row.as_ptr());
+            Lines::of(4 * dim).each_of(rows.iter().map(|row| row.as_ptr()), prefetch);
             out.fill(
                 start,
                 rows.len(),
