@@ -16,7 +16,7 @@ use arrayvec::ArrayVec;
 use super::arena::Arena;
 use super::header::{BlockRef, Header};
 use super::pool::BLOCK_ALIGN;
-use super::prefetch::{BLOCK, Lines, prefetch, prefetch_to_write};
+use super::prefetch::{BLOCK, Lines, prefetch, prefetch_to_write, takes_bursts};
 use super::space::{Floats, LINE_BYTES, Space, Span, Unknown, own};
 use super::sync::{MODELLED, Relaxed};
 use super::version::{Guard, Version};
@@ -32,7 +32,7 @@ const FIRST_LIST_LOG2: u32 = if MODELLED { 0 } else { 4 };
 const COUNTERS_LEN: usize = 2;
 /// In a batch of no more rows than this, the locks are still in cache from the lookup.
 const CACHED_LOCKS: usize = 2048;
-const WRITES_AHEAD: usize = 6;
+const WRITES_AHEAD: usize = 8;
 
 #[derive(Clone, Copy)]
 pub(super) struct Geometry {
@@ -229,8 +229,9 @@ impl<'a> Record<'a> {
 }
 
 /// Calls `visit` with the lock and the record that `locate` gives for each of `count` rows, in order.
-/// A lean loop first fetches a block of them. Readers share the lines of locks and weights, and
-/// locking waits for all earlier stores, so those lines are taken over a few rows ahead.
+/// Readers share the lines of locks and weights, and locking waits for all earlier stores, so lines
+/// are taken over a few rows ahead. Locking also waits for page walks, so that is done for two rows
+/// at a time.
 #[inline(always)]
 pub(super) fn visit_records<'a, L: Copy>(
     space: &Space,
@@ -264,18 +265,24 @@ pub(super) fn visit_records<'a, L: Copy>(
                 )
             },
         ));
-        if count > CACHED_LOCKS {
-            block
-                .iter()
-                .for_each(|&(lock, _)| prefetch(version(lock).as_ptr()));
+        if takes_bursts() {
+            if count > CACHED_LOCKS {
+                block
+                    .iter()
+                    .for_each(|&(lock, _)| prefetch(version(lock).as_ptr()));
+            }
+            let ends = block.iter().map(|(_, record)| record.ends(&geometry));
+            row_lines.each_of(ends.clone().map(|(row, _)| row.as_ptr()), prefetch);
+            side_lines.each_of(ends.map(|(_, side)| side.as_ptr()), prefetch);
         }
-        let ends = block.iter().map(|(_, record)| record.ends(&geometry));
-        row_lines.each_of(ends.clone().map(|(row, _)| row.as_ptr()), prefetch);
-        side_lines.each_of(ends.map(|(_, side)| side.as_ptr()), prefetch);
         block.iter().take(WRITES_AHEAD).for_each(take_over);
         for (i, &(lock, record)) in block.iter().enumerate() {
-            if let Some(coming) = block.get(i + WRITES_AHEAD) {
-                take_over(coming);
+            if i % 2 == 0 {
+                block
+                    .iter()
+                    .skip(i + WRITES_AHEAD)
+                    .take(2)
+                    .for_each(take_over);
             }
             visit(start + i, lock, record);
         }

@@ -5,13 +5,13 @@ use arrayvec::ArrayVec;
 use super::ReadError;
 use super::bucket::{NO_ROW, OVERFLOWED};
 use super::index::{Hint, Index, Located, PAGE_LOG2, hash};
-use super::prefetch::{BLOCK, prefetch};
+use super::prefetch::{BLOCK, READS_AHEAD, prefetch};
 use super::space::LINE_BYTES;
 use super::version::Snapshot;
 use crate::simd::tuned;
 
 /// Few keys are past their home, too few to hide each other's misses, so each fetches this many.
-const PROBES_AHEAD: usize = 3;
+const PROBES_AHEAD: usize = 2;
 
 const _: () = assert!(BLOCK <= 1 << u8::BITS);
 
@@ -36,6 +36,12 @@ impl<'a> Sighting<'a> {
         let seen = self.place.bucket.version().snapshot();
         (self.version, self.row) = (seen.value(), self.place.bucket.live_row(key, seen.flags()));
         (self.row == NO_ROW) & (seen.flags() & OVERFLOWED != 0)
+    }
+
+    /// Starts loading the line that is `ahead` buckets past its own.
+    #[inline(always)]
+    fn prefetch(&self, ahead: usize) {
+        prefetch(self.place.as_ptr().wrapping_add(ahead * LINE_BYTES));
     }
 
     /// The key's row, or [`NO_ROW`].
@@ -96,12 +102,17 @@ impl<'a> Index<'a> {
                 })
             },
         )?;
-        let seen = &mut seen[..];
+        let seen = &mut seen[..keys.len()];
         // The first `count` are the keys whose search goes on.
         let (mut displaced, mut count) = ([0u8; BLOCK], 0);
-        for (i, (sighting, &key)) in seen.iter_mut().zip(keys).enumerate() {
+        for (i, &key) in keys.iter().enumerate() {
+            if let Some(coming) = seen.get(i + READS_AHEAD) {
+                coming.prefetch(0);
+            }
+            let goes_on = usize::from(seen[i].look(key));
+            seen[i].prefetch(goes_on);
             displaced[count % BLOCK] = i as u8;
-            count += usize::from(sighting.look(key));
+            count += goes_on;
         }
         for step in 1..1 << PAGE_LOG2 {
             if count == 0 {
@@ -112,9 +123,7 @@ impl<'a> Index<'a> {
                 || {
                     for i in displaced[..count].iter().map(|&i| usize::from(i)) {
                         seen[i].place = self.known_bucket(directory, hashes[i], step)?;
-                        for line in 0..PROBES_AHEAD {
-                            prefetch(seen[i].place.as_ptr().wrapping_add(line * LINE_BYTES));
-                        }
+                        (0..PROBES_AHEAD).for_each(|ahead| seen[i].prefetch(ahead));
                     }
                     Ok(())
                 },

@@ -4,6 +4,9 @@
 //! them, so lines are fetched into the second, which has more. And a prefetch that misses the TLB
 //! holds its place in the processor's window until the page walk is over, so walks overlap only in a
 //! loop that does little else. A batch therefore goes in blocks, and a block in lean stages.
+//!
+//! Some processors drop a prefetch for which they have no buffer. So the stage that uses a line also
+//! asks for it a few keys ahead, at the pace at which lines arrive.
 #![allow(unsafe_code)]
 
 use super::space::LINE_BYTES;
@@ -12,8 +15,20 @@ use super::sync::MODELLED;
 /// Keys in a block. Each stage starts with a miss that nothing hides, so blocks are as long as their
 /// lines allow: those should stay in the second level of cache.
 pub(super) const BLOCK: usize = if MODELLED { 4 } else { 256 };
+/// How many keys before it is read a line is asked for.
+pub(super) const READS_AHEAD: usize = 12;
 /// Past this much of a row, the processor's own prefetcher has caught on.
 const MAX_BYTES: usize = 512;
+
+/// Whether it pays to ask for all of a block's rows at once. Zen 4 and 5 queue them, and Zen 3 drops
+/// most. AVX-512 tells those apart.
+#[inline(always)]
+pub(super) fn takes_bursts() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return is_x86_feature_detected!("avx512f");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
 
 /// The lines of ranges that have one length.
 #[derive(Clone, Copy)]

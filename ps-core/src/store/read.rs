@@ -7,7 +7,7 @@ use super::chunks::Chunks;
 use super::header::Header;
 use super::index::{Index, TRIES};
 use super::lookup::Sightings;
-use super::prefetch::{BLOCK, Lines, prefetch};
+use super::prefetch::{BLOCK, Lines, READS_AHEAD, prefetch, takes_bursts};
 use super::space::{Floats, Space, Span, Unknown};
 use super::sync::spin_loop;
 use super::version::Version;
@@ -59,27 +59,38 @@ impl<'a> Out<'a> {
         &mut self.values[position * self.dim..][..self.dim]
     }
 
-    /// Has `read` fill the rows of the `count` keys from `start` on, and notes where it says no.
+    /// Fetches `rows`, which are for the keys from `start` on. Has `read` copy each, and notes where
+    /// it says no.
     #[inline(always)]
     fn fill(
         &mut self,
         start: usize,
-        count: usize,
+        rows: &[Floats<'_>],
         unsure: &mut Unsure,
         read: impl Fn(usize, &mut [f32]) -> bool,
     ) {
-        if self.positions.is_some() {
-            for i in 0..count {
-                if !read(i, self.row(start + i)) {
+        let lines = Lines::of(4 * self.dim);
+        let first = if takes_bursts() { BLOCK } else { READS_AHEAD };
+        lines.each_of(rows.iter().take(first).map(|row| row.as_ptr()), prefetch);
+        let mut copy = {
+            #[inline(always)]
+            |i: usize, out: &mut [f32]| {
+                if let Some(coming) = rows.get(i + READS_AHEAD) {
+                    lines.each(coming.as_ptr(), prefetch);
+                }
+                if !read(i, out) {
                     unsure.push(i);
                 }
             }
+        };
+        if self.positions.is_some() {
+            for i in 0..rows.len() {
+                copy(i, self.row(start + i));
+            }
         } else {
-            let rows = self.values[start * self.dim..].chunks_exact_mut(self.dim);
-            for (i, row) in (0..count).zip(rows) {
-                if !read(i, row) {
-                    unsure.push(i);
-                }
+            let outs = self.values[start * self.dim..].chunks_exact_mut(self.dim);
+            for (i, out) in (0..rows.len()).zip(outs) {
+                copy(i, out);
             }
         }
     }
@@ -172,10 +183,9 @@ impl Batch<'_> {
                 },
             )?;
             let rows = &rows[..seen.len()];
-            Lines::of(4 * dim).each_of(rows.iter().map(|row| row.as_ptr()), prefetch);
             out.fill(
                 start,
-                rows.len(),
+                rows,
                 &mut unsure,
                 #[inline(always)]
                 |i, out| {
@@ -217,10 +227,9 @@ impl Batch<'_> {
                 },
             )?;
             let rows = &rows[..block.len()];
-            Lines::of(4 * dim).each_of(rows.iter().map(|row| row.as_ptr()), prefetch);
             out.fill(
                 start,
-                rows.len(),
+                rows,
                 &mut unsure,
                 #[inline(always)]
                 |i, out| {
