@@ -1,6 +1,7 @@
 //! Finds the distinct keys of a batch, in a table that is reused from call to call.
 
 use std::hash::{BuildHasher, RandomState};
+use std::hint::select_unpredictable;
 
 /// Numbers keys in order of first appearance.
 pub(crate) struct Distinct {
@@ -81,18 +82,19 @@ impl Distinct {
         let (seed, shift, mut count) = (self.seed, self.shift, 0);
         for ((position, &key), number) in (0..).zip(batch).zip(numbers) {
             let mut at = (hash(seed, key) >> shift) as usize;
-            *number = loop {
-                let Some(seen) = slots[at].checked_sub(1) else {
-                    (keys[count], first[count]) = (key, position);
-                    count += 1;
-                    slots[at] = count as u32;
-                    break count as u32 - 1;
-                };
-                if keys[seen as usize] == key {
-                    break seen;
+            // With the key in the next free place, an empty slot looks like a match. So only a
+            // collision branches, and whether the key is new, which is hard to predict, does not.
+            (keys[count], first[count]) = (key, position);
+            let found = loop {
+                let seen = slots[at] as usize;
+                let found = select_unpredictable(seen == 0, count, seen.wrapping_sub(1));
+                if keys[found] == key {
+                    break found;
                 }
                 at = (at + 1) & (slots.len() - 1);
             };
+            (slots[at], *number) = (found as u32 + 1, found as u32);
+            count += usize::from(found == count);
         }
         self.keys.truncate(count);
     }

@@ -68,7 +68,8 @@ impl<'a> Bags<'a> {
     pub(crate) fn are_singletons(&self, keys: usize) -> bool {
         self.weights.is_none()
             && self.len() == keys
-            && (0..).zip(self.offsets).all(|(i, &offset)| offset == i)
+            // Without an early exit, this is vectorised.
+            && (0..keys).zip(self.offsets).fold(0, |off, (i, offset)| off | i ^ offset) == 0
     }
 
     /// Each bag's positions among `keys` keys. Call [`check`](Self::check) first.

@@ -202,6 +202,11 @@ impl Encoder {
                 first || op == Op::Assign,
             );
         };
+        // With many repeats, one pass in order is faster than copying first rows and adding others.
+        let is_one_pass = op == Op::Push
+            && push.bags.is_none()
+            && table.ids.len() == 1
+            && route.keys.len() * 8 < push.keys.len() * 7;
         self.starts.clear();
         for (server, request) in call.requests_mut().iter_mut().enumerate() {
             let slots = route.of(server);
@@ -214,7 +219,9 @@ impl Encoder {
             );
             self.starts.push(request.frame.bytes().len());
             let rows = request.frame.append_array::<f32>(slots.len() * dim);
-            if push.bags.is_none() {
+            if is_one_pass {
+                vector::sum_rows(rows, push.values, &route.slots, dim);
+            } else if push.bags.is_none() {
                 gather(rows, push.values, &route.first[slots], dim);
             } else {
                 rows.chunks_exact_mut(dim)
@@ -222,7 +229,7 @@ impl Encoder {
                     .for_each(|(row, &position)| add(row, position as usize, true));
             }
         }
-        for (position, slot) in route.repeats() {
+        for (position, slot) in route.repeats().take_while(|_| !is_one_pass) {
             let server = route.server_of(slot);
             let start = self.starts[server] + (slot - route.of(server).start) * dim * 4;
             add(

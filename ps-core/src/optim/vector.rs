@@ -40,12 +40,20 @@ pub(crate) fn divide(dst: &mut [f32], by: f32) {
     Isa::best().run(Divide(by), dst, (), ());
 }
 
+/// Makes each row of `sums` the sum, in order, of the `rows` whose place it is. A row that is alone
+/// in its place keeps its bits.
+#[inline]
+pub(crate) fn sum_rows(sums: &mut [f32], rows: &[f32], places: &[u32], dim: usize) {
+    Isa::best().run(SumRows(dim), sums, rows, places);
+}
+
 pub(super) struct Add;
 pub(super) struct AddScaled(pub(super) f32);
 pub(super) struct Scaled(pub(super) f32);
 pub(super) struct Max;
 pub(super) struct Divide(pub(super) f32);
 pub(super) struct AllFinite;
+pub(super) struct SumRows(pub(super) usize);
 
 impl Columnwise<1, 1> for Add {
     #[inline(always)]
@@ -97,6 +105,20 @@ impl Kernel<&mut [f32], (), ()> for Divide {
     #[inline(always)]
     fn run<V: Lanes>(self, dst: &mut [f32], (): (), (): ()) {
         zip::<V, 1, 0>(&self, [dst], []);
+    }
+}
+
+impl Kernel<&mut [f32], &[f32], &[u32]> for SumRows {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<V: Lanes>(self, sums: &mut [f32], rows: &[f32], places: &[u32]) {
+        let dim = self.0;
+        // Adding to minus zero changes no value, so a first row needs no branch.
+        sums.fill(-0.0);
+        for (row, &place) in rows.chunks_exact(dim).zip(places) {
+            zip::<V, 1, 1>(&Add, [&mut sums[place as usize * dim..][..dim]], [row]);
+        }
     }
 }
 
