@@ -112,3 +112,31 @@ impl Distinct {
         self.keys.capacity() * 8 + self.slots.capacity() * 4
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_batch_is_numbered_in_order_of_first_appearance() {
+        let (mut rng, mut distinct) = (fastrand::Rng::with_seed(1), Distinct::default());
+        for len in (0..40).chain([2048, 3000]) {
+            for range in [1, 3, len as u64 + 1, u64::MAX] {
+                let batch: Vec<u64> = (0..len).map(|_| rng.u64(..range)).collect();
+                let (mut numbers, mut first) = (vec![9; len], vec![9; len]);
+                distinct.set(&batch, &mut numbers, &mut first);
+                let mut seen = Vec::new();
+                for (position, &key) in batch.iter().enumerate() {
+                    let number = seen.iter().position(|&other| other == key);
+                    assert_eq!(numbers[position] as usize, number.unwrap_or(seen.len()));
+                    if number.is_none() {
+                        assert_eq!(first[seen.len()] as usize, position);
+                        seen.push(key);
+                    }
+                    assert!(distinct.contains(key));
+                }
+                assert_eq!(distinct.keys(), seen);
+            }
+        }
+    }
+}

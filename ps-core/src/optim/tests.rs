@@ -139,6 +139,26 @@ fn slice_arithmetic_equals_plain_loops_at_every_width() {
 }
 
 #[test]
+fn rows_sum_to_the_bits_of_a_copy_and_additions_at_every_width() {
+    let mut rng = fastrand::Rng::with_seed(2);
+    let places = [0, 1, 0, 2, 3, 0, 3, 4];
+    for isa in instruction_sets("summing rows") {
+        for dim in lengths() {
+            let (rows, mut want) = (values(&mut rng, places.len() * dim), Vec::<f32>::new());
+            for (row, place) in rows.chunks(dim).zip(places) {
+                match want.chunks_mut(dim).nth(place as usize) {
+                    Some(sum) => sum.iter_mut().zip(row).for_each(|(sum, term)| *sum += term),
+                    None => want.extend_from_slice(row),
+                }
+            }
+            let mut got = vec![f32::NAN; want.len()];
+            isa.run(vector::SumRows(dim), &mut got[..], &rows[..], &places[..]);
+            assert_eq!(bits(&got), bits(&want), "dimension {dim}, {isa:?}");
+        }
+    }
+}
+
+#[test]
 fn one_non_finite_value_is_found_in_any_place_at_every_width() {
     for isa in instruction_sets("the finiteness check") {
         for len in 0..70 {
