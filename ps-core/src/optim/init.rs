@@ -3,8 +3,8 @@
 //! A row that was never pushed is stored nowhere, checkpoints included. The bits that this file
 //! produces are therefore part of every saved model, and may never change.
 
+use once_cell::race::OnceBox;
 use std::fmt;
-use std::sync::LazyLock;
 
 use serde::{Deserialize, Serialize};
 
@@ -106,7 +106,7 @@ impl Init {
                 });
             }
             Kind::Normal { mean, std, seed } => {
-                let (mean, std, quantiles) = (mean as f32, std as f32, &*QUANTILES);
+                let (mean, std, quantiles) = (mean as f32, std as f32, quantiles());
                 draw(seed, key, first_column, out, |bits| {
                     mean + std * standard_normal(quantiles, bits)
                 });
@@ -174,7 +174,13 @@ const PLACE_BITS: u32 = 23 - CUT_BITS;
 /// The normal quantile function: each segment's first value, and its slope per unit of place.
 /// Segment `i` starts at the tail probability `x / 2^32`, where `x` is the `f32` whose bits are
 /// those of 1.0 plus `i << PLACE_BITS`.
-static QUANTILES: LazyLock<[[f32; 2]; SEGMENTS]> = LazyLock::new(|| {
+fn quantiles() -> &'static [[f32; 2]; SEGMENTS] {
+    // No thread waits for another to fill this, as a forked child would for ever.
+    static QUANTILES: OnceBox<[[f32; 2]; SEGMENTS]> = OnceBox::new();
+    QUANTILES.get_or_init(|| Box::new(solve_quantiles()))
+}
+
+fn solve_quantiles() -> [[f32; 2]; SEGMENTS] {
     let mut z = 6.0;
     let mut quantile = |segment: usize| {
         let x = f32::from_bits(1f32.to_bits() + ((segment as u32) << PLACE_BITS));
@@ -194,7 +200,7 @@ static QUANTILES: LazyLock<[[f32; 2]; SEGMENTS]> = LazyLock::new(|| {
         let first = std::mem::replace(&mut next, quantile(segment + 1));
         [first, (next - first) / (1 << PLACE_BITS) as f32]
     })
-});
+}
 
 /// Inverts the normal distribution by table: no branch and no transcendental function, within
 /// 1e-4 of the exact quantile, out to 6.2 deviations. The top bit is the sign.
@@ -217,19 +223,19 @@ mod tests {
     fn the_quantile_table_inverts_the_normal_distribution() {
         let dense = (1..1u32 << 31).step_by(40_002);
         for bits in (1..2000).step_by(2).chain(dense).chain([i32::MAX as u32]) {
-            let z = f64::from(standard_normal(&QUANTILES, bits));
+            let z = f64::from(standard_normal(quantiles(), bits));
             let tail = |z: f64| libm::erfc(z / 2f64.sqrt()) / 2.0 * 2f64.powi(32);
             assert!(
                 (tail(z + 1e-4)..tail(z - 1e-4)).contains(&f64::from(bits)),
                 "{bits}: {z}"
             );
-            assert_eq!(f64::from(standard_normal(&QUANTILES, bits | 1 << 31)), -z);
+            assert_eq!(f64::from(standard_normal(quantiles(), bits | 1 << 31)), -z);
         }
     }
 
     #[test]
     fn the_quantile_table_never_changes() {
-        let bytes = zerocopy::IntoBytes::as_bytes(QUANTILES.as_flattened());
+        let bytes = zerocopy::IntoBytes::as_bytes(quantiles().as_flattened());
         assert_eq!(
             xxhash_rust::xxh3::xxh3_64(bytes),
             11_567_266_124_524_360_551

@@ -3,10 +3,11 @@
 //! A [`Kernel`] is written once, for any [`Lanes`]. Each operation is one correctly rounded IEEE
 //! operation (no FMA, no approximate reciprocal), so every width gives the bits of plain `f32`.
 //! The vector types are private: code gets one only through [`Isa::run`], after the CPU was asked.
+//! [`tuned`] makes the same choice for code that has no vectors of its own.
 #![allow(unsafe_code)]
 
 use std::ops::{Add, Div, Mul, Sub};
-use std::sync::LazyLock;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 /// Defines a vector type from one expression an operation.
 macro_rules! lanes {
@@ -205,18 +206,30 @@ pub(crate) struct Isa(arch::Level);
 impl Isa {
     #[inline]
     pub(crate) fn best() -> Self {
-        static BEST: LazyLock<Isa> = LazyLock::new(|| {
-            let best = Isa::all().filter_map(Result::ok).last();
-            best.unwrap_or(Isa(arch::Level::Scalar))
-        });
-        *BEST
+        // An index into the levels, and 0 until the CPU is asked. No thread waits for another to
+        // ask, as a forked child would for ever.
+        static BEST: AtomicUsize = AtomicUsize::new(0);
+        #[cold]
+        fn ask() -> usize {
+            let best = arch::LEVELS.iter().rposition(|level| level.is_present());
+            best.inspect(|&best| BEST.store(best, Relaxed)).unwrap_or(0)
+        }
+        Self(match BEST.load(Relaxed) {
+            0 => arch::LEVELS[ask()],
+            best => arch::LEVELS[best],
+        })
     }
 
     /// This architecture's sets from scalar to widest, with the name of each that the CPU lacks.
+    #[cfg(test)]
     pub(crate) fn all() -> impl Iterator<Item = Result<Self, String>> {
-        arch::levels()
-            .into_iter()
-            .map(|(level, present)| present.then_some(Self(level)).ok_or(format!("{level:?}")))
+        let checked = |level: arch::Level| {
+            level
+                .is_present()
+                .then_some(Self(level))
+                .ok_or(format!("{level:?}"))
+        };
+        arch::LEVELS.into_iter().map(checked)
     }
 
     #[inline(always)]

@@ -10,8 +10,12 @@ pub(super) enum Level {
     Neon,
 }
 
-pub(super) fn levels() -> [(Level, bool); 2] {
-    [(Level::Scalar, true), (Level::Neon, true)]
+pub(super) const LEVELS: [Level; 2] = [Level::Scalar, Level::Neon];
+
+impl Level {
+    pub(super) fn is_present(self) -> bool {
+        true
+    }
 }
 
 /// # Safety

@@ -12,19 +12,25 @@ pub(super) enum Level {
     Avx512,
 }
 
-pub(super) fn levels() -> [(Level, bool); 4] {
-    let avx2 = is_x86_feature_detected!("avx2")
-        && is_x86_feature_detected!("bmi1")
-        && is_x86_feature_detected!("bmi2");
-    let avx512 = is_x86_feature_detected!("avx512f")
-        && is_x86_feature_detected!("avx512dq")
-        && is_x86_feature_detected!("avx512vl");
-    [
-        (Level::Scalar, true),
-        (Level::Sse2, true),
-        (Level::Avx2, avx2),
-        (Level::Avx512, avx2 && avx512),
-    ]
+pub(super) const LEVELS: [Level; 4] = [Level::Scalar, Level::Sse2, Level::Avx2, Level::Avx512];
+
+impl Level {
+    pub(super) fn is_present(self) -> bool {
+        match self {
+            Self::Scalar | Self::Sse2 => true,
+            Self::Avx2 => {
+                is_x86_feature_detected!("avx2")
+                    && is_x86_feature_detected!("bmi1")
+                    && is_x86_feature_detected!("bmi2")
+            }
+            Self::Avx512 => {
+                Self::Avx2.is_present()
+                    && is_x86_feature_detected!("avx512f")
+                    && is_x86_feature_detected!("avx512dq")
+                    && is_x86_feature_detected!("avx512vl")
+            }
+        }
+    }
 }
 
 /// # Safety
