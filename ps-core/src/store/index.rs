@@ -105,7 +105,7 @@ impl<'a> Probe<'a> {
     }
 
     #[inline(always)]
-    pub(super) fn located(self) -> Located<'a> {
+    fn located(self) -> Located<'a> {
         Located {
             bucket: self.bucket(),
             offset: self.offset(),

@@ -166,15 +166,18 @@ fn value(rows: &Rows, key: u64) -> f32 {
     out[0]
 }
 
-/// Runs `write` beside a mapped read of `cases`.
+/// Runs `write` beside a mapped read of `cases`. A single key is also read twice in a batch, since
+/// batches take another path.
 fn race(layout: Layout, keys: &'static [u64], write: fn(&Rows), cases: &'static [(u64, &[f32])]) {
-    model(move |pool, view| {
-        let rows = table(&pool, layout, keys);
-        let address = rows.address();
-        let reader = spawn(move || expect(&view, address, cases, ReadError::Busy));
-        write(&rows);
-        reader.join().unwrap();
-    });
+    for copies in 1..=if cases.len() == 1 { 2 } else { 1 } {
+        model(move |pool, view| {
+            let rows = table(&pool, layout, keys);
+            let (address, cases) = (rows.address(), cases.repeat(copies));
+            let reader = spawn(move || expect(&view, address, &cases, ReadError::Busy));
+            write(&rows);
+            reader.join().unwrap();
+        });
+    }
 }
 
 #[test]

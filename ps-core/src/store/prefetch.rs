@@ -5,8 +5,8 @@
 //! holds its place in the processor's window until the page walk is over, so walks overlap only in a
 //! loop that does little else. A batch therefore goes in blocks, and a block in lean stages.
 //!
-//! Some processors drop a prefetch for which they have no buffer. So the stage that uses a line also
-//! asks for it a few keys ahead, at the pace at which lines arrive.
+//! Some processors drop a prefetch for which they have no buffer. So the stage that uses a line asks
+//! for it a few keys ahead, at the pace at which lines arrive, even if an earlier stage has.
 #![allow(unsafe_code)]
 
 use super::space::LINE_BYTES;
@@ -21,7 +21,7 @@ pub(super) const READS_AHEAD: usize = 12;
 const MAX_BYTES: usize = 512;
 
 /// Whether it pays to ask for all of a block's rows at once. Zen 4 and 5 queue them, and Zen 3 drops
-/// most. AVX-512 tells those apart.
+/// most. AVX-512 tells those apart. Other processors have not been measured.
 #[inline(always)]
 pub(super) fn takes_bursts() -> bool {
     #[cfg(target_arch = "x86_64")]

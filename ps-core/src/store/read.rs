@@ -172,7 +172,8 @@ impl Batch<'_> {
             Index::of(space, header).look_up(block, &mut seen)?;
             // After the versions, so that it has the chunk of every row that they vouch for.
             let (chunks, seen) = (Chunks::of(space, header)?, &seen[..]);
-            // A row that is not found here is read again, for certain.
+            // A row that is not found here, in memory newly allocated too, is read again for certain.
+            // `NO_ROW` may lead anywhere in the pool, but its sighting does not hold.
             space.collect(
                 &mut rows,
                 seen.len(),

@@ -122,7 +122,8 @@ impl Space {
         }
     }
 
-    /// Replaces `list` with `item(0)` to `item(count - 1)`.
+    /// Replaces `list` with `item(0)` to `item(count - 1)`. Pushing them would store the length at
+    /// every turn.
     #[inline(always)]
     pub(super) fn collect<T: Copy, const CAPACITY: usize>(
         &self,
@@ -138,7 +139,7 @@ impl Space {
             || {
                 for i in 0..count {
                     let item = item(i)?;
-                    // SAFETY: the index is within the capacity. `push` would count in memory.
+                    // SAFETY: the index is within the capacity.
                     unsafe { to.add(i).write(item) };
                 }
                 Ok(())
