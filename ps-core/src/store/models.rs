@@ -143,10 +143,21 @@ fn add(rows: &Rows, key: u64, amount: f32) {
 }
 
 /// Checks that a read is refused for a good reason, or gives whole rows with allowed values.
-fn expect(view: &PoolView, address: Address, cases: &[(u64, &[f32])], refusal: ReadError) {
+fn expect(
+    view: &PoolView,
+    address: Address,
+    cases: &[(u64, &[f32])],
+    positions: Option<&[u32]>,
+    refusal: ReadError,
+) {
     let keys: Vec<u64> = cases.iter().map(|&(key, _)| key).collect();
     let mut out = vec![0.0; 2 * keys.len()];
-    match view.read(address, 2, &keys, &mut out, |_, row| row.fill(ABSENT)) {
+    let absent = |_, row: &mut [f32]| row.fill(ABSENT);
+    let read = match positions {
+        Some(positions) => view.read_at(address, 2, &keys, positions, &mut out, absent),
+        None => view.read(address, 2, &keys, &mut out, absent),
+    };
+    match read {
         Err(error) => assert_eq!(error, refusal),
         Ok(()) => {
             for (row, (key, allowed)) in out.chunks(2).zip(cases) {
@@ -166,14 +177,16 @@ fn value(rows: &Rows, key: u64) -> f32 {
     out[0]
 }
 
-/// Runs `write` beside a mapped read of `cases`. A single key is also read twice in a batch, since
-/// batches take another path.
+/// Runs `write` beside a mapped read of `cases`. A single key is read both alone and as a block.
 fn race(layout: Layout, keys: &'static [u64], write: fn(&Rows), cases: &'static [(u64, &[f32])]) {
-    for copies in 1..=if cases.len() == 1 { 2 } else { 1 } {
+    for positions in [None, Some(&[0][..])] {
+        if positions.is_some() && cases.len() > 1 {
+            break;
+        }
         model(move |pool, view| {
             let rows = table(&pool, layout, keys);
-            let (address, cases) = (rows.address(), cases.repeat(copies));
-            let reader = spawn(move || expect(&view, address, &cases, ReadError::Busy));
+            let address = rows.address();
+            let reader = spawn(move || expect(&view, address, cases, positions, ReadError::Busy));
             write(&rows);
             reader.join().unwrap();
         });
@@ -247,7 +260,7 @@ fn loom_a_sweep_causes_no_false_miss_of_a_displaced_key() {
         let rows = table(&pool, SPARSE, &KEYS);
         rows.remove(&KEYS[3..4]);
         let (address, case) = (rows.address(), [(KEYS[4], &[KEYS[4] as f32][..])]);
-        let reader = spawn(move || expect(&view, address, &case, ReadError::Busy));
+        let reader = spawn(move || expect(&view, address, &case, None, ReadError::Busy));
         add(&rows, 100, 100.0);
         reader.join().unwrap();
     });
@@ -285,7 +298,7 @@ fn loom_a_read_of_memory_that_another_table_took_is_stale() {
     model(|pool, view| {
         let rows = table(&pool, ARRAY, &[1]);
         let address = rows.address();
-        let reader = spawn(move || expect(&view, address, &[(1, &[1.0])], ReadError::Stale));
+        let reader = spawn(move || expect(&view, address, &[(1, &[1.0])], None, ReadError::Stale));
         drop(rows);
         let next = table(&pool, ARRAY, &[]);
         assert_eq!(next.address().offset, address.offset);

@@ -9,7 +9,7 @@ use super::index::{Index, TRIES};
 use super::lookup::Sightings;
 use super::prefetch::{BLOCK, Lines, READS_AHEAD, prefetch, takes_bursts};
 use super::space::{Floats, Space, Span, Unknown};
-use super::sync::spin_loop;
+use super::sync::{MODELLED, spin_loop};
 use super::version::Version;
 use crate::simd::tuned;
 
@@ -107,7 +107,10 @@ impl Batch<'_> {
                 "a row of output a key"
             ),
         }
-        if let [key] = *self.keys {
+        // Models take one key through the blocks by giving it a position. Two keys take too long.
+        if let [key] = *self.keys
+            && !(MODELLED && self.positions.is_some())
+        {
             return self.read_one(space, header, key);
         }
         match self.dim {
