@@ -10,8 +10,8 @@ use super::space::LINE_BYTES;
 use super::version::Snapshot;
 use crate::simd::tuned;
 
-/// Few keys are past their home, too few to hide each other's misses, so each fetches this many.
-const PROBES_AHEAD: usize = 2;
+/// A bucket takes less time than a row, so it is asked for more keys ahead.
+const LOOKS_AHEAD: usize = 2 * READS_AHEAD;
 
 const _: () = assert!(BLOCK <= 1 << u8::BITS);
 
@@ -106,7 +106,7 @@ impl<'a> Index<'a> {
         // The first `count` are the keys whose search goes on.
         let (mut displaced, mut count) = ([0u8; BLOCK], 0);
         for (i, &key) in keys.iter().enumerate() {
-            if let Some(coming) = seen.get(i + READS_AHEAD) {
+            if let Some(coming) = seen.get(i + LOOKS_AHEAD) {
                 coming.prefetch(0);
             }
             let goes_on = usize::from(seen[i].look(key));
@@ -118,20 +118,18 @@ impl<'a> Index<'a> {
             if count == 0 {
                 break;
             }
-            self.space.learning(
-                #[inline(always)]
-                || {
-                    for i in displaced[..count].iter().map(|&i| usize::from(i)) {
-                        seen[i].place = self.known_bucket(directory, hashes[i], step)?;
-                        (0..PROBES_AHEAD).for_each(|ahead| seen[i].prefetch(ahead));
-                    }
-                    Ok(())
-                },
-            )?;
             for at in 0..std::mem::take(&mut count) {
-                let i = displaced[at];
-                displaced[count] = i;
-                count += usize::from(seen[usize::from(i)].look(keys[usize::from(i)]));
+                let i = usize::from(displaced[at]);
+                seen[i].place = self.space.learning(
+                    #[inline(always)]
+                    || self.known_bucket(directory, hashes[i], step),
+                )?;
+                let goes_on = usize::from(seen[i].look(keys[i]));
+                // Few keys get this far, too few to hide each other's misses.
+                seen[i].prefetch(goes_on);
+                seen[i].prefetch(2 * goes_on);
+                displaced[count] = i as u8;
+                count += goes_on;
             }
         }
         Ok(())
