@@ -88,6 +88,8 @@ const ARRAY: Layout = Layout {
     ..SPARSE
 };
 const ABSENT: f32 = -1.0;
+/// The positions with which one key is read alone, and as a block.
+const BOTH_PATHS: [Option<&[u32]>; 2] = [None, Some(&[0])];
 
 fn spawn<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> JoinHandle<T> {
     thread::Builder::new()
@@ -179,7 +181,7 @@ fn value(rows: &Rows, key: u64) -> f32 {
 
 /// Runs `write` beside a mapped read of `cases`. A single key is read both alone and as a block.
 fn race(layout: Layout, keys: &'static [u64], write: fn(&Rows), cases: &'static [(u64, &[f32])]) {
-    for positions in [None, Some(&[0][..])] {
+    for positions in BOTH_PATHS {
         if positions.is_some() && cases.len() > 1 {
             break;
         }
@@ -256,14 +258,16 @@ fn loom_a_sweep_causes_no_false_miss_of_a_displaced_key() {
     // All five have the first bucket for their home, so the last two are in the second. Sweeping
     // one of those away moves the other to a slot whose old flag says that it is hidden.
     const KEYS: [u64; 5] = [2, 4, 7, 13, 14];
-    model(|pool, view| {
-        let rows = table(&pool, SPARSE, &KEYS);
-        rows.remove(&KEYS[3..4]);
-        let (address, case) = (rows.address(), [(KEYS[4], &[KEYS[4] as f32][..])]);
-        let reader = spawn(move || expect(&view, address, &case, None, ReadError::Busy));
-        add(&rows, 100, 100.0);
-        reader.join().unwrap();
-    });
+    for positions in BOTH_PATHS {
+        model(move |pool, view| {
+            let rows = table(&pool, SPARSE, &KEYS);
+            rows.remove(&KEYS[3..4]);
+            let (address, case) = (rows.address(), [(KEYS[4], &[KEYS[4] as f32][..])]);
+            let reader = spawn(move || expect(&view, address, &case, positions, ReadError::Busy));
+            add(&rows, 100, 100.0);
+            reader.join().unwrap();
+        });
+    }
 }
 
 #[test]
