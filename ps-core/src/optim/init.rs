@@ -3,9 +3,9 @@
 //! A row that was never pushed is stored nowhere, checkpoints included. The bits that this file
 //! produces are therefore part of every saved model, and may never change.
 
-use once_cell::race::OnceBox;
 use std::fmt;
 
+use once_cell::race::OnceBox;
 use serde::{Deserialize, Serialize};
 
 use super::InvalidSetting;

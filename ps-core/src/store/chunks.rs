@@ -230,8 +230,8 @@ impl<'a> Record<'a> {
 
 /// Calls `visit` with the lock and the record that `locate` gives for each of `count` rows, in order.
 /// Readers share the lines of locks and weights, and locking waits for all earlier stores, so lines
-/// are taken over a few rows ahead. Locking also waits for page walks, so lines are taken over for
-/// two rows at a time. Where it pays, lean loops first fetch a whole block.
+/// are taken over a few rows ahead. Locking waits for page walks too, so those of two rows are started
+/// together. Where it pays, lean loops first fetch a whole block.
 #[inline(always)]
 pub(super) fn visit_records<'a, L: Copy>(
     space: &Space,
