@@ -26,7 +26,7 @@ pub type StartServer<'a> = &'a dyn Fn(&Config, &Patience) -> Result<Box<dyn FnOn
 struct Membership {
     key: String,
     pid: u32,
-    mark: Option<Mark>,
+    _mark: Mark,
     meeting: Option<(Seat, Start)>,
 }
 
@@ -37,27 +37,27 @@ fn with_membership<T>(act: impl FnOnce(&mut Option<Membership>) -> T) -> T {
 }
 
 /// Whether this process is the worker that `key` describes, and not one of its descendants.
-fn become_worker(key: &str) -> bool {
+fn become_worker(key: &str) -> Result<bool> {
     let pid = std::process::id();
     let holder = with_membership(|held| held.as_ref().filter(|m| m.key == key).map(|m| m.pid));
     if let Some(holder) = holder {
-        return holder == pid;
+        return Ok(holder == pid);
     }
     if lineage::descends_from_worker(key) {
-        return false;
+        return Ok(false);
     }
-    let mut new = Membership {
+    let new = Membership {
         key: key.to_owned(),
         pid,
-        mark: lineage::mark(key),
+        _mark: Mark::new(key)?,
         meeting: None,
     };
     with_membership(|held| match held {
-        // Another thread was quicker, though perhaps not to the mark.
-        Some(old) if old.key == key => old.mark = old.mark.take().or(new.mark.take()),
+        // Another thread was quicker.
+        Some(old) if old.key == key => {}
         _ => *held = Some(new),
     });
-    true
+    Ok(true)
 }
 
 /// What the coordinator told this process, if that job still runs.
@@ -84,7 +84,9 @@ pub fn join(config: &ClientConfig, start_server: Option<StartServer<'_>>) -> Res
     let key = format!("{job:?}");
     let found = match job {
         Job::Listed(mut listed) => {
-            listed.rank = listed.rank.filter(|_| become_worker(&key));
+            if listed.rank.is_some() && !become_worker(&key)? {
+                listed.rank = None;
+            }
             listed
         }
         Job::Dmlc(meeting, Role::Worker) => meet(&key, meeting, &config, config.rank, None)?,
@@ -119,7 +121,7 @@ fn meet(
     let patience = Patience::new(config);
     let attend =
         |kind, index| meeting.attend(&Member::new(kind, index), &config.transport, &patience);
-    let is_worker = become_worker(key);
+    let is_worker = become_worker(key)?;
     let start = if !is_worker {
         attend(Kind::Observer, None)?.1
     } else if let Some(start) = earlier_start() {

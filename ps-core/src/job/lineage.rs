@@ -1,48 +1,81 @@
 //! Tells a worker's descendants from the worker.
 //!
 //! They inherit its environment, and so does a worker from a wrapper script, so variables cannot
-//! tell. Instead a worker holds an abstract Unix socket named for its job and its process id, and a
-//! process that joins looks for such a socket among its ancestors.
+//! tell. Instead a worker keeps a sleeping thread that is named for its job, and a process that
+//! joins looks for such a thread among its ancestors. A fork does not copy it, and no other process
+//! can forge it or take its name.
 
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixDatagram};
-use std::{fs, io};
+use std::fs;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, mpsc};
+use std::thread::{self, Thread};
 
 use xxhash_rust::xxh3::xxh3_64;
 
+use crate::{Error, ErrorKind, Result};
+
 /// Shows that this process is a worker, until it is dropped.
 pub(super) struct Mark {
-    _socket: UnixDatagram,
+    thread: Thread,
+    is_dropped: Arc<AtomicBool>,
 }
 
-fn name(key: &str, pid: u32) -> io::Result<SocketAddr> {
-    // Containers that share a network have process ids in common.
-    let namespace = fs::read_link("/proc/self/ns/pid").unwrap_or_default();
-    let hash = xxh3_64(format!("{key} {}", namespace.display()).as_bytes());
-    SocketAddr::from_abstract_name(format!("sparsewire-worker-{hash:016x}-{pid}"))
+/// Within the 15 bytes that the kernel keeps.
+fn name(key: &str) -> String {
+    format!("sw-{:012x}", xxh3_64(key.as_bytes()) >> 16)
 }
 
-/// Marks this process as the worker that `key` describes, unless it is marked already.
-pub(super) fn mark(key: &str) -> Option<Mark> {
-    let socket = UnixDatagram::bind_addr(&name(key, std::process::id()).ok()?).ok()?;
-    // Nothing is ever read, so nothing may be queued.
-    _ = socket.shutdown(std::net::Shutdown::Read);
-    Some(Mark { _socket: socket })
+impl Mark {
+    /// Marks this process as the worker that `key` describes.
+    pub fn new(key: &str) -> Result<Self> {
+        let is_dropped = Arc::new(AtomicBool::new(false));
+        let (theirs, (started, has_started)) = (is_dropped.clone(), mpsc::channel::<()>());
+        let spawned = thread::Builder::new().name(name(key)).spawn(move || {
+            drop(started);
+            while !theirs.load(SeqCst) {
+                thread::park();
+            }
+        });
+        let handle = spawned.map_err(|cause| {
+            Error::new(ErrorKind::Other, format!("cannot start a thread: {cause}"))
+        })?;
+        // A thread takes its name as it starts.
+        _ = has_started.recv();
+        let thread = handle.thread().clone();
+        Ok(Self { thread, is_dropped })
+    }
+}
+
+impl Drop for Mark {
+    fn drop(&mut self) {
+        self.is_dropped.store(true, SeqCst);
+        self.thread.unpark();
+    }
 }
 
 /// Whether an ancestor is the worker that `key` describes.
 pub(super) fn descends_from_worker(key: &str) -> bool {
     /// Process ids can be reused during the walk, which could then go round in a circle.
     const MAX_DEPTH: usize = 256;
-    let is_marked = |pid| UnixDatagram::unbound()?.connect_addr(&name(key, pid)?);
-    let first = std::os::unix::process::parent_id();
-    let ancestors = std::iter::successors(Some(first), |&pid| parent(pid));
-    ancestors.take(MAX_DEPTH).any(|pid| is_marked(pid).is_ok())
+    let name = name(key);
+    // From "self", since `/proc` may number processes as an outer PID namespace does.
+    let ancestors = std::iter::successors(parent("self"), |pid| parent(pid));
+    ancestors.take(MAX_DEPTH).any(|pid| has_thread(&pid, &name))
 }
 
-fn parent(pid: u32) -> Option<u32> {
+fn has_thread(pid: &str, name: &str) -> bool {
+    let threads = fs::read_dir(format!("/proc/{pid}/task"));
+    let threads = threads.into_iter().flatten().flatten();
+    let mut names = threads.flat_map(|thread| fs::read(thread.path().join("comm")));
+    names.any(|found| found.trim_ascii_end() == name.as_bytes())
+}
+
+fn parent(pid: &str) -> Option<String> {
     let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
     let stat = String::from_utf8_lossy(&stat);
     let mut fields = stat.rsplit_once(')')?.1.split_whitespace();
-    fields.nth(1)?.parse().ok().filter(|&parent| parent != 0)
+    fields
+        .nth(1)
+        .filter(|&parent| parent != "0")
+        .map(Into::into)
 }
