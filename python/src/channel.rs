@@ -50,7 +50,7 @@ pub fn connect_channel<'py>(
 
 /// Accepts channels at `host:port` or `unix:PATH`. Port 0 picks a free port.
 ///
-/// Beyond loopback it needs a `token`, or `insecure=True`. It is a context manager.
+/// Other users and hosts need a `token`, or `insecure=True`. It is a context manager.
 #[pyclass(frozen, weakref, module = "sparsewire.transport")]
 pub struct Listener {
     inner: Arc<RwLock<Option<transport::Listener>>>,

@@ -19,7 +19,7 @@ use crate::{lifetime, wait};
 /// A server that runs on threads of this process, until it is closed or collected.
 ///
 /// `listen` is `host:port` or `unix:PATH`; port 0 picks a free one, which `address` then shows.
-/// Beyond loopback it needs a `token`, or `insecure=True`. Synchronous tables and barriers wait for
+/// Other users and hosts need a `token`, or `insecure=True`. Synchronous tables and barriers wait for
 /// `workers` workers. `Client.save` writes under `checkpoint_dir`. `memory_limit` is in bytes.
 /// `grace` is the seconds that a client whose connection broke has to resume.
 /// `command_handler(head, body)` answers `KVStore.send_command`. It is a context manager.

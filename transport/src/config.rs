@@ -129,19 +129,23 @@ impl Config {
         Ok(self)
     }
 
-    /// Sets the secret that both sides must prove they know. An empty one is no token.
+    /// Sets the secret that both sides must prove they know. An empty one is no token. Without
+    /// one, a listener admits only its own user, and a client refuses other users' listeners on
+    /// its host, except root's.
     pub fn token(mut self, token: impl Into<String>) -> Self {
         self.token = Some(token.into()).filter(|token| !token.is_empty());
         self
     }
 
-    /// Allows listening beyond loopback without a token.
+    /// Trusts anyone while there is no token: a listener may listen beyond loopback and admits
+    /// every user of every host, and a client accepts any user's listener.
     pub fn insecure(mut self, insecure: bool) -> Self {
         self.insecure = insecure;
         self
     }
 
-    /// Sets the deadline of connecting and of each blocking call; by default 30 s.
+    /// Sets the deadline of connecting and of each blocking call; by default 30 s. A peer whose
+    /// host acknowledges nothing for 3 s longer than this counts as dead.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;
         self
@@ -199,7 +203,7 @@ impl Config {
         self.token.as_deref()
     }
 
-    /// Whether listening beyond loopback without a token is allowed.
+    /// Whether anyone is trusted while there is no token.
     pub fn get_insecure(&self) -> bool {
         self.insecure
     }

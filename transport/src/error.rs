@@ -17,7 +17,7 @@ pub enum ErrorKind {
     TimedOut,
     /// Nothing listens at the address, or there is no route to it.
     Unreachable,
-    /// The handshake was refused: token, version, limits, or no transport in common.
+    /// The handshake was refused: token, user, version, limits, or no transport in common.
     Refused,
     /// The peer sent something that the protocol does not allow.
     Protocol,
@@ -52,14 +52,27 @@ pub struct Error(Arc<Inner>);
 struct Inner {
     kind: ErrorKind,
     message: String,
+    is_overload: bool,
 }
 
 impl Error {
     /// Makes an error. A link need not name the peer: its channel adds that.
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        let message = message.into();
-        Self(Arc::new(Inner { kind, message }))
+        Self(Arc::new(Inner {
+            kind,
+            message: message.into(),
+            is_overload: false,
+        }))
+    }
+
+    /// The refusal of a listener that has no room for another handshake.
+    pub(crate) fn overload() -> Self {
+        Self(Arc::new(Inner {
+            kind: ErrorKind::Refused,
+            message: "the server has too many pending handshakes".into(),
+            is_overload: true,
+        }))
     }
 
     /// Wraps an operating-system error that arose while doing `action`, such as "cannot read".
@@ -85,10 +98,19 @@ impl Error {
         self.0.kind
     }
 
+    /// Whether this is a [refusal](ErrorKind::Refused) that may pass: the listener had too many
+    /// pending handshakes for as long as [`connect`](crate::connect) kept trying.
+    pub fn is_overload(&self) -> bool {
+        self.0.is_overload
+    }
+
     /// The same failure, with `context` in front of its message.
     #[cold]
     pub fn context(&self, context: impl fmt::Display) -> Self {
-        Self::new(self.kind(), format!("{context}: {self}"))
+        Self(Arc::new(Inner {
+            message: format!("{context}: {self}"),
+            ..*self.0
+        }))
     }
 }
 

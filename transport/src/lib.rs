@@ -18,6 +18,7 @@
 //! # Ok::<(), sparsewire_transport::Error>(())
 //! ```
 
+mod access;
 pub mod backend;
 mod buffer;
 mod channel;
@@ -29,6 +30,7 @@ pub mod fork;
 pub mod fuzz;
 mod handshake;
 mod listener;
+mod liveness;
 #[doc(hidden)]
 pub mod lock;
 mod poller;
@@ -41,6 +43,7 @@ mod tcp;
 
 use std::sync::Arc;
 
+pub use access::is_own_user;
 pub use channel::{Channel, Message, Receiver, Reservation, Sender};
 pub use config::{Config, Spin};
 pub use error::{Error, ErrorKind, Result};

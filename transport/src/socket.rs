@@ -12,32 +12,55 @@ use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType, 
 use crate::backend::{Groups, Role};
 use crate::handshake::{self, Control};
 use crate::sys::{self, Fd};
-use crate::{Channel, Config, Error, ErrorKind, Result};
+use crate::{Channel, Config, Error, ErrorKind, Result, liveness};
 
 pub(crate) const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
-/// Connects to a [`Listener`](crate::Listener) at `host:port` or `unix:PATH`. It is one attempt,
-/// bounded by the [time-out](Config::timeout).
+/// The bounds of the pause before another attempt at an overloaded listener. It doubles each time.
+const FIRST_PAUSE: Duration = Duration::from_millis(20);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+
+/// Connects to a [`Listener`](crate::Listener) at `host:port` or `unix:PATH`, within the
+/// [time-out](Config::timeout). It tries again while the listener has too many pending handshakes,
+/// and after no other failure.
 pub fn connect(addr: &str, config: &Config) -> Result<Channel> {
     connect_in(addr, config, &Groups::default())
 }
 
 pub(crate) fn connect_in(addr: &str, config: &Config, groups: &Groups) -> Result<Channel> {
     let deadline = sys::deadline_after(config.get_timeout());
-    let attempt = || {
-        let socket = match Address::parse(addr, deadline)? {
-            Address::Unix(path) => connect_unix(&unix_address(path)?, deadline)?,
-            Address::Inet(addresses) => first_success(&addresses, |address, others| {
-                // An address that swallows packets must leave time for the rest.
-                let share =
-                    deadline.saturating_duration_since(Instant::now()) / (others as u32 + 1);
-                connect_inet(address, Instant::now() + share)
-            })?,
-        };
-        let mut control = Control::new(Arc::new(socket), addr.to_owned(), deadline);
-        handshake::authenticate(&mut control, config, Role::Client)?.choose(groups)
-    };
-    attempt().map_err(|error| error.context(format_args!("cannot connect to {addr}")))
+    let connected = Address::parse(addr, deadline).and_then(|address| {
+        retry_while_overloaded(deadline, || {
+            let socket = Arc::new(address.connect(config, deadline)?);
+            let mut control = Control::new(socket, addr.to_owned(), deadline);
+            handshake::authenticate(&mut control, config, Role::Client)?.choose(groups)
+        })
+    });
+    connected.map_err(|error| error.context(format_args!("cannot connect to {addr}")))
+}
+
+fn retry_while_overloaded(
+    deadline: Instant,
+    attempt: impl Fn() -> Result<Channel>,
+) -> Result<Channel> {
+    let mut longest = FIRST_PAUSE;
+    let mut outcome = attempt();
+    while outcome.as_ref().is_err_and(Error::is_overload) {
+        // From the system, since workers that were forked together share a generator's state.
+        let share = f64::from(u16::from_ne_bytes(sys::random()?)) / f64::from(u16::MAX);
+        let left = deadline.saturating_duration_since(Instant::now());
+        std::thread::sleep(longest.mul_f64(share).min(left));
+        longest = (longest * 2).min(LONGEST_PAUSE);
+        if Instant::now() >= deadline {
+            break;
+        }
+        match attempt() {
+            // The deadline cut this attempt short, and the overload is why it came so late.
+            Err(error) if error.kind() == ErrorKind::TimedOut => break,
+            latest => outcome = latest,
+        }
+    }
+    outcome
 }
 
 pub(crate) enum Address<'a> {
@@ -65,6 +88,21 @@ impl<'a> Address<'a> {
                 "an address is host:port or unix:PATH",
             )),
         }
+    }
+
+    fn connect(&self, config: &Config, deadline: Instant) -> Result<Fd> {
+        let addresses = match self {
+            Self::Unix(path) => return connect_unix(&unix_address(path)?, deadline),
+            Self::Inet(addresses) => addresses,
+        };
+        let socket = first_success(addresses, |address, others| {
+            // An address that swallows packets must leave time for the rest.
+            let share = deadline.saturating_duration_since(Instant::now()) / (others as u32 + 1);
+            connect_inet(address, Instant::now() + share)
+        })?;
+        tune(&socket, liveness::silence_limit(config))
+            .map_err(|cause| Error::io("cannot set socket options", cause))?;
+        Ok(socket)
     }
 }
 
@@ -133,7 +171,6 @@ fn connect_inet(address: SocketAddr, deadline: Instant) -> Result<Fd> {
     if net::getsockname(&socket).is_ok_and(|local| local == address.into()) {
         return Err(unreachable(Errno::CONNREFUSED));
     }
-    tune(&socket).map_err(|cause| Error::io("cannot set socket options", cause))?;
     Ok(socket)
 }
 
@@ -147,6 +184,12 @@ pub(crate) fn connect_unix(address: &SocketAddrUnix, deadline: Instant) -> Resul
                 std::thread::sleep(Duration::from_millis(2))
             }
             Err(Errno::AGAIN) => return Err(unreachable(Errno::TIMEDOUT)),
+            Err(cause @ Errno::ACCESS) => {
+                let message = format!(
+                    "{cause}. Without a token, a socket is open only to its own user: give both sides the same SPARSEWIRE_TOKEN, and a directory that both may enter"
+                );
+                return Err(Error::new(ErrorKind::Refused, message));
+            }
             Err(cause) => return Err(unreachable(cause)),
         }
     }
@@ -161,11 +204,8 @@ fn unreachable(cause: Errno) -> Error {
     Error::new(kind, cause.to_string())
 }
 
-/// No Nagle delay, and keep-alives that reveal a vanished host within about a minute.
-pub(crate) fn tune(socket: &Fd) -> rustix::io::Result<()> {
+/// No Nagle delay, and an end to the connection once the peer's host is silent for `limit`.
+pub(crate) fn tune(socket: &Fd, limit: Duration) -> rustix::io::Result<()> {
     sockopt::set_tcp_nodelay(socket, true)?;
-    sockopt::set_socket_keepalive(socket, true)?;
-    sockopt::set_tcp_keepidle(socket, Duration::from_secs(30))?;
-    sockopt::set_tcp_keepintvl(socket, Duration::from_secs(5))?;
-    sockopt::set_tcp_keepcnt(socket, 6)
+    liveness::limit_silence(socket, limit)
 }

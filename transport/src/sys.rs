@@ -1,8 +1,8 @@
 //! Small wrappers of system calls. None blocks unless it takes a deadline, and none raises SIGPIPE.
 
 use std::io::{IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::mem::{MaybeUninit, offset_of};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -12,6 +12,7 @@ use rustix::net::{
     self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags,
 };
+use zerocopy::FromZeros;
 
 use crate::fork::CloseOnFork;
 use crate::{Error, ErrorKind, Result};
@@ -70,7 +71,20 @@ pub(crate) fn sent(result: rustix::io::Result<usize>) -> Result<Option<usize>> {
     match result {
         Ok(count) => Ok(Some(count)),
         Err(Errno::AGAIN) => Ok(None),
-        Err(cause) => Err(Error::io("cannot send", cause)),
+        Err(cause) => Err(broken("cannot send", cause)),
+    }
+}
+
+/// A failure on a connection. When the kernel gives up on a silent host it reports a time-out or
+/// the last routing error, and either is the end of the connection.
+#[cold]
+fn broken(action: &str, cause: Errno) -> Error {
+    let error = Error::io(action, cause);
+    match error.kind() {
+        ErrorKind::TimedOut | ErrorKind::Unreachable => {
+            Error::new(ErrorKind::PeerDied, error.to_string())
+        }
+        _ => error,
     }
 }
 
@@ -85,7 +99,7 @@ fn received(result: rustix::io::Result<usize>) -> Result<Option<usize>> {
         Ok(0) => Err(ended()),
         Ok(count) => Ok(Some(count)),
         Err(Errno::AGAIN) => Ok(None),
-        Err(cause) => Err(Error::io("cannot receive", cause)),
+        Err(cause) => Err(broken("cannot receive", cause)),
     }
 }
 
@@ -173,11 +187,10 @@ impl std::task::Wake for Bell {
     }
 }
 
-/// The process at the other end of a Unix socket, if it is visible from this PID namespace.
+/// Who made the other end of a Unix socket. The process id is 0 if this PID namespace cannot see it.
 #[allow(unsafe_code)]
-pub(crate) fn peer_pid(socket: &Fd) -> Option<i32> {
-    use std::os::fd::AsRawFd;
-    // Not `rustix`'s call, whose result cannot hold the zero that stands for an invisible process.
+pub(crate) fn peer_credentials(socket: BorrowedFd<'_>) -> std::io::Result<libc::ucred> {
+    // Not `rustix`'s call, whose result cannot hold that zero.
     let mut peer = libc::ucred {
         pid: 0,
         uid: 0,
@@ -186,14 +199,43 @@ pub(crate) fn peer_pid(socket: &Fd) -> Option<i32> {
     let mut len = size_of_val(&peer) as libc::socklen_t;
     let (fd, out) = (socket.as_raw_fd(), (&raw mut peer).cast());
     // SAFETY: `out` points to `len` writable bytes.
-    unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, out, &mut len) };
-    (peer.pid != 0).then_some(peer.pid)
+    match unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, out, &mut len) } {
+        0 => Ok(peer),
+        _ => Err(std::io::Error::last_os_error()),
+    }
+}
+
+/// The start of the kernel's `tcp_info`. What a kernel does not report is zero, as the window is
+/// before Linux 5.4.
+#[derive(FromZeros)]
+#[repr(C)]
+pub(crate) struct TcpInfo {
+    _states: [u8; 2],
+    pub retransmits: u8,
+    pub unanswered_probes: u8,
+    _timers: [u32; 3],
+    pub segment_bytes: u32,
+    _counts: [u32; 9],
+    pub since_ack_ms: u32,
+    _statistics: [u32; 42],
+    pub send_window_bytes: u32,
+}
+
+const _: () = assert!(offset_of!(TcpInfo, since_ack_ms) == 56 && size_of::<TcpInfo>() == 232);
+
+#[allow(unsafe_code)]
+pub(crate) fn tcp_info(socket: &Fd) -> TcpInfo {
+    let mut info = TcpInfo::new_zeroed();
+    let mut len = size_of_val(&info) as libc::socklen_t;
+    let (fd, out) = (socket.as_raw_fd(), (&raw mut info).cast());
+    // SAFETY: `out` points to `len` writable bytes, for which any value is valid.
+    unsafe { libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, out, &mut len) };
+    info
 }
 
 /// How many bytes written to a TCP socket the peer's kernel has not acknowledged.
 #[allow(unsafe_code)]
 pub(crate) fn unacknowledged_bytes(socket: &Fd) -> usize {
-    use std::os::fd::AsRawFd;
     let mut count: libc::c_int = 0;
     // SAFETY: this request writes one `int`.
     unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &mut count) };

@@ -3,6 +3,7 @@
 #[macro_use]
 mod support;
 
+mod access;
 mod bad_peers;
 mod deaths;
 mod multi_consumer;

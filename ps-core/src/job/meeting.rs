@@ -206,6 +206,7 @@ impl Meeting {
             let connect = move || transport::connect(&address, &config);
             let mut seat = match patience.wait_for(&awaited, connect)? {
                 Ok(channel) => Seat(channel),
+                Err(error) if error.is_overload() => return Ok(Attempt::NotYet(error.to_string())),
                 Err(error) => return retry_unless_refused(error.into()),
             };
             let request = Request::Register {
@@ -259,14 +260,11 @@ impl Meeting {
 }
 
 fn retry_unless_refused<T>(error: Error) -> Result<Attempt<T>> {
-    let reason = error.to_string();
     match error.kind() {
-        // A crowd at the door is the one refusal that passes.
-        ErrorKind::Refused if reason.contains("try again") => Ok(Attempt::NotYet(reason)),
         ErrorKind::Refused | ErrorKind::InvalidArgument | ErrorKind::Protocol => {
             Err(error.context("cannot join the job"))
         }
-        _ => Ok(Attempt::NotYet(reason)),
+        _ => Ok(Attempt::NotYet(error.to_string())),
     }
 }
 

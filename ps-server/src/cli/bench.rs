@@ -32,7 +32,7 @@ pub(crate) struct Args {
     /// With --listen, for ping and stream: exit after one run
     #[arg(long, requires = "listen", help_heading = "Ends")]
     pub once: bool,
-    /// Listen beyond loopback without a token
+    /// Without a token, let in anyone: other users, and other hosts if --listen allows
     #[arg(long, requires = "listen", help_heading = "Ends")]
     pub insecure: bool,
     /// How to wait [default: SPARSEWIRE_SPIN, or adaptive]

@@ -44,7 +44,7 @@ pub(super) struct Args {
     /// Serve /metrics and /health over HTTP at this host:port
     #[arg(long, value_name = "ADDR")]
     metrics: Option<String>,
-    /// Listen beyond loopback without a token
+    /// Without a token, let in anyone: other users, and other hosts if --listen allows
     #[arg(long)]
     insecure: bool,
     #[command(flatten)]

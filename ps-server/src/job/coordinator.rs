@@ -32,6 +32,8 @@ pub(super) struct Coordinator {
 impl Coordinator {
     pub fn start(meeting: &Meeting, config: &Config, patience: &Patience) -> Result<Self> {
         let config = meeting.transport(config)?;
+        // Each member keeps a connection.
+        crate::serving::raise_descriptor_limit();
         let poller = Poller::new(&config)?;
         let acceptor = bind(meeting, &config)?.serve(vec![poller.handle()])?;
         let stop = Arc::new(AtomicBool::new(false));

@@ -137,6 +137,17 @@ pub trait Link: Any + Send {
     /// [delivered](Self::is_delivered) is still wanted.
     fn linger(&mut self) {}
 
+    /// Whether the link could now fail without waking its owner, who then calls
+    /// [`check`](Self::check) about twice a second. Only a call on the link can make it so.
+    fn needs_check(&self) -> bool {
+        false
+    }
+
+    /// Looks for a failure that nothing announces.
+    fn check(&mut self) -> Result<()> {
+        Ok(())
+    }
+
     /// The oldest record not yet released, the same one until then. This is what waiting spins on,
     /// so it makes no system call and does not poll the [`Group`].
     fn peek(&mut self) -> Result<Option<Record<'_>>>;

@@ -52,7 +52,7 @@ pub(crate) struct Groups {
     pub turn: OnceLock<usize>,
 }
 
-/// One attempt to set up a link, after both sides have proved that they know the token.
+/// One attempt to set up a link, after both sides have authenticated.
 pub struct Setup<'a> {
     pub(crate) control: &'a mut Control,
     pub(crate) config: &'a Config,

@@ -192,6 +192,17 @@ impl State {
         self.ending.since.get_or_insert_with(Instant::now);
     }
 
+    /// Has the link look for a failure that nothing announces.
+    pub fn check_link(&mut self) {
+        if let Err(error) = self.link.check() {
+            self.link_failed(error);
+        }
+    }
+
+    pub fn needs_check(&self) -> bool {
+        self.link.needs_check() && !self.is_ending()
+    }
+
     /// Looks for a goodbye or the end of the stream on the control socket.
     pub fn read_control(&mut self) {
         while !self.takes_socket && self.ending.control.is_none() {
@@ -227,6 +238,7 @@ impl State {
             self.checked = (now_ms, self.progress());
             if progress == self.progress() || now_ms - then_ms >= 5 * CHECK_EVERY_MS {
                 self.read_control();
+                self.check_link();
                 self.group.iter().for_each(|group| group.maintain());
             }
         }

@@ -10,6 +10,7 @@ use rustix::event::{PollFd, PollFlags};
 use super::outgoing::Fragment;
 use super::state::{Mode, State};
 use crate::backend::{Armed, Interest, Link};
+use crate::liveness::CHECK_EVERY;
 use crate::spin::{LOOKS_A_CLOCK, Spinner};
 use crate::sys::{self, Bell};
 use crate::{Config, Error, ErrorKind, Result, Spin};
@@ -164,6 +165,7 @@ impl Waiter {
             if left.is_some_and(|left| left.is_zero()) {
                 return access.with(|state| {
                     state.read_control();
+                    state.check_link();
                     attempt(state)?.ok_or_else(|| timed_out(state, goal, limit))
                 });
             }
@@ -221,6 +223,8 @@ impl Waiter {
             let value = if is_level { None } else { attempt(state)? };
             if armed != Armed::Surely || goal == Goal::Delivery || state.is_ending() {
                 left = Some(left.map_or(NAP, |left| left.min(NAP)));
+            } else if state.needs_check() {
+                left = Some(left.map_or(CHECK_EVERY, |left| left.min(CHECK_EVERY)));
             }
             if value.is_none() && state.progress() == progress {
                 watch = Some(self.watch(state, interest));
@@ -265,6 +269,9 @@ impl Waiter {
         }
         if !control.is_empty() {
             state.read_control();
+        }
+        if link.is_empty() {
+            state.check_link();
         }
         let rang = state.mode == Mode::Doorbell && !link.is_empty();
         if rang {

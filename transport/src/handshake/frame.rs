@@ -45,6 +45,8 @@ pub(crate) enum Frame {
     Decline(String),
     /// A clean close, after this many records.
     Goodbye(u64),
+    /// Ends the handshake for want of room. The client may try again.
+    Overloaded,
 }
 
 impl Frame {
@@ -58,6 +60,7 @@ impl Frame {
             Self::Ready => (6, &[]),
             Self::Decline(reason) => (7, reason.as_bytes()),
             Self::Goodbye(records) => (8, &records.to_le_bytes()),
+            Self::Overloaded => (9, &[]),
         };
         let body = &body[..body.len().min(MAX_STEP_BYTES)];
         let header = Header {
@@ -104,6 +107,7 @@ impl Frame {
             8 => U64::read_from_bytes(body)
                 .ok()
                 .map(|n| Self::Goodbye(n.get())),
+            9 => body.is_empty().then_some(Self::Overloaded),
             _ => None,
         };
         let frame = frame.ok_or_else(|| malformed("the peer sent a malformed control frame"))?;

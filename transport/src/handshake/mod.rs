@@ -4,6 +4,7 @@ mod control;
 mod frame;
 
 use std::fmt;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use hmac::{Hmac, Mac};
@@ -14,6 +15,7 @@ pub(crate) use control::Control;
 pub(crate) use frame::{Frame, MAX_STEP_BYTES};
 use frame::{Hello, VERSION};
 
+use crate::access::{self, Distrust};
 use crate::backend::{Group, Groups, Link, Notifier, Role, Setup, SetupError};
 use crate::config::MIN_RING_BYTES;
 use crate::sys::{self, Fd};
@@ -50,7 +52,7 @@ pub(crate) struct Established {
     pub max_message_bytes: usize,
 }
 
-/// A connection whose two sides have proved that they know the token.
+/// A connection whose two sides trust each other: by the token or, without one, by their users.
 pub(crate) struct Authenticated<'a> {
     control: &'a mut Control,
     config: &'a Config,
@@ -81,7 +83,10 @@ pub(crate) fn authenticate<'a>(
         control,
         role,
         Frame::Hello(own.clone()),
-        |control, frame| hello(control, frame, &own, role),
+        |control, frame| {
+            let other = hello(control, frame, &own, role)?;
+            check_user(control, config, role).map(|()| other)
+        },
     )?;
     let (client, server) = if role == Role::Client {
         (&own, &other)
@@ -164,6 +169,15 @@ fn hello(control: &mut Control, frame: Frame, own: &Hello, role: Role) -> Result
     Err(refuse(control, &reason))
 }
 
+fn check_user(control: &mut Control, config: &Config, role: Role) -> Result<()> {
+    match access::check(control.socket().as_fd(), config, role) {
+        Ok(()) => Ok(()),
+        Err(Distrust::Refused(reason)) => Err(refuse(control, &reason)),
+        // The peer may have left its reason.
+        Err(Distrust::Closed) => Err(unexpected(control.recv()?)),
+    }
+}
+
 /// Tells the peer why the handshake ends, and returns that as the error.
 pub(crate) fn refuse(control: &mut Control, reason: &str) -> Error {
     let _ = control.send(&Frame::Refuse(reason.into()));
@@ -173,6 +187,7 @@ pub(crate) fn refuse(control: &mut Control, reason: &str) -> Error {
 pub(crate) fn unexpected(frame: Frame) -> Error {
     match frame {
         Frame::Refuse(reason) => Error::new(ErrorKind::Refused, reason),
+        Frame::Overloaded => Error::overload(),
         _ => Error::new(
             ErrorKind::Protocol,
             "the peer sent a handshake frame out of turn",

@@ -24,13 +24,13 @@ use crate::{Channel, Config, Error, ErrorKind, PollerHandle, Result};
 use bind::Bound;
 
 /// While every place is taken, newcomers wait in the kernel's queue. After this long an
-/// unauthenticated handshake loses its place to one of them, or else the newcomer is refused.
+/// unauthenticated handshake loses its place to one of them, or else the newcomer is told to
+/// try again.
 const PATIENCE: Duration = Duration::from_millis(500);
 
 /// How soon to try again after running out of descriptors or memory.
 const RETRY: Duration = Duration::from_millis(50);
 
-const BUSY: &str = "the server has too many pending handshakes: try again";
 const NO_DESCRIPTORS: &str = "the server has too many open files: raise its `ulimit -n`";
 
 /// Listens for connections, and runs their handshakes in the background.
@@ -90,8 +90,9 @@ enum Stage {
 impl Listener {
     /// Listens at `host:port`, where port 0 picks a free one, or at `unix:PATH`.
     ///
-    /// An address beyond loopback needs a [token](Config::token) or [`Config::insecure`]. A socket
-    /// file that nobody listens on is replaced, and the file is removed on drop.
+    /// Other users, and an address beyond loopback, need a [token](Config::token) or
+    /// [`Config::insecure`]. A socket file that nobody listens on is replaced, and the file is
+    /// removed on drop.
     pub fn bind(addr: &str, config: &Config) -> Result<Self> {
         let start = || {
             let bound = Bound::new(addr, config)?;
@@ -214,8 +215,7 @@ impl Lobby {
         match (PATIENCE.checked_sub(oldest.since.elapsed()), oldest.stage) {
             (None, Stage::Unproven) => {
                 oldest.stage = Stage::Evicted;
-                let _ = sys::send(oldest.socket.as_fd(), &Frame::Refuse(BUSY.into()).encode());
-                let _ = rustix::net::shutdown(&oldest.socket, Shutdown::Both);
+                send_away(&oldest.socket);
                 Some(RETRY)
             }
             (left, _) => left,
@@ -257,22 +257,21 @@ impl Shared {
             return Some(pause);
         }
         let deadline = sys::deadline_after(self.config.get_timeout());
-        let refuse = |socket, peer, reason| {
+        let refuse = |socket, peer| {
             let mut control = Control::new(Arc::new(socket), peer, deadline);
-            let error = handshake::refuse(&mut control, reason);
+            let error = handshake::refuse(&mut control, NO_DESCRIPTORS);
             tracing::warn!(peer = control.peer(), %error, "handshake failed");
         };
         bound.restock();
         let accepted = match bound.accept() {
             Ok((socket, peer)) if is_full => {
-                refuse(socket, peer, BUSY);
+                send_away(&socket);
+                tracing::info!(peer, "too many pending handshakes");
                 return None;
             }
             Err(Errno::MFILE | Errno::NFILE) => {
                 // Without an error, the newcomer has had its answer.
-                Err(bound
-                    .turn_away(|socket, peer| refuse(socket, peer, NO_DESCRIPTORS))
-                    .err()?)
+                Err(bound.turn_away(refuse).err()?)
             }
             accepted => accepted,
         };
@@ -302,7 +301,7 @@ impl Shared {
         });
         started.err().map(|error| {
             tracing::warn!(addr = self.addr, %error, "cannot accept a connection");
-            lobby.pending.remove(key);
+            send_away(&lobby.pending.remove(key).socket);
             RETRY
         })
     }
@@ -348,6 +347,12 @@ impl Drop for Place<'_> {
         self.shared.lock().pending.remove(self.key);
         self.shared.bell.ring();
     }
+}
+
+/// Ends a handshake for which there is no room, and has the client try again.
+fn send_away(socket: &Fd) {
+    let _ = sys::send(socket.as_fd(), &Frame::Overloaded.encode());
+    let _ = rustix::net::shutdown(socket, Shutdown::Both);
 }
 
 fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {

@@ -98,6 +98,9 @@ struct Inner {
     looked_at: Instant,
     swept_at: Instant,
     maintained_at: Instant,
+    /// Whether a parked channel's link may need to be checked.
+    needs_check: bool,
+    checked_at: Instant,
 }
 
 struct Entry {
@@ -140,6 +143,8 @@ impl Poller {
             looked_at: now,
             swept_at: now,
             maintained_at: now,
+            needs_check: false,
+            checked_at: now,
         };
         inner.watch(Some(inner.shared.bell.as_fd()), OTHER, Interest::READABLE)?;
         Ok(Self {

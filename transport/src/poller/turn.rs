@@ -7,6 +7,7 @@ use super::handle::{MAIL, WOKEN};
 use super::{CONTROL, Entry, Event, Inner, LINK};
 use crate::backend::{Armed, Interest};
 use crate::channel::{Mode, NAP};
+use crate::liveness::CHECK_EVERY;
 use crate::spin::LOOKS_A_CLOCK;
 use crate::{Error, Result, sys};
 
@@ -97,6 +98,7 @@ impl Inner {
     pub(super) fn cool(&mut self, at: usize) {
         let entry = &mut self.entries[self.hot.swap_remove(at)];
         entry.is_hot = false;
+        self.needs_check |= entry.channel.state().needs_check();
         let mode = entry.channel.state().mode;
         self.hot_sockets -= usize::from(mode == Mode::Socket);
         self.parked_descriptors += usize::from(mode != Mode::Notified);
@@ -219,6 +221,7 @@ impl Inner {
 
     fn sweep(&mut self, now: Instant) {
         self.swept_at = now;
+        self.check_links(now);
         let is_crowded = self.hot.len() > FEW_RINGS;
         for at in (0..self.hot.len()).rev() {
             let entry = &mut self.entries[self.hot[at]];
@@ -233,8 +236,35 @@ impl Inner {
         }
     }
 
+    /// Checks the links that ask for it, if that is due, and heats those that have failed.
+    fn check_links(&mut self, now: Instant) {
+        if now - self.checked_at < CHECK_EVERY {
+            return;
+        }
+        self.checked_at = now;
+        for &index in &self.hot {
+            self.entries[index].channel.state().check_link();
+        }
+        if !std::mem::take(&mut self.needs_check) {
+            return;
+        }
+        let mut failed = Vec::new();
+        for (index, entry) in &mut self.entries {
+            let state = entry.channel.state();
+            if state.needs_check() {
+                state.check_link();
+                self.needs_check |= state.needs_check();
+                if state.is_ending() {
+                    failed.push(index);
+                }
+            }
+        }
+        failed.into_iter().for_each(|index| self.heat(index));
+    }
+
     /// Parks every channel and sleeps, unless there turns out to be something to do.
     fn sleep(&mut self, now: Instant, mut left: Duration) -> Result<()> {
+        self.check_links(now);
         for at in (0..self.hot.len()).rev() {
             let entry = &mut self.entries[self.hot[at]];
             if entry.try_park(now) {
@@ -246,6 +276,9 @@ impl Inner {
                     Duration::ZERO
                 });
             }
+        }
+        if self.needs_check {
+            left = left.min(CHECK_EVERY);
         }
         for (group, _) in &self.groups {
             group.arm();

@@ -21,7 +21,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use crate::backend::{Backend, Link, Role, Setup, SetupError};
 use crate::handshake::Frame;
 use crate::sys::{self, Fd};
-use crate::{Error, Result, socket};
+use crate::{Error, Result, access, socket};
 use link::ShmLink;
 
 /// How many connections to the abstract socket are queued, and looked at for the client's.
@@ -145,6 +145,9 @@ fn visit(setup: &mut Setup<'_>) -> Result<Vec<Fd>, SetupError> {
                 _ => error.into(),
             }
         })?;
+    if access::check(socket.as_fd(), setup.config(), Role::Client).is_err() {
+        return Err(SetupError::decline("the abstract socket is another user's"));
+    }
     sys::send(socket.as_fd(), &invitation.client_secret)?;
     setup.send(&[])?;
     setup.recv()?;

@@ -12,6 +12,7 @@ use rustix::net::{SendAncillaryBuffer, sendmsg};
 
 use crate::backend::{Backend, Link, Readiness, Record, Setup, SetupError, TAG_LIMIT};
 use crate::buffer::{Buffer, gather};
+use crate::liveness::{self, Watch};
 use crate::sys::{self, Fd};
 use crate::{Error, ErrorKind, Result};
 
@@ -33,9 +34,10 @@ impl Backend for Tcp {
         setup.takes_socket = true;
         let mut input = Buffer::default();
         input.grow(FIRST_INPUT_BYTES)?;
+        let limit = liveness::silence_limit(setup.config());
         Ok(Box::new(TcpLink {
             socket: setup.control.socket().clone(),
-            is_unix: setup.local_addr().is_none(),
+            watch: setup.local_addr().map(|_| Watch::new(limit)),
             max_record_bytes: setup.ring_bytes() / 4,
             output: Buffer::default(),
             sent: 0,
@@ -49,7 +51,8 @@ impl Backend for Tcp {
 
 struct TcpLink {
     socket: Arc<Fd>,
-    is_unix: bool,
+    /// A Unix socket has none, as it has no other host.
+    watch: Option<Watch>,
     max_record_bytes: usize,
     /// `sent..committed` is what the socket has yet to take. A reservation follows it.
     output: Buffer,
@@ -87,8 +90,17 @@ impl TcpLink {
         Ok(Some((len, tag as u8)))
     }
 
+    #[inline]
+    fn before_send(&mut self, len: usize) -> Result<()> {
+        match &mut self.watch {
+            Some(watch) => watch.before_send(&self.socket, len),
+            None => Ok(()),
+        }
+    }
+
     /// Writes a frame straight from the caller's memory, and keeps what the socket did not take.
     fn write_vectored(&mut self, parts: &[&[u8]], len: usize, tag: u8) -> Result<bool> {
+        self.before_send(frame_bytes(len))?;
         let header = header(len, tag);
         let mut slices = [IoSlice::new(&header); MAX_PARTS + 2];
         let slices = &mut slices[..parts.len() + 2];
@@ -159,6 +171,7 @@ impl Link for TcpLink {
 
     fn flush(&mut self) -> Result<bool> {
         while self.sent < self.committed {
+            self.before_send(self.committed - self.sent)?;
             let Some(sent) = sys::send(
                 self.socket.as_fd(),
                 &self.output.bytes()[self.sent..self.committed],
@@ -174,7 +187,18 @@ impl Link for TcpLink {
 
     fn is_delivered(&mut self) -> Result<bool> {
         // A reset, which any input to a closed socket causes, would discard what is unacknowledged.
-        Ok(self.is_unix || sys::unacknowledged_bytes(&self.socket) == 0)
+        Ok(self.watch.is_none() || sys::unacknowledged_bytes(&self.socket) == 0)
+    }
+
+    fn needs_check(&self) -> bool {
+        self.watch.as_ref().is_some_and(Watch::needs_check)
+    }
+
+    fn check(&mut self) -> Result<()> {
+        match &mut self.watch {
+            Some(watch) => watch.check(&self.socket),
+            None => Ok(()),
+        }
     }
 
     fn peek(&mut self) -> Result<Option<Record<'_>>> {

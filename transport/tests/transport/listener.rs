@@ -6,7 +6,7 @@ use std::time::Duration;
 use sparsewire_transport::{Config, ErrorKind, Listener, connect};
 
 use crate::process::{self, IF_EQUAL, LOAD, RETURN, alone, bpf};
-use crate::raw::Raw;
+use crate::raw::{self, Raw};
 use crate::{PATIENCE, assert_fails, bind, config, pair};
 
 #[test]
@@ -60,7 +60,7 @@ fn stalled_peers_hold_up_nobody_and_lose_their_place_when_it_is_needed() {
         connect(listener.local_addr(), &Config::default()).unwrap();
         listener.accept(PATIENCE).unwrap();
     }
-    assert!(stalled[0].refusal().contains("too many pending handshakes"));
+    stalled[0].expect(raw::OVERLOADED);
     drop(listener);
     stalled[2].expect_end();
 }
@@ -76,13 +76,52 @@ fn channels_that_nobody_accepts_are_bounded() {
     let config = Config::default().max_pending_handshakes(1);
     let listener = bind(&config);
     let _first = connect(listener.local_addr(), &config).unwrap();
-    assert_fails(
-        connect(listener.local_addr(), &config),
-        ErrorKind::Refused,
-        "too many pending",
-    );
+    let hasty = config.clone().timeout(Duration::from_secs(2));
+    let refused = connect(listener.local_addr(), &hasty);
+    assert!(refused.as_ref().is_err_and(|error| error.is_overload()));
+    assert_fails(refused, ErrorKind::Refused, "too many pending");
     listener.accept(PATIENCE).unwrap();
     connect(listener.local_addr(), &config).unwrap();
+}
+
+#[test]
+fn a_client_tries_again_after_an_overload_and_after_no_other_refusal() {
+    let mock = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let addr = mock.local_addr().unwrap().to_string();
+    let client = std::thread::spawn(move || connect(&addr, &Config::default()));
+    let next = || Raw(mock.accept().unwrap().0);
+    next().send(&raw::frame(raw::OVERLOADED, &[]));
+    // A handshake can also lose its place after the hellos, and its socket may then be closed.
+    for _ in 0..3 {
+        let mut raw = next();
+        let hello = raw.expect(raw::HELLO);
+        raw.send(
+            &[
+                raw::frame(raw::HELLO, &hello),
+                raw::frame(raw::OVERLOADED, &[]),
+            ]
+            .concat(),
+        );
+    }
+    let words = "too many pending handshakes: try again";
+    next().send(&raw::frame(raw::REFUSE, words.as_bytes()));
+    let refused = client.join().unwrap();
+    assert!(refused.as_ref().is_err_and(|error| !error.is_overload()));
+    assert_fails(refused, ErrorKind::Refused, words);
+}
+
+#[test]
+fn a_crowd_gets_in_although_the_listener_is_slow_to_accept() {
+    const CROWD: usize = 64;
+    let config = Config::default().max_pending_handshakes(4).ring_bytes(4096);
+    let (config, listener) = (config.clone().timeout(4 * PATIENCE), bind(&config));
+    std::thread::scope(|scope| {
+        for _ in 0..CROWD {
+            scope.spawn(|| connect(listener.local_addr(), &config).unwrap());
+        }
+        std::thread::sleep(Duration::from_secs(1));
+        (0..CROWD).for_each(|_| drop(listener.accept(PATIENCE).unwrap()));
+    });
 }
 
 #[test]

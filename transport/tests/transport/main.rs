@@ -1,16 +1,19 @@
 //! The transport through its public interface. RDMA has tests of its own.
 #![cfg(not(loom))]
 
+mod access;
 mod bad_peers;
 mod conformance;
 mod costs;
 mod fork;
 mod handshake;
+mod hosts;
 mod listener;
 mod poller;
 mod process;
 mod properties;
 mod raw;
+mod silence;
 
 use std::time::Duration;
 

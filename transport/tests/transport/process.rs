@@ -9,12 +9,23 @@ const ALONE: &str = "SPARSEWIRE_TEST_ALONE";
 /// Runs `body` in a fresh copy of this executable, where `test`, the caller, is the only test. There
 /// it can fork, count descriptors and filter system calls without meeting other tests' threads.
 pub fn alone(test: &str, body: impl FnOnce()) {
+    run_again(&[], test, body);
+}
+
+/// The same for the current test, behind a `wrapper` such as `unshare`.
+pub fn alone_behind(wrapper: &[&str], body: impl FnOnce()) {
+    run_again(wrapper, std::thread::current().name().unwrap(), body);
+}
+
+fn run_again(wrapper: &[&str], test: &str, body: impl FnOnce()) {
     if std::env::var_os(ALONE).is_some() {
         return body();
     }
-    let mut command = Command::new(std::env::current_exe().unwrap());
+    let mut command = Command::new("env");
     let output = command
-        .args(["--exact", test, "--nocapture"])
+        .args(wrapper)
+        .arg(std::env::current_exe().unwrap())
+        .args(["--exact", test, "--include-ignored", "--nocapture"])
         .env(ALONE, "1")
         .output()
         .unwrap();

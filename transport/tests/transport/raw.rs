@@ -12,6 +12,7 @@ pub const PROOF: u16 = 2;
 pub const REFUSE: u16 = 3;
 pub const TRY: u16 = 4;
 pub const READY: u16 = 6;
+pub const OVERLOADED: u16 = 9;
 
 pub fn frame(kind: u16, body: &[u8]) -> Vec<u8> {
     [
