@@ -20,6 +20,7 @@ use sparsewire_transport::Config;
 pub struct ServerConfig {
     pub(crate) listen: String,
     pub(crate) metrics: Option<String>,
+    pub(crate) metrics_token: Option<String>,
     pub(crate) threads: usize,
     pub(crate) memory_limit_bytes: Option<u64>,
     pub(crate) checkpoint_dir: Option<PathBuf>,
@@ -33,6 +34,7 @@ impl Default for ServerConfig {
         Self {
             listen: "127.0.0.1:0".into(),
             metrics: None,
+            metrics_token: None,
             threads: (cores / 2).clamp(1, 8),
             memory_limit_bytes: None,
             checkpoint_dir: None,
@@ -43,11 +45,13 @@ impl Default for ServerConfig {
 }
 
 impl ServerConfig {
-    /// The defaults, changed by `SPARSEWIRE_CHECKPOINT_DIR` and the transport's variables.
+    /// The defaults, changed by `SPARSEWIRE_CHECKPOINT_DIR`, `SPARSEWIRE_METRICS_TOKEN` and the
+    /// transport's variables.
     pub fn from_env() -> Result<Self> {
         let directory = std::env::var_os("SPARSEWIRE_CHECKPOINT_DIR");
         Ok(Self {
             checkpoint_dir: directory.filter(|path| !path.is_empty()).map(Into::into),
+            metrics_token: crate::metrics::token_from_env()?,
             ..Self::default().transport(Config::from_env()?)
         })
     }

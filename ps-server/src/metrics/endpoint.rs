@@ -15,7 +15,9 @@ use sparsewire::engine::Engine;
 use sparsewire::{Error, ErrorKind, Result};
 use sparsewire_transport::fork::CloseOnFork;
 
-use super::{Monitor, exposition};
+use super::Monitor;
+use super::access::Access;
+use super::exposition::{self, Detail};
 use crate::ServerConfig;
 
 /// One more cuts off the oldest.
@@ -46,6 +48,7 @@ struct Pages {
     /// A stalled client must not keep the tables' memory after the server has gone.
     engine: Weak<Engine>,
     monitor: Monitor,
+    access: Access,
     /// A stuck serving thread may hold a lock that a scrape needs. Then one scrape waits for it,
     /// and not one thread more with each attempt.
     scraping: Mutex<()>,
@@ -64,6 +67,7 @@ impl Endpoint {
         let pages = Pages {
             engine: Arc::downgrade(engine),
             monitor,
+            access: Access::new(config)?,
             scraping: Mutex::default(),
         };
         let is_open = config.transport.get_token().is_some() || config.transport.get_insecure();
@@ -158,8 +162,15 @@ impl Listener {
     }
 }
 
-/// The method and the path, or `None` if the request is malformed or too long.
-fn read_request(mut stream: &TcpStream) -> io::Result<Option<(String, String)>> {
+#[derive(Default)]
+struct Request {
+    method: String,
+    path: String,
+    authorization: Option<String>,
+}
+
+/// The request, or `None` if it is malformed or too long.
+fn read_request(mut stream: &TcpStream) -> io::Result<Option<Request>> {
     let (start, mut bytes, mut len) = (Instant::now(), [0; MAX_REQUEST_BYTES], 0);
     while len < bytes.len() {
         let left = TIMEOUT.checked_sub(start.elapsed());
@@ -174,7 +185,13 @@ fn read_request(mut stream: &TcpStream) -> io::Result<Option<(String, String)>> 
             Ok(httparse::Status::Partial) => {}
             Ok(httparse::Status::Complete(_)) => {
                 let path = request.path.and_then(|target| target.split('?').next());
-                return Ok(request.method.map(Into::into).zip(path.map(Into::into)));
+                let mut headers = request.headers.iter();
+                let header = headers.find(|h| h.name.eq_ignore_ascii_case("authorization"));
+                return Ok(request.method.zip(path).map(|(method, path)| Request {
+                    method: method.into(),
+                    path: path.into(),
+                    authorization: header.map(|h| String::from_utf8_lossy(h.value).into()),
+                }));
             }
             Err(_) => break,
         }
@@ -186,12 +203,21 @@ impl Pages {
     fn answer(&self, mut stream: &TcpStream) -> io::Result<()> {
         const TEXT: &str = "text/plain; charset=utf-8";
         const UNAVAILABLE: &str = "503 Service Unavailable";
-        let (method, path) = read_request(stream)?.unwrap_or_default();
+        const WRONG_TOKEN: &str = "the bearer token is not the server's SPARSEWIRE_METRICS_TOKEN\n";
+        let Request {
+            method,
+            path,
+            authorization,
+        } = read_request(stream)?.unwrap_or_default();
         let (status, content_type, body) = match (&*method, &*path) {
-            ("GET" | "HEAD", "/metrics") => match self.scrape() {
-                Some(page) => ("200 OK", exposition::CONTENT_TYPE, page),
-                None => (UNAVAILABLE, TEXT, "busy: see /health\n".into()),
-            },
+            ("GET" | "HEAD", "/metrics") => {
+                let detail = self.access.detail(stream, authorization.as_deref());
+                match detail.map(|detail| self.scrape(detail)) {
+                    Some(Some(page)) => ("200 OK", exposition::CONTENT_TYPE, page),
+                    Some(None) => (UNAVAILABLE, TEXT, "busy: see /health\n".into()),
+                    None => ("403 Forbidden", TEXT, WRONG_TOKEN.into()),
+                }
+            }
             ("GET" | "HEAD", "/health") => match &*self.monitor.problems() {
                 [] => ("200 OK", TEXT, "ok\n".into()),
                 problems => (UNAVAILABLE, TEXT, problems.join("\n") + "\n"),
@@ -210,9 +236,9 @@ impl Pages {
         stream.write_all(answer.as_bytes())
     }
 
-    fn scrape(&self) -> Option<String> {
+    fn scrape(&self, detail: Detail) -> Option<String> {
         let _turn = self.scraping.try_lock_for(SCRAPE_PATIENCE)?;
         let stats = self.engine.upgrade()?.report();
-        Some(exposition::render(stats))
+        Some(exposition::render(stats, detail))
     }
 }

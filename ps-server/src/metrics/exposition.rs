@@ -1,5 +1,6 @@
 //! A server's statistics as OpenMetrics text, which Prometheus reads.
 
+use std::collections::BTreeSet;
 use std::fmt;
 
 use prometheus_client::collector::Collector;
@@ -13,15 +14,24 @@ pub(super) const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0
 /// Each awaited rank is a series, so only the first few are named.
 const RANKS_NAMED: usize = 32;
 
-pub(super) fn render(stats: ServerStats) -> String {
+/// How much a page tells about the tables.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Detail {
+    /// A series for each table, with its name.
+    ByTable,
+    /// Only figures of all tables together.
+    Totals,
+}
+
+pub(super) fn render(stats: ServerStats, detail: Detail) -> String {
     let (mut registry, mut page) = (Registry::with_prefix("sparsewire"), String::new());
-    registry.register_collector(Box::new(Snapshot(stats)));
+    registry.register_collector(Box::new(Snapshot(stats, detail)));
     text::encode(&mut page, &registry).expect("a string takes any text");
     page
 }
 
 #[derive(Debug)]
-struct Snapshot(ServerStats);
+struct Snapshot(ServerStats, Detail);
 
 type Labels = Vec<(&'static str, String)>;
 
@@ -136,6 +146,24 @@ impl Page<'_> {
         self.family(Gauge, "round_waiting_for", "An awaited rank.", named)
     }
 
+    /// The tables' gauges without the label. A sum of their counters would fall with each drop.
+    fn totals(&mut self, tables: &[TableStats]) -> fmt::Result {
+        let mut sum = |name, help, number: fn(&TableStats) -> u64| {
+            self.single(Gauge, name, help, tables.iter().map(number).sum())
+        };
+        sum("table_rows", "Stored rows.", |t| t.rows)?;
+        sum("table_candidates", "Keys not admitted.", |t| t.candidates)?;
+        sum("table_bytes", "Rows, state and index.", |t| t.bytes)?;
+        sum("table_failed", "Tables whose round failed.", |t| {
+            t.failure.is_some().into()
+        })?;
+        let ranks: BTreeSet<_> = tables.iter().flat_map(|t| &t.waiting_for).collect();
+        let missing = ranks.len() as u64;
+        self.single(Gauge, "round_missing_workers", "Workers awaited.", missing)?;
+        let named = ranks.iter().take(RANKS_NAMED).map(|r| (by("rank", r), 1));
+        self.family(Gauge, "round_waiting_for", "An awaited rank.", named)
+    }
+
     fn traffic(&mut self, stats: &ServerStats) -> fmt::Result {
         let open = stats
             .connections
@@ -175,7 +203,13 @@ impl Collector for Snapshot {
     fn encode(&self, encoder: DescriptorEncoder<'_>) -> fmt::Result {
         let mut page = Page(encoder);
         page.server(&self.0)?;
-        page.tables(&self.0.tables)?;
+        let help = "Whether this scraper sees tables by name: as the server's user, or with SPARSEWIRE_METRICS_TOKEN.";
+        let is_named = self.1 == Detail::ByTable;
+        page.single(Gauge, "table_names_shown", help, is_named.into())?;
+        match self.1 {
+            Detail::ByTable => page.tables(&self.0.tables)?,
+            Detail::Totals => page.totals(&self.0.tables)?,
+        }
         page.traffic(&self.0)
     }
 }

@@ -1,5 +1,6 @@
 //! What a server shows of itself: each thread's counters, their sum, and the HTTP endpoint.
 
+mod access;
 mod endpoint;
 mod exposition;
 mod meter;
@@ -11,6 +12,7 @@ use std::time::{Duration, Instant};
 use sparsewire::ServerStats;
 use sparsewire_transport::rdma::Rdma;
 
+pub(crate) use self::access::token_from_env;
 pub(crate) use self::endpoint::Endpoint;
 pub(crate) use self::meter::Meter;
 use crate::serving::Bell;
@@ -72,7 +74,8 @@ impl Monitor {
 impl ServerConfig {
     /// Serves `/metrics` for Prometheus and `/health` over HTTP at `host:port`. Port 0 picks a
     /// free port. An address beyond loopback needs a token or `insecure`, but HTTP clients are not
-    /// asked for the token.
+    /// asked for that token. Tables are named only to the server's own user and to holders of the
+    /// [metrics token](Self::metrics_token), unless the server itself is open to anyone.
     ///
     /// ```
     /// use sparsewire_server::{Server, ServerConfig};
@@ -83,6 +86,13 @@ impl ServerConfig {
     /// ```
     pub fn metrics(mut self, address: impl Into<String>) -> Self {
         self.metrics = Some(address.into());
+        self
+    }
+
+    /// A secret with which any scraper sees the tables' names, by sending `Authorization: Bearer`.
+    /// It travels in clear, so it must differ from the transport's token. An empty one is none.
+    pub fn metrics_token(mut self, token: impl Into<String>) -> Self {
+        self.metrics_token = Some(token.into());
         self
     }
 }
