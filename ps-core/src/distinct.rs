@@ -1,7 +1,10 @@
 //! Finds the distinct keys of a batch, in a table that is reused from call to call.
 
+use std::collections::TryReserveError;
 use std::hash::{BuildHasher, RandomState};
 use std::hint::select_unpredictable;
+
+use crate::store::make_room;
 
 /// Numbers keys in order of first appearance.
 pub(crate) struct Distinct {
@@ -34,6 +37,21 @@ fn hash(seed: u64, key: u64) -> u64 {
 impl Distinct {
     /// Forgets all keys, and makes room for `most` of them.
     pub fn reset(&mut self, most: usize) {
+        let len = Self::slots_for(most);
+        self.keys.clear();
+        self.keys.reserve(most);
+        self.slots.clear();
+        self.slots.resize(len, 0);
+        self.shift = 64 - len.trailing_zeros();
+    }
+
+    /// After this, a [`reset`](Self::reset) for `most` keys allocates nothing.
+    pub fn make_room(&mut self, most: usize) -> Result<(), TryReserveError> {
+        make_room(&mut self.keys, most)?;
+        make_room(&mut self.slots, Self::slots_for(most))
+    }
+
+    fn slots_for(most: usize) -> usize {
         // Mispredicted probes cost more than clearing does, while the table stays in cache.
         let spread = if most <= 2048 {
             8
@@ -42,12 +60,7 @@ impl Distinct {
         } else {
             2
         };
-        let len = (most * spread).next_power_of_two().max(2);
-        self.keys.clear();
-        self.keys.reserve(most);
-        self.slots.clear();
-        self.slots.resize(len, 0);
-        self.shift = 64 - len.trailing_zeros();
+        (most * spread).next_power_of_two().max(2)
     }
 
     /// The slot that holds `key`, or the empty one where it belongs.

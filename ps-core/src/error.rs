@@ -15,7 +15,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum ErrorKind {
     /// A wrong shape, setting or name. Nothing was changed.
     InvalidArgument,
-    /// A NaN or an infinity, at the key in [`Error::keys`]. Nothing was changed.
+    /// A NaN, an infinity or a gradient that would overflow the optimizer, at the key in
+    /// [`Error::keys`]. Nothing was changed.
     NotFinite,
     /// The id in [`Error::keys`] is outside a bounded table. Nothing was changed.
     OutOfRange,
@@ -41,6 +42,8 @@ pub enum ErrorKind {
     WorkerDied,
     /// A synchronous table has failed, and stays so until it is loaded or cleared.
     RoundFailed,
+    /// The workers in [`Error::ranks`] are at a barrier, and another waits for them in a round.
+    Deadlock,
     /// The servers are already in use under another list or order.
     WrongServerList,
     /// A server refused the connection: token, version, job or transport.
@@ -119,10 +122,21 @@ impl Error {
         )
     }
 
-    pub(crate) fn not_finite(table: &str, key: u64) -> Self {
-        let message =
-            format!("NaN or infinity for key {key} of table {table:?}; nothing was changed");
-        Self::new(ErrorKind::NotFinite, message).with_keys(vec![key])
+    /// A request, or its rows, could not fit the server even if it were empty.
+    pub(crate) fn beyond_memory(bytes: usize, limit: usize) -> Self {
+        let message = format!(
+            "a request for {bytes} bytes is more than its memory limit allows, which is {limit}. Raise --memory-limit, add servers or send fewer keys at once"
+        );
+        Self::new(ErrorKind::OutOfMemory, message)
+    }
+
+    /// `rank` waits in a round of `table` for `ranks`, and they for it at a barrier.
+    pub(crate) fn deadlock(table: &str, rank: u32, ranks: Vec<u32>) -> Self {
+        let message = format!(
+            "deadlock: rank {rank} waits in a round of table {table:?} for {0}, and the barrier of {0} waits for rank {rank}. A worker that runs out of batches before the others must call finish_rounds() before barrier()",
+            Ranks(&ranks)
+        );
+        Self::new(ErrorKind::Deadlock, message).with_ranks(ranks)
     }
 
     pub(crate) fn with_keys(mut self, keys: Vec<u64>) -> Self {
@@ -181,6 +195,13 @@ impl From<transport::Error> for Error {
 impl From<crate::optim::InvalidSetting> for Error {
     fn from(error: crate::optim::InvalidSetting) -> Self {
         Self::invalid(error.to_string())
+    }
+}
+
+impl From<std::collections::TryReserveError> for Error {
+    fn from(_: std::collections::TryReserveError) -> Self {
+        let message = "the system refuses the memory to work on the request. Check the server's `ulimit -v` and free memory";
+        Self::new(ErrorKind::OutOfMemory, message)
     }
 }
 

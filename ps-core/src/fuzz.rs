@@ -64,6 +64,11 @@ fn encode(op: Op, sections: Sections<'_>) -> Buffer {
             section.bags,
         );
         frame.append_copy(section.values);
+        frame.append_copy(section.lr.as_slice());
+        if let Some((state_len, state)) = section.state {
+            frame.append_copy(&[state_len as u32]);
+            frame.append_copy(state);
+        }
     }
     frame
 }
@@ -197,6 +202,7 @@ pub fn engine(mut script: &[u8]) -> Tally {
         workers: Some(2),
         grace: Duration::ZERO,
         max_clients: 4,
+        random_table_ids: false,
         ..EngineConfig::default()
     };
     let mut bench = Bench {
@@ -343,7 +349,24 @@ fn sample(spec: TableSpec, schedule: Schedule) -> Vec<Step> {
         say(0, Control::FinishRounds),
         say(0, Control::Barrier { generation: 0 }),
         say(1, Control::Barrier { generation: 0 }),
-        say(2, Control::Scan { table, cursor: 0 }),
+        say(
+            2,
+            Control::Scan {
+                table,
+                cursor: 0,
+                state: true,
+            },
+        ),
+        say(2, Control::SetUpdates { table, updates: 7 }),
+        say(2, Control::Describe { table }),
+        say(
+            1,
+            Control::Deadlock {
+                table,
+                ranks: vec![0],
+            },
+        ),
+        say(0, Control::StopWaiting),
         say(2, Control::Map { table, from: 0 }),
         say(
             2,

@@ -21,6 +21,7 @@
 mod client;
 mod distinct;
 mod error;
+mod finite;
 pub mod job;
 pub mod kvstore;
 pub mod limits;
@@ -54,6 +55,16 @@ pub use crate::optim::{Init, Optimizer, Schedule};
 pub use crate::pooling::{Bags, Pooling};
 pub use crate::spec::{Mode, Reduce, TableKind, TableOptions, TableSpec};
 pub use crate::stats::{RequestStats, ServerStats, TableStats};
+
+/// The key for a string: the XXH3-64 hash of its bytes. It never changes, and is what Python's
+/// `hash_keys` gives.
+///
+/// ```
+/// assert_eq!(sparsewire::hash_key("", 0), 0x2d06_8005_38d3_94c2);
+/// ```
+pub fn hash_key(text: impl AsRef<[u8]>, seed: u64) -> u64 {
+    xxhash_rust::xxh3::xxh3_64_with_seed(text.as_ref(), seed)
+}
 
 fn random_id() -> Result<u64> {
     getrandom::u64().map_err(|error| {

@@ -1,7 +1,10 @@
 //! Fixed limits. Passing one gives [`ErrorKind::LimitExceeded`](crate::ErrorKind::LimitExceeded).
 
-/// Bytes in one request or reply, and so in one push's share for one server.
+/// Bytes in one request, and so in one push's share for one server. A server with less memory than
+/// this takes requests up to its memory limit, or 64 MiB if that is more.
 pub const MAX_FRAME_BYTES: usize = 1 << 30;
+/// Bytes of rows in one reply. A client cuts a larger pull into several requests.
+pub const MAX_REPLY_BYTES: usize = 2 << 20;
 /// Bytes in a request that carries no rows, such as a table definition or a command.
 pub const MAX_CONTROL_BYTES: usize = 1 << 20;
 /// Keys, or bags, for one table in one call.

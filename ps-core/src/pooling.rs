@@ -154,16 +154,22 @@ impl Pooling {
         out.fill(self.identity());
         for (bag, entries) in out.chunks_exact_mut(dim).zip(ranges_of(ends)) {
             for entry in entries {
-                match weights {
-                    None => self.fold(bag, row(entry)),
-                    Some(weights) if self == Self::Max => {
-                        for (best, value) in bag.iter_mut().zip(row(entry)) {
-                            *best = best.max(value * weights[entry]);
-                        }
-                    }
-                    Some(weights) => vector::add_scaled(bag, row(entry), weights[entry]),
+                self.add(bag, row(entry), weights.map(|weights| weights[entry]));
+            }
+        }
+    }
+
+    /// Folds one entry's row into its bag's partial result.
+    #[inline]
+    pub(crate) fn add(self, bag: &mut [f32], row: &[f32], weight: Option<f32>) {
+        match weight {
+            None => self.fold(bag, row),
+            Some(weight) if self == Self::Max => {
+                for (best, value) in bag.iter_mut().zip(row) {
+                    *best = best.max(value * weight);
                 }
             }
+            Some(weight) => vector::add_scaled(bag, row, weight),
         }
     }
 
@@ -192,20 +198,4 @@ pub(crate) fn accumulate(sum: &mut [f32], grad: &[f32], weight: Option<f32>, fir
         (false, None) => vector::add(sum, grad),
         (false, Some(weight)) => vector::add_scaled(sum, grad, weight),
     }
-}
-
-/// Refuses a NaN or an infinity among `values`, which hold one row for each of `keys`.
-#[inline]
-pub(crate) fn check_finite(table: &str, keys: &[u64], values: &[f32]) -> Result<()> {
-    if vector::all_finite(values) {
-        return Ok(());
-    }
-    let at = values
-        .iter()
-        .position(|value| !value.is_finite())
-        .unwrap_or(0);
-    Err(Error::not_finite(
-        table,
-        keys[at / (values.len() / keys.len())],
-    ))
 }

@@ -188,6 +188,48 @@ impl TableSpec {
         self.options.mode == Mode::Sync
     }
 
+    /// Whether it is one of the tables that Sparsewire's own packages coordinate through. A save
+    /// leaves those out unless it names them.
+    pub(crate) fn is_scratch(&self) -> bool {
+        self.name.starts_with("sparsewire.")
+    }
+
+    /// The seeds of a table that was defined without one: that which its name gives, and 0, which
+    /// is what release 0.1 stored.
+    pub(crate) fn implied_seeds(&self) -> [u64; 2] {
+        [crate::hash_key(&self.name, 0), 0]
+    }
+
+    /// The definition with `seed`, if its initialiser lacks one.
+    pub(crate) fn or_seed(mut self, seed: u64) -> Self {
+        let seed = self.options.init.seed().or(Some(seed));
+        self.options.init = self.options.init.with_seed(seed);
+        self
+    }
+
+    /// Whether the handles to a table defined as `live` can refer to this one. If not, says what
+    /// this one has.
+    pub(crate) fn can_replace(&self, live: &Self) -> Result<(), &'static str> {
+        // Mapped readers work out a missing row themselves, and are told only of a new seed.
+        let general = |init: &Init| {
+            let explicit = init
+                .seed()
+                .filter(|seed| !self.implied_seeds().contains(seed));
+            init.clone().with_seed(explicit)
+        };
+        if self.kind != live.kind {
+            Err("the wrong shape")
+        } else if self.options.mode != live.options.mode {
+            Err("another mode")
+        } else if self.kind.fixed_rows().is_none()
+            && general(&self.options.init) != general(&live.options.init)
+        {
+            Err("another initialiser")
+        } else {
+            Ok(())
+        }
+    }
+
     pub(crate) fn validate(&self) -> Result<()> {
         if self.name.is_empty() {
             return Err(Error::invalid("a table's name cannot be empty"));

@@ -61,7 +61,9 @@ pub struct TableStats {
     pub candidates: u64,
     /// Bytes of rows, optimizer state and index.
     pub bytes: u64,
-    /// Pushes, or rounds, applied.
+    /// Values of optimizer state in a row.
+    pub state_len: usize,
+    /// Pushes, or rounds, applied: the optimizer's step count.
     pub updates: u64,
     /// The ranks that the open round is waiting for.
     pub waiting_for: Vec<u32>,

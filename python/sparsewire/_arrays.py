@@ -6,6 +6,7 @@ copy only where the type or the layout requires it.
 
 import operator
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -103,3 +104,14 @@ def as_output(value: Any, name: str) -> NDArray[np.float32]:
     if not (array.flags.c_contiguous and array.flags.aligned):
         raise InvalidArgumentError(f"{expected}, and this one is strided or misaligned")
     return array
+
+
+def flat_objects(nested: Any) -> tuple[list[Any], tuple[int, ...]]:
+    """The items of a string, an iterable, an array or nested lists, and their shape."""
+    if isinstance(nested, Iterable) and not (
+        isinstance(nested, (str, bytes, list, tuple)) or hasattr(nested, "__array__")
+    ):
+        nested = list(nested)
+    # As objects, since NumPy's own strings lose trailing zeros and take numbers for text.
+    array = np.asarray(nested, dtype=object)
+    return array.ravel().tolist(), array.shape

@@ -21,7 +21,7 @@ class ArgumentTypeError(InvalidArgumentError, TypeError):
 
 
 class NotFiniteError(InvalidArgumentError):
-    """A NaN or an infinity, at the key in `keys`."""
+    """A NaN, an infinity or a gradient that would overflow its optimizer, at the key in `keys`."""
 
 
 class OutOfRangeError(InvalidArgumentError, IndexError):
@@ -70,6 +70,10 @@ class WorkerDiedError(Error):
 
 class RoundFailedError(Error):
     """A synchronous table has failed, and stays so until it is loaded or cleared."""
+
+
+class DeadlockError(Error):
+    """The workers in `ranks` are at a barrier, and another waits for them in a round."""
 
 
 class WrongServerListError(Error):

@@ -279,7 +279,8 @@ class Schedule(_Setting):
 class Initializer(_Setting):
     """The value of a row that was never written: a function of the seed and the key alone.
 
-    Two tables with one seed start with the same rows.
+    Without a `seed`, a table derives one from its name. Two tables with one seed start with the
+    same rows.
     """
 
     _family = "Initializer"
@@ -302,12 +303,12 @@ class Constant(Initializer):
 class Uniform(Initializer):
     """Uniform between `low` and `high`."""
 
-    def __init__(self, low: float = 0.0, high: float = 1.0, seed: int = 0) -> None:
+    def __init__(self, low: float = 0.0, high: float = 1.0, seed: int | None = None) -> None:
         super().__init__("uniform", low=low, high=high, seed=seed)
 
 
 class Normal(Initializer):
     """Normal. The defaults are those of `torch.nn.Embedding`."""
 
-    def __init__(self, mean: float = 0.0, std: float = 1.0, seed: int = 0) -> None:
+    def __init__(self, mean: float = 0.0, std: float = 1.0, seed: int | None = None) -> None:
         super().__init__("normal", mean=mean, std=std, seed=seed)

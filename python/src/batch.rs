@@ -124,8 +124,12 @@ impl<'py> Selection<'py> {
         })
     }
 
-    /// Reads a tuple of `fixed` items, which starts with a table and keys, and may have bags after.
-    fn parse(request: &Bound<'py, PyAny>, fixed: usize, form: &str) -> Result<Self> {
+    /// Checks for a tuple of `fixed` items, which starts with a table and may have bags after.
+    fn parse_table(
+        request: &Bound<'py, PyAny>,
+        fixed: usize,
+        form: &str,
+    ) -> Result<(Bound<'py, PyTuple>, Bound<'py, Table>)> {
         let tuple = request.cast::<PyTuple>().ok();
         let tuple = tuple.filter(|tuple| (fixed..=fixed + 1).contains(&tuple.len()));
         let tuple = tuple.ok_or_else(|| {
@@ -134,17 +138,18 @@ impl<'py> Selection<'py> {
         })?;
         let table = tuple.get_item(0)?;
         let wrong = |_| Failure::wrong_type("a request's table", "a sparsewire.Table", &table);
+        Ok((tuple.clone(), table.cast().map_err(wrong)?.clone()))
+    }
+
+    /// Reads the keys and the bags of such a tuple.
+    fn parse(tuple: &Bound<'py, PyTuple>, table: &Bound<'py, Table>, fixed: usize) -> Result<Self> {
         let bags = (tuple.len() > fixed)
             .then(|| tuple.get_item(fixed))
             .transpose()?;
         let cuts = bags
             .filter(|bags| !bags.is_none())
             .map(|bags| Cuts::of(&bags));
-        Self::new(
-            table.cast().map_err(wrong)?,
-            &tuple.get_item(1)?,
-            cuts.transpose()?,
-        )
+        Self::new(table, &tuple.get_item(1)?, cuts.transpose()?)
     }
 
     /// Reads the argument of `pull_many`.
@@ -153,7 +158,10 @@ impl<'py> Selection<'py> {
             Ok(by_table) => by_table.items().into_any(),
             Err(_) => requests.clone(),
         };
-        let parse = |request: PyResult<_>| Self::parse(&request?, 2, "table, keys");
+        let parse = |request: PyResult<_>| {
+            let (tuple, table) = Self::parse_table(&request?, 2, "table, keys")?;
+            Self::parse(&tuple, &table, 2)
+        };
         requests.try_iter()?.map(parse).collect()
     }
 
@@ -225,24 +233,55 @@ pub struct Update<'py> {
     pub rows: Input<'py, f32>,
 }
 
-impl<'py> Update<'py> {
-    /// Reads the argument of `push_many`.
-    pub fn parse_all(requests: &Bound<'py, PyAny>) -> Result<Vec<Self>> {
-        let parse = |request: PyResult<Bound<'py, PyAny>>| {
-            let request = request?;
-            let selection = Selection::parse(&request, 3, "table, keys, grads")?;
-            selection.with_rows(&request.get_item(2)?, "grads")
-        };
-        requests.try_iter()?.map(parse).collect()
+/// One request of `push_many`.
+pub struct Gradient<'py> {
+    table: Bound<'py, Table>,
+    /// Absent for a table that has no gradient.
+    update: Option<Update<'py>>,
+    lr: Option<f64>,
+}
+
+impl<'py> Gradient<'py> {
+    /// Reads the arguments of `push_many`.
+    pub fn parse_all(
+        requests: &Bound<'py, PyAny>,
+        lr: Option<Vec<Option<f64>>>,
+    ) -> Result<Vec<Self>> {
+        let requests = requests.try_iter()?.map(|request| Self::parse(&request?));
+        let mut all = requests.collect::<Result<Vec<_>>>()?;
+        if let Some(rates) = lr {
+            if rates.len() != all.len() {
+                let (expected, got) = (all.len(), rates.len());
+                let message = format!("expected {expected} rates in lr, one a request, got {got}");
+                return Err(Failure::invalid(message));
+            }
+            all.iter_mut().zip(rates).for_each(|(it, lr)| it.lr = lr);
+        }
+        Ok(all)
+    }
+
+    fn parse(request: &Bound<'py, PyAny>) -> Result<Self> {
+        let (tuple, table) = Selection::parse_table(request, 3, "table, keys, grads")?;
+        let (mut update, grads) = (None, tuple.get_item(2)?);
+        if !(grads.is_none() && tuple.get_item(1)?.is_none()) {
+            update = Some(Selection::parse(&tuple, &table, 3)?.with_rows(&grads, "grads")?);
+        }
+        Ok(Self {
+            table,
+            update,
+            lr: None,
+        })
     }
 
     pub fn push(&self) -> Push<'_> {
-        let selection = &self.selection;
-        let push = Push::new(
-            &selection.table.get().inner,
-            selection.keys(),
-            self.rows.values(),
-        );
-        selection.bags().map_or(push, |bags| push.bags(bags))
+        let table = &self.table.get().inner;
+        let push = match &self.update {
+            None => Push::without_gradient(table),
+            Some(Update { selection, rows }) => {
+                let push = Push::new(table, selection.keys(), rows.values());
+                selection.bags().map_or(push, |bags| push.bags(bags))
+            }
+        };
+        self.lr.map_or(push, |lr| push.lr(lr))
     }
 }

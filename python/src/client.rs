@@ -8,7 +8,7 @@ use pyo3::types::PyList;
 use sparsewire::{ClientConfig, ErrorKind};
 
 use crate::array::Output;
-use crate::batch::{Selection, Update};
+use crate::batch::{Gradient, Selection};
 use crate::dense::DenseTensor;
 use crate::error::{Failure, Result};
 use crate::future::{Future, Pending};
@@ -119,6 +119,12 @@ impl Client {
     #[getter]
     fn num_workers(&self) -> Option<u32> {
         self.inner.num_workers()
+    }
+
+    /// How many seconds it waits for other workers, in a round or at a barrier.
+    #[getter]
+    fn round_timeout(&self) -> f64 {
+        self.inner.round_timeout().as_secs_f64()
     }
 
     /// The servers' addresses.
@@ -304,17 +310,31 @@ impl Client {
     /// Pushes to several tables in one round trip. Each server takes all of it or none.
     ///
     /// A request is `(table, keys, grads)`, or `(table, keys, grads, bags)` with one gradient for
-    /// each bag. A table may appear once.
-    fn push_many(&self, py: Python<'_>, requests: &Bound<'_, PyAny>) -> Result<()> {
-        let updates = Update::parse_all(requests)?;
-        let pushes: Vec<_> = updates.iter().map(Update::push).collect();
+    /// each bag. A table may appear once. `(table, None, None)` says that it has no gradient: an
+    /// asynchronous table stays as it is, and a round in which no worker has one is no step.
+    ///
+    /// `lr` has, for each request, a learning rate for this step or None for the table's own.
+    #[pyo3(signature = (requests, *, lr=None))]
+    fn push_many(
+        &self,
+        py: Python<'_>,
+        requests: &Bound<'_, PyAny>,
+        lr: Option<Vec<Option<f64>>>,
+    ) -> Result<()> {
+        let updates = Gradient::parse_all(requests, lr)?;
+        let pushes: Vec<_> = updates.iter().map(Gradient::push).collect();
         Ok(py.detach(|| self.inner.push_many(&pushes))?)
     }
 
     /// Starts a `push_many`, and returns its future. The arguments are copied before it returns.
-    fn push_many_async(this: &Bound<'_, Self>, requests: &Bound<'_, PyAny>) -> Result<Future> {
-        let (client, updates) = (&this.get().inner, Update::parse_all(requests)?);
-        let pushes: Vec<_> = updates.iter().map(Update::push).collect();
+    #[pyo3(signature = (requests, *, lr=None))]
+    fn push_many_async(
+        this: &Bound<'_, Self>,
+        requests: &Bound<'_, PyAny>,
+        lr: Option<Vec<Option<f64>>>,
+    ) -> Result<Future> {
+        let (client, updates) = (&this.get().inner, Gradient::parse_all(requests, lr)?);
+        let pushes: Vec<_> = updates.iter().map(Gradient::push).collect();
         let push = this.py().detach(|| client.push_many_async(&pushes))?;
         Ok(Future::new(this, Pending::Push(push)))
     }
@@ -401,11 +421,13 @@ impl Client {
         to_python(py, &py.detach(|| self.inner.server_stats())?)
     }
 
-    /// Closes this client and returns a new one with the same settings: the way on after
-    /// `ServerRestartedError` or `OutcomeUnknownError`. Tables have to be opened again.
-    fn reconnect<'py>(&self, py: Python<'py>) -> Result<Bound<'py, Self>> {
-        let old = self.inner.clone();
-        Self::start(py, move || old.reconnect())
+    /// Connects again, and returns this client: the way on after `ServerRestartedError` or
+    /// `OutcomeUnknownError`. Tables and the models that use them stay valid. If a server has
+    /// restarted, each works again once it has been loaded or created.
+    fn reconnect(this: Bound<'_, Self>) -> Result<Bound<'_, Self>> {
+        let client = this.get().inner.clone();
+        wait::on_thread(this.py(), move || client.reconnect(), drop)??;
+        Ok(this)
     }
 
     /// Delivers what is queued and leaves cleanly: rounds and barriers go on without this worker.

@@ -94,6 +94,7 @@ impl From<sparsewire::Error> for Failure {
             ErrorKind::OutcomeUnknown => "OutcomeUnknownError",
             ErrorKind::WorkerDied => "WorkerDiedError",
             ErrorKind::RoundFailed => "RoundFailedError",
+            ErrorKind::Deadlock => "DeadlockError",
             ErrorKind::WrongServerList => "WrongServerListError",
             ErrorKind::Refused => "RefusedError",
             ErrorKind::Protocol => "ProtocolError",

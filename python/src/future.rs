@@ -102,6 +102,8 @@ impl Future {
             let Some(mut pending) = self.pending.try_lock_for(slice) else {
                 return Ok(None);
             };
+            // Only a wait without an end can be part of a deadlock. Signals still interrupt it.
+            let slice = timeout.map_or(Duration::MAX, |_| slice);
             match &*pending {
                 Some(call) => Ok(call.is_ready_within(slice)?.then(|| pending.take())),
                 None => {

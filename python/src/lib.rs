@@ -11,6 +11,7 @@ mod client;
 mod dense;
 mod error;
 mod future;
+mod hash;
 mod kvstore;
 mod lifetime;
 mod pipeline;
@@ -38,6 +39,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<table::Table>()?;
     module.add_function(wrap_pyfunction!(channel::connect_channel, module)?)?;
     module.add_function(wrap_pyfunction!(client::connect, module)?)?;
+    module.add_function(wrap_pyfunction!(hash::hash_keys, module)?)?;
     module.add_function(wrap_pyfunction!(server::run_command, module)?)?;
     module.add_function(wrap_pyfunction!(settings::check_setting, module)?)?;
     module.add_function(wrap_pyfunction!(settings::parse_mxnet, module)?)?;

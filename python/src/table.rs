@@ -119,6 +119,18 @@ impl Table {
         )
     }
 
+    /// Returns the values that the rows of `keys` have before they are first written.
+    fn initial<'py>(
+        this: &Bound<'py, Self>,
+        keys: &Bound<'py, PyAny>,
+    ) -> Result<Bound<'py, PyAny>> {
+        let selection = Selection::new(this, keys, None)?;
+        let mut out = selection.output(None, selection.spans())?;
+        let (table, keys, rows) = (&this.get().inner, selection.keys(), out.values());
+        this.py().detach(|| table.initial(keys, rows))?;
+        Ok(out.into_object())
+    }
+
     /// Starts a `pull`, and returns its future. The keys are copied before it returns.
     fn pull_async<'py>(this: &Bound<'py, Self>, keys: &Bound<'py, PyAny>) -> Result<Future> {
         let selection = Selection::new(this, keys, None)?;
@@ -206,11 +218,14 @@ impl Table {
         Ok(this.py().detach(|| table.push_pooled(keys, bags, grads))?)
     }
 
-    /// Overwrites rows at once. The last of equal keys wins, and optimizer state is kept.
+    /// Overwrites rows at once. The last of equal keys wins, and optimizer state is kept unless
+    /// `state` has it for each key, as `scan(state=True)` gives it.
+    #[pyo3(signature = (keys, rows, *, state=None))]
     fn assign<'py>(
         this: &Bound<'py, Self>,
         keys: &Bound<'py, PyAny>,
         rows: &Bound<'py, PyAny>,
+        state: Option<&Bound<'py, PyAny>>,
     ) -> Result<()> {
         let update = Selection::new(this, keys, None)?.with_rows(rows, "rows")?;
         let (table, keys, rows) = (
@@ -218,7 +233,18 @@ impl Table {
             update.selection.keys(),
             update.rows.values(),
         );
-        Ok(this.py().detach(|| table.assign(keys, rows))?)
+        let state = state.map(|it| Input::<f32>::new(it, "state")).transpose()?;
+        let state = state.as_ref().map(Input::values);
+        Ok(this.py().detach(|| match state {
+            None => table.assign(keys, rows),
+            Some(state) => table.assign_with_state(keys, rows, state),
+        })?)
+    }
+
+    /// Sets the optimizer's step count, which `stats()` has as "updates".
+    fn set_updates(&self, py: Python<'_>, updates: i128) -> Result<()> {
+        let updates = unsigned("updates", updates)?;
+        Ok(py.detach(|| self.inner.set_updates(updates))?)
     }
 
     /// Deletes rows of a sparse table, and returns how many there were.
@@ -250,7 +276,8 @@ impl Table {
     }
 
     /// Drops the rows of a sparse table that were not written in the last `idle_steps` global
-    /// steps, or were pushed fewer than `min_pushes` times. Returns how many.
+    /// steps, or were pushed fewer than `min_pushes` times. Returns how many. `idle_steps` is an
+    /// error until `Client.advance_step` has been called.
     #[pyo3(signature = (*, idle_steps=None, min_pushes=None))]
     fn shrink(
         &self,
@@ -269,9 +296,14 @@ impl Table {
     }
 
     /// Yields all stored rows as `(keys, rows)` batches, in no particular order. Keys are uint64.
-    fn scan(this: &Bound<'_, Self>) -> Scan {
+    ///
+    /// With `state`, each batch has a third array: the optimizer's state for each row.
+    #[pyo3(signature = (*, state=false))]
+    fn scan(this: &Bound<'_, Self>, state: bool) -> Scan {
+        let scan = this.get().inner.scan();
         Scan {
-            inner: Mutex::new(this.get().inner.scan()),
+            inner: Mutex::new(if state { scan.with_state() } else { scan }),
+            with_state: state,
             table: this.clone().unbind(),
             origin: Origin::current(),
         }
@@ -326,6 +358,7 @@ impl Table {
 #[pyclass(frozen, module = "sparsewire._native")]
 pub struct Scan {
     inner: Mutex<sparsewire::Scan>,
+    with_state: bool,
     table: Py<Table>,
     origin: Origin,
 }
@@ -346,8 +379,12 @@ impl Scan {
         };
         let shape = [batch.keys.len(), self.table.get().inner.dim()];
         let rows = PyArray1::from_vec(py, batch.rows).reshape(shape)?;
-        (PyArray1::from_vec(py, batch.keys), rows)
-            .into_pyobject(py)
-            .map(Some)
+        let keys = PyArray1::from_vec(py, batch.keys);
+        if !self.with_state {
+            return (keys, rows).into_pyobject(py).map(Some);
+        }
+        let shape = [shape[0], batch.state.len() / shape[0]];
+        let state = PyArray1::from_vec(py, batch.state).reshape(shape)?;
+        (keys, rows, state).into_pyobject(py).map(Some)
     }
 }

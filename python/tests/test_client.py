@@ -243,3 +243,43 @@ def test_a_checkpoint_restores_rows_and_optimizer_state(tmp_path: Path) -> None:
         assert_allclose([a.pull(-1), b.pull(-1)], [[-1 - 4 / 5], [0]])
         with pytest.raises(sw.Error, match="never-saved"):
             client.load("never-saved")
+
+
+def test_tables_without_a_seed_start_differently(client):
+    for init in [sw.Normal(std=0.1), sw.Uniform()]:
+        users, items = (client.sparse_table(f"{it} {init.name}", 8, init=init) for it in "ui")
+        assert not np.isin(users.pull(range(9)), items.pull(range(9))).any()
+        users.assign([1], np.ones((1, 8)))
+        np.testing.assert_array_equal(users.initial([[0, 2]]), users.pull([[0, 2]]))
+        assert (users.initial([1]) != 1).all()
+
+
+def test_a_push_brings_its_rate_or_no_gradient(client):
+    a, b = (client.sparse_table(name, 1, sw.SGD(lr=1, momentum=0.5)) for name in "ab")
+    client.push_many([(a, [1], [[4]]), (b, [1], [[4]])], lr=[0.5, None])
+    client.push_many_async([(a, None, None), (b, [], [])]).result()
+    assert (a.pull(1), b.pull(1)) == (-2, -6)
+    with pytest.raises(sw.InvalidArgumentError, match="expected 1 rates"):
+        client.push_many([(a, [1], [[4]])], lr=[])
+
+    ((keys, rows, state),) = b.scan(state=True)
+    assert state.tolist() == [[2]]
+    a.assign(keys, rows, state=state)
+    a.set_updates(9)
+    a.push([], [])
+    assert (a.pull(1), a.stats()[0]["updates"]) == (-7, 10)
+
+
+def test_handles_survive_a_reconnection(client, table):
+    table.assign([1], [[1, 2, 3, 4]])
+    assert client.reconnect() is client
+    assert table.pull(1).tolist() == [1, 2, 3, 4]
+
+
+def test_a_future_that_a_barrier_blocks_raises(workers):
+    table = workers[1].sparse_table("t", 1, sw.SGD(), mode="sync")
+    table.push([1], [[1]])
+    with ThreadPoolExecutor() as pool:
+        for future in [table.pull_async([1]), pool.submit(workers[0].barrier)]:
+            with pytest.raises(sw.DeadlockError, match=r"finish_rounds\(\)"):
+                future.result()

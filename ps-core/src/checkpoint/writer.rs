@@ -172,12 +172,14 @@ impl ShareWriter {
         rows.len() * columns_of(rows).row_bytes()
     }
 
-    /// Streams rows to parts, while they may go on training. `step` is the checkpoint's.
+    /// Streams rows to parts, while they may go on training. `step` is the checkpoint's, and the
+    /// rows' stamps are `step_offset` ahead of it.
     pub(crate) fn write_rows(
         &mut self,
         rows: &Rows,
         key_of: impl Fn(u64) -> u64,
         step: u64,
+        step_offset: u32,
         tick: Tick<'_>,
     ) -> Result<Vec<PartEntry>> {
         let columns = columns_of(rows);
@@ -188,6 +190,7 @@ impl ShareWriter {
             let (mut copied, mut result) = (0, Ok(()));
             let stretch = (STRETCH_BYTES / row_bytes) as usize;
             cursor = rows.scan(at, stretch, |stored, mut row: Row<'_>| {
+                row.counters.last_step = row.counters.last_step.wrapping_sub(step_offset);
                 // After a load, a row from the future would look idle for 2^32 steps.
                 if row.counters.last_step.wrapping_sub(step as u32) as i32 > 0 {
                     row.counters.last_step = step as u32;

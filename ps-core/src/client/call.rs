@@ -100,6 +100,10 @@ pub(super) struct Call {
     pub reply_bytes: usize,
     /// Its caller has gone on, and it cannot finish unless someone drives.
     pub needs_driver: bool,
+    /// Its caller is blocked until it is answered.
+    pub is_awaited: bool,
+    /// When that caller first heard of a deadlock.
+    pub warned_at: Option<Instant>,
     /// No one will collect it.
     pub abandoned: bool,
     pub descriptors: Vec<OwnedFd>,
@@ -247,6 +251,7 @@ impl Recycle for Call {
         self.tables.clear();
         self.pushed.clear();
         self.descriptors.clear();
+        self.is_awaited = false;
         (self.len, self.priority, self.reply_bytes) = (0, 0, 0);
         (self.access, self.needs_driver, self.abandoned, self.error) =
             (Access::None, false, false, None);

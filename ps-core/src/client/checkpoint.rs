@@ -141,7 +141,9 @@ impl<'a> Operation<'a> {
         let (session, names) = (&self.client.session, self.options.tables.as_ref());
         let tables: Vec<_> = session.tables.lock().values().cloned().collect();
         for table in tables.iter().filter(|table| table.spec.is_sync()) {
-            if names.is_none_or(|names| names.contains(&table.spec.name)) {
+            if names.map_or(!table.spec.is_scratch(), |names| {
+                names.contains(&table.spec.name)
+            }) {
                 match session
                     .settle([table].into_iter(), 0)
                     .map_err(|e| (e.kind(), e))
@@ -172,7 +174,7 @@ impl<'a> Operation<'a> {
             purpose,
             name: name.to_owned(),
             tables: self.options.tables.clone(),
-            client: exchange.client,
+            client: exchange.client(),
             lease_ms: lease.as_millis().try_into().unwrap_or(u64::MAX),
         };
         std::thread::scope(|scope| {

@@ -4,12 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
-use sparsewire_transport as transport;
+use sparsewire_transport::{self as transport, Channel, ChannelId};
 
 use super::call::Answer;
 use super::driver::Driver;
-use super::exchange::Exchange;
-use super::link::{LinkState, RequestId};
+use super::exchange::{Exchange, Turn, closed};
+use super::link::{LinkState, Probe, RequestId};
 use crate::wire::{Buffer, Control, Op, VERSION, Welcome};
 use crate::{Error, ErrorKind, Result};
 
@@ -19,20 +19,51 @@ const HEALING_TIME: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(50);
 
 impl Exchange {
-    /// Connects and says hello, once. Returns the server's welcome and the transport's name.
-    pub fn establish(&self, server: usize) -> Result<(Welcome, String)> {
-        let channel = self
+    /// Connects and says hello as `client`, once. Returns the server's welcome and the transport's
+    /// name.
+    pub fn establish(&self, server: usize, client: u64) -> Result<(Welcome, String)> {
+        let channel = self.dial(server)?;
+        self.greet(self.enter_as(client)?, server, channel)
+    }
+
+    /// Ends the links that were never established, so that no goodbye waits for them.
+    pub fn give_up_the_rest(&self, error: &Error) {
+        let Ok(mut turn) = self.enter() else {
+            return;
+        };
+        for link in turn.links.iter_mut().filter(|it| it.incarnation.is_none()) {
+            link.state = LinkState::Gone(error.clone());
+        }
+    }
+
+    fn dial(&self, server: usize) -> Result<Channel> {
+        let config = &self.config;
+        Ok(self
             .poller
-            .connect(&self.config.servers[server], &self.config.transport)?;
-        let transport = channel.transport().to_owned();
-        let mut turn = self.enter()?;
+            .connect(&config.servers[server], &config.transport)?)
+    }
+
+    /// Takes the lock, unless the client has since reconnected under another id.
+    fn enter_as(&self, client: u64) -> Result<Turn<'_>> {
+        Some(self.enter()?)
+            .filter(|_| self.client() == client)
+            .ok_or_else(closed)
+    }
+
+    fn greet(
+        &self,
+        mut turn: Turn<'_>,
+        server: usize,
+        channel: Channel,
+    ) -> Result<(Welcome, String)> {
+        let (client, transport) = (self.client(), channel.transport().to_owned());
         let resume = turn.links[server].incarnation;
         let mut hello = Buffer::default();
         hello.set_json(
             Op::Control,
             &Control::Hello {
                 version: VERSION,
-                client: self.client,
+                client,
                 job: self.config.job.clone(),
                 resume,
             },
@@ -48,13 +79,17 @@ impl Exchange {
             turn.connection_failed(server, error);
         }
         let timeout = turn.timeout;
-        let answered = |driver: &Driver| driver.links[server].welcome.is_some();
+        let answered =
+            |driver: &Driver| driver.links[server].welcome.is_some() || self.client() != client;
         let waited = turn.wait(
             Instant::now().checked_add(timeout),
             resume.is_none(),
             None,
             answered,
         );
+        if self.client() != client {
+            return Err(closed());
+        }
         let silence = || Error::new(ErrorKind::TimedOut, format!("no answer within {timeout:?}"));
         let link = &mut turn.links[server];
         match waited.and_then(|_| link.welcome.take().unwrap_or_else(|| Err(silence()))) {
@@ -64,6 +99,7 @@ impl Exchange {
             }
             Ok(welcome) => {
                 (link.state, link.incarnation) = (LinkState::Up, Some(welcome.incarnation));
+                link.max_request_bytes = welcome.max_request_bytes;
                 self.reachable[server].store(true, SeqCst);
                 turn.send(server);
                 let keys: Vec<usize> = turn.calls.iter().map(|(key, _)| key).collect();
@@ -77,17 +113,57 @@ impl Exchange {
         }
     }
 
+    /// Replaces a silent connection, if a new one gets through while it is still silent. `failed`
+    /// counts the earlier attempts.
+    fn probe(&self, server: usize, client: u64, silent: Option<ChannelId>, failed: u32) {
+        let dialed = self.dial(server);
+        let Ok(mut turn) = self.enter_as(client) else {
+            return;
+        };
+        let link = &mut turn.links[server];
+        let is_needed = link.probe == Probe::Dialing { is_needed: true } && link.channel == silent;
+        link.probe = Probe::Due(if is_needed { failed + 1 } else { 0 });
+        let (Ok(channel), true) = (dialed, is_needed) else {
+            return;
+        };
+        (link.probe, link.state) = (Probe::Done, LinkState::Connecting);
+        // If the server is only slow, it must not see the old connection end before the new one has
+        // taken over: that would start this client's grace period.
+        let _old = link.channel.take().and_then(|id| turn.poller.remove(id));
+        turn.drop_channel(server);
+        let mut result = self.greet(turn, server, channel);
+        while result
+            .as_ref()
+            .is_err_and(|error| error.kind() == ErrorKind::TimedOut)
+        {
+            result = match self.enter_as(client).map(drop) {
+                Ok(()) => self.establish(server, client),
+                Err(_) => return,
+            };
+        }
+        match (result, self.enter_as(client)) {
+            (Ok(_), Ok(mut turn)) => {
+                // What is sent again gets its full time.
+                turn.links[server].quiet_since = Instant::now();
+                self.count_resumption(server);
+            }
+            (Err(error), Ok(mut turn)) => turn.heal(server, Some(error)),
+            (_, Err(_)) => {}
+        }
+    }
+
+    fn count_resumption(&self, server: usize) {
+        let server = &self.config.servers[server];
+        tracing::info!(server, "resumed the session on a new connection");
+        self.counters.reconnects.fetch_add(1, Relaxed);
+    }
+
     /// Tries to resume until `deadline`, and at least once.
-    fn resume(&self, server: usize, deadline: Instant, cause: Option<Error>) {
+    fn resume(&self, server: usize, client: u64, deadline: Instant, cause: Option<Error>) {
         let mut pause = Duration::from_millis(1);
         loop {
-            let Err(error) = self.establish(server) else {
-                tracing::info!(
-                    server = self.config.servers[server],
-                    "resumed the session on a new connection"
-                );
-                self.counters.reconnects.fetch_add(1, Relaxed);
-                return;
+            let Err(error) = self.establish(server, client) else {
+                return self.count_resumption(server);
             };
             let is_final = matches!(
                 error.kind(),
@@ -100,7 +176,7 @@ impl Exchange {
                         .context(format_args!("{cause}; reconnecting failed")),
                     _ => error,
                 };
-                if let Ok(mut turn) = self.enter() {
+                if let Ok(mut turn) = self.enter_as(client) {
                     turn.give_up(server, error, is_final);
                 }
                 return;
@@ -151,21 +227,37 @@ impl Driver {
     pub fn heal(&mut self, server: usize, cause: Option<Error>) {
         self.drop_channel(server);
         self.links[server].state = LinkState::Connecting;
-        let Some(exchange): Option<Arc<Exchange>> = self.exchange.upgrade() else {
-            return;
-        };
         let deadline = Instant::now() + cause.as_ref().map_or(Duration::ZERO, |_| HEALING_TIME);
-        let thread = std::thread::Builder::new().name("sw-reconnect".into());
-        if let Err(error) = thread.spawn(move || exchange.resume(server, deadline, cause)) {
-            self.give_up(
-                server,
-                Error::new(
-                    ErrorKind::Disconnected,
-                    format!("cannot start a thread to reconnect: {error}"),
-                ),
-                false,
-            );
+        let resume =
+            move |exchange: &Exchange, client| exchange.resume(server, client, deadline, cause);
+        if let Err(error) = self.in_background(resume) {
+            let message = format!("cannot start a thread to reconnect: {error}");
+            self.give_up(server, Error::new(ErrorKind::Disconnected, message), false);
         }
+    }
+
+    /// Starts a thread that tries a new connection to a server that is silent.
+    pub fn probe(&mut self, server: usize, failed: u32) {
+        let silent = self.links[server].channel;
+        let probe =
+            move |exchange: &Exchange, client| exchange.probe(server, client, silent, failed);
+        self.links[server].probe = match self.in_background(probe) {
+            Ok(()) => Probe::Dialing { is_needed: true },
+            Err(_) => Probe::Due(failed + 1),
+        };
+    }
+
+    /// Runs `work` on a thread of its own, and gives it the client's id as it is now.
+    fn in_background(
+        &self,
+        work: impl FnOnce(&Exchange, u64) + Send + 'static,
+    ) -> std::io::Result<()> {
+        let Some(exchange): Option<Arc<Exchange>> = self.exchange.upgrade() else {
+            return Ok(());
+        };
+        let client = exchange.client();
+        let thread = std::thread::Builder::new().name("sw-reconnect".into());
+        thread.spawn(move || work(&exchange, client)).map(drop)
     }
 
     /// Ends the connection and fails its requests. Unless it `is_final`, a later one tries again.

@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::push::finish_write;
 use super::recycle::{Recycle, Recycled, Shelf};
 use super::{PendingPull, PendingPush, Pull, Push, Table};
-use crate::optim::vector;
+use crate::finite::{first_beyond, refusal};
 use crate::wire::{Op, flag};
 use crate::{Error, ErrorKind, Optimizer, Result, TableKind, TableSpec, TableStats};
 
@@ -125,7 +125,7 @@ impl DenseTensor {
     /// Sets the first value. Of all clients' calls the first wins and returns true; the others
     /// return false once that value is on every server.
     pub fn init(&self, values: &[f32]) -> Result<bool> {
-        self.check_values(values)?;
+        self.check_values(Op::Assign, values)?;
         self.pieces.init_with(|| self.assign(values))
     }
 
@@ -212,6 +212,10 @@ impl DenseTensor {
         self.pieces.set_optimizer(optimizer)
     }
 
+    pub(crate) fn max_gradient(&self) -> Result<f32> {
+        self.pieces.max_gradient()
+    }
+
     /// The whole pieces, then the padded one, and how many of the two there are.
     fn pulls(&self) -> ([Pull<'_>; 2], usize) {
         let (whole, padded) = self.keys.split_at(self.len / self.pieces.dim());
@@ -236,20 +240,16 @@ impl DenseTensor {
         Ok(())
     }
 
-    pub(super) fn check_values(&self, values: &[f32]) -> Result<()> {
+    pub(super) fn check_values(&self, op: Op, values: &[f32]) -> Result<()> {
         self.check_len(values.len())?;
-        if vector::all_finite(values) {
+        let Some(limit) = self.pieces.limit_for(op, values)? else {
             return Ok(());
-        }
-        let at = values
-            .iter()
-            .position(|value| !value.is_finite())
-            .unwrap_or(0);
-        let message = format!(
-            "NaN or infinity at flat index {at} of tensor {:?}; nothing was changed",
-            self.name()
-        );
-        Err(Error::new(ErrorKind::NotFinite, message).with_keys(vec![at as u64]))
+        };
+        let Some(at) = first_beyond(values, limit) else {
+            return Ok(());
+        };
+        let place = format!("at flat index {at} of tensor {:?}", self.name());
+        Err(refusal(values[at], limit, &place).with_keys(vec![at as u64]))
     }
 
     /// The flags of the request that carries this run of the pieces.
@@ -267,7 +267,8 @@ impl DenseTensor {
     ///
     /// An interrupt ends the waiting, but the remaining pieces are still queued.
     fn write(&self, op: Op, values: &[f32], waits: bool) -> Result<PendingPush> {
-        self.check_values(values)?;
+        self.check_values(op, values)?;
+        self.pieces.bind()?;
         let Table {
             session,
             state,

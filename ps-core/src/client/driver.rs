@@ -2,6 +2,7 @@
 
 use std::sync::Weak;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::thread::ThreadId;
 use std::time::{Duration, Instant};
 
 use slab::Slab;
@@ -10,10 +11,10 @@ use sparsewire_transport::{self as transport, ChannelId, Event, Poller};
 use super::ClientConfig;
 use super::call::{Access, Answer, Call, Sink};
 use super::exchange::Exchange;
-use super::link::{Link, LinkState, RequestId};
+use super::link::{Link, LinkState, Probe, RequestId};
 use super::recycle::Recycled;
 use crate::error::Ranks;
-use crate::limits::MAX_IN_FLIGHT;
+use crate::limits::{MAX_FRAME_BYTES, MAX_IN_FLIGHT};
 use crate::wire::{Control, Header, Op, Waiting, from_json};
 use crate::{Error, ErrorKind, Result};
 
@@ -26,6 +27,9 @@ const MAX_HELD_BYTES: usize = 512 << 20;
 const LARGE_REPLY_BYTES: usize = 1 << 20;
 /// Replies taken from one server before the others get a turn.
 const BURST: usize = 64;
+/// How long a deadlock must last to count. The news of it may be old, and another thread of either
+/// worker may be about to end it.
+const DEADLOCK_PATIENCE: Duration = Duration::from_millis(500);
 const DEADLINE_CHECK_INTERVAL: Duration = Duration::from_millis(10);
 
 /// The call whose caller is driving, and where its replies go.
@@ -47,8 +51,11 @@ pub(super) struct Driver {
     /// The first failure of a push whose handle was dropped.
     pub deferred: Option<Error>,
     pub closed: bool,
+    /// The thread that is joining the servers again, and alone may make calls until it has.
+    pub reconnecting: Option<ThreadId>,
     pub timeout: Duration,
     round_timeout: Duration,
+    rank: Option<u32>,
     checked_at: Instant,
     pub exchange: Weak<Exchange>,
 }
@@ -71,8 +78,10 @@ impl Driver {
             news: false,
             deferred: None,
             closed: false,
+            reconnecting: None,
             timeout: config.transport.get_timeout(),
             round_timeout: config.round_timeout,
+            rank: config.rank,
             checked_at: Instant::now(),
             exchange,
         }
@@ -150,6 +159,12 @@ impl Driver {
         }
     }
 
+    /// Sends control messages whose answers no one needs.
+    pub fn notify(&mut self, notice: Recycled<Call>) {
+        let key = self.submit(notice);
+        self.abandon(key);
+    }
+
     fn discard(&mut self, key: usize) {
         let mut call = self.calls.remove(key);
         if let Some(error) = call.error.take().filter(|_| call.access == Access::Write) {
@@ -211,7 +226,13 @@ impl Driver {
             match posted {
                 Ok(()) => {}
                 Err(error) if error.kind() == transport::ErrorKind::TooLarge => {
-                    let (at, error) = (link.sent.len() - 1, link.blame(error.into()));
+                    let (bytes, limit) = (request.frame.bytes().len(), link.max_request_bytes);
+                    let error = if bytes > limit && limit < MAX_FRAME_BYTES {
+                        Error::beyond_memory(bytes, limit)
+                    } else {
+                        error.into()
+                    };
+                    let (at, error) = (link.sent.len() - 1, link.blame(error));
                     self.answer_sent(server, at, Answer::Refused(error));
                 }
                 Err(error) => self.connection_failed(server, error),
@@ -306,30 +327,40 @@ impl Driver {
         if let Some(error) = failed.cloned() {
             return self.answer_sent(server, at, Answer::Lost(error));
         }
-        let request = &mut self.calls[id.call].requests_mut()[id.number];
+        let call = &mut self.calls[id.call];
+        let is_stuck = call.is_awaited
+            && matches!(reason, Waiting::Barrier { .. })
+            && now - *call.warned_at.get_or_insert(now) >= DEADLOCK_PATIENCE;
+        let request = &mut call.requests_mut()[id.number];
         link.bulk_bytes -= std::mem::take(&mut request.bulk_bytes);
         let since = match request.waiting.take() {
             Some((earlier, since)) if earlier == reason => since,
-            Some((Waiting::Workers { .. }, since)) => {
+            Some((Waiting::Workers { .. } | Waiting::Barrier { .. }, since)) => {
                 request.waited += now - since;
                 now
             }
             _ => now,
         };
+        let is_overdue = request.waited + (now - since) >= self.round_timeout;
         let error = match reason {
-            Waiting::Workers { what, ranks }
-                if request.waited + (now - since) >= self.round_timeout =>
+            Waiting::Barrier { table, name, ranks }
+                if is_stuck && now - since >= DEADLOCK_PATIENCE =>
             {
-                let who = if ranks.is_empty() {
-                    "another client".to_owned()
-                } else {
-                    Ranks(&ranks).to_string()
-                };
-                let message = format!(
-                    "{what} timed out after {:?}, waiting for {who}",
-                    self.round_timeout
-                );
-                Error::new(ErrorKind::TimedOut, message).with_ranks(ranks)
+                let error = Error::deadlock(&name, self.rank.unwrap_or(0), ranks.clone());
+                self.answer_sent(server, at, Answer::Lost(error));
+                let ranks = || ranks.clone();
+                return self.notify(Call::control([server], |_| Control::Deadlock {
+                    table,
+                    ranks: ranks(),
+                }));
+            }
+            Waiting::Barrier { name, ranks, .. } if is_overdue => late(
+                &format!("a round of table {name:?}"),
+                ranks,
+                self.round_timeout,
+            ),
+            Waiting::Workers { what, ranks } if is_overdue => {
+                late(&what, ranks, self.round_timeout)
             }
             Waiting::Work { .. } if now - since >= self.timeout => Error::new(
                 ErrorKind::TimedOut,
@@ -350,10 +381,16 @@ impl Driver {
             let channel = link
                 .channel
                 .and_then(|channel| self.poller.channel(channel));
-            let backlog_bytes = channel.map_or(0, |channel| channel.backlog_bytes());
+            // Shared memory cannot fail in silence.
+            let (backlog_bytes, is_on_network) =
+                channel.map_or((0, false), |it| (it.backlog_bytes(), !it.can_pass_fds()));
             let drained = backlog_bytes < std::mem::replace(&mut link.backlog_bytes, backlog_bytes);
             if std::mem::take(&mut link.heard) || link.is_idle() || (drained && backlog_bytes > 0) {
                 link.quiet_since = now;
+                link.probe = match link.probe {
+                    Probe::Dialing { .. } => link.probe,
+                    Probe::Due(_) | Probe::Done => Probe::Due(0),
+                };
             } else if now - link.quiet_since >= self.timeout {
                 let error = link.blame(Error::new(
                     ErrorKind::TimedOut,
@@ -363,6 +400,11 @@ impl Driver {
                     .upgrade()
                     .inspect(|exchange| _ = exchange.counters.timeouts.fetch_add(1, Relaxed));
                 self.fail_all(server, &error);
+            } else if let (LinkState::Up, Probe::Due(failed)) = (&link.state, link.probe)
+                && is_on_network
+                && (now - link.quiet_since) / (failed + 1) >= self.timeout / 3
+            {
+                self.probe(server, failed);
             }
         }
     }
@@ -422,13 +464,22 @@ impl Driver {
             .filter(|table| table.spec.is_sync())
         {
             let message = |server| Control::FailRound {
-                table: table.ids[server],
+                table: table.id(server),
                 cause: cause.clone(),
             };
-            let notice = self.submit(Call::control(0..self.links.len(), message));
-            self.abandon(notice);
+            self.notify(Call::control(0..self.links.len(), message));
         }
     }
+}
+
+fn late(what: &str, ranks: Vec<u32>, timeout: Duration) -> Error {
+    let who = if ranks.is_empty() {
+        "another client".to_owned()
+    } else {
+        Ranks(&ranks).to_string()
+    };
+    let message = format!("{what} timed out after {timeout:?}, waiting for {who}");
+    Error::new(ErrorKind::TimedOut, message).with_ranks(ranks)
 }
 
 enum Reply {
@@ -456,6 +507,9 @@ fn read(
         return Ok((header, None, Reply::Welcome));
     }
     link.heard = true;
+    if let Probe::Dialing { is_needed } = &mut link.probe {
+        *is_needed = false;
+    }
     let at = link.find(header.seq);
     let answer = match (op, at.map(|at| link.sent[at].1)) {
         (Op::Waiting, _) => return Ok((header, at, Reply::Waiting(from_json(body)?))),

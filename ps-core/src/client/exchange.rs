@@ -9,8 +9,8 @@
 
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, Condvar, OnceLock, PoisonError};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{Arc, Condvar, PoisonError};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
@@ -22,7 +22,7 @@ use super::ClientConfig;
 use super::call::{Call, Sink};
 use super::counters::Counters;
 use super::driver::{Driver, Own};
-use super::link::LinkState;
+use super::link::{Link, LinkState};
 use super::recycle::Recycled;
 use crate::{Error, ErrorKind, Result};
 
@@ -34,8 +34,8 @@ const IDLE_INTERVAL: Duration = Duration::from_millis(250);
 
 pub(super) struct Exchange {
     pub config: ClientConfig,
-    /// Names this client to the servers, across its connections.
-    pub client: u64,
+    /// Names this client to the servers, across its connections. It changes under the lock.
+    client: AtomicU64,
     pub poller: PollerHandle,
     /// Whether each server is connected, for readers that take no lock.
     pub reachable: Vec<AtomicBool>,
@@ -45,7 +45,6 @@ pub(super) struct Exchange {
     roused: Condvar,
     /// Threads that wait for the lock, followers aside.
     entering: AtomicUsize,
-    progress: OnceLock<Thread>,
 }
 
 struct Seat {
@@ -55,6 +54,8 @@ struct Seat {
     /// Threads that have been roused and have not had their look.
     roused: usize,
     rousings: u64,
+    /// The progress thread, until it has ended.
+    progress: Option<Thread>,
 }
 
 /// A thread's hold on the driver.
@@ -64,7 +65,7 @@ pub(super) struct Turn<'a> {
     seat: Option<MutexGuard<'a, Seat>>,
 }
 
-fn closed() -> Error {
+pub(super) fn closed() -> Error {
     Error::new(ErrorKind::Closed, "the client is closed")
 }
 
@@ -74,7 +75,7 @@ impl Exchange {
         let (poller, client) = (Poller::new(&config.transport)?, crate::random_id()?);
         let exchange = Arc::new_cyclic(|this| Self {
             config: config.clone(),
-            client,
+            client: client.into(),
             poller: poller.handle(),
             reachable: config
                 .servers
@@ -88,22 +89,45 @@ impl Exchange {
                 followers: 0,
                 roused: 0,
                 rousings: 0,
+                progress: None,
             }),
             roused: Condvar::new(),
             entering: AtomicUsize::new(0),
-            progress: OnceLock::new(),
         });
+        exchange.seat.lock().progress = Some(exchange.start_progress()?);
+        Ok(exchange)
+    }
+
+    /// Makes an exchange that is shut down a new client, which only this thread may use until it
+    /// clears [`Driver::reconnecting`].
+    pub fn reopen(self: &Arc<Self>) -> Result<()> {
+        let mut turn = self.enter_any()?;
+        if turn.seat().progress.is_none() {
+            turn.seat().progress = Some(self.start_progress()?);
+        }
+        self.client.store(crate::random_id()?, SeqCst);
+        for link in &mut turn.links {
+            *link = Link::new(&link.address);
+        }
+        (turn.closed, turn.reconnecting) = (false, Some(thread::current().id()));
+        Ok(())
+    }
+
+    pub fn client(&self) -> u64 {
+        self.client.load(SeqCst)
+    }
+
+    fn start_progress(self: &Arc<Self>) -> Result<Thread> {
         // The thread's reference also keeps a forked child, where it does not run, from ever
         // dropping state that another thread may have been changing.
-        let theirs = exchange.clone();
+        let theirs = self.clone();
         let thread = thread::Builder::new()
             .name("sw-progress".into())
             .spawn(move || theirs.make_progress());
         let thread = thread.map_err(|error| {
             Error::new(ErrorKind::Other, format!("cannot start a thread: {error}"))
         })?;
-        exchange.progress.get_or_init(|| thread.thread().clone());
-        Ok(exchange)
+        Ok(thread.thread().clone())
     }
 
     #[inline]
@@ -192,6 +216,7 @@ impl Exchange {
                 seat: Some(seat),
             };
             if turn.closed {
+                turn.seat().progress = None;
                 return;
             }
             let mut busy = true;
@@ -250,13 +275,14 @@ impl<'a> Turn<'a> {
         }
         self.rouse();
         let unattended = self.closed || (self.seat().roused == 0 && self.needs_driver());
+        let progress = self
+            .seat()
+            .progress
+            .as_ref()
+            .filter(|_| unattended)
+            .cloned();
         self.seat = None;
-        if unattended {
-            self.exchange
-                .progress
-                .get()
-                .inspect(|thread| thread.unpark());
-        }
+        progress.inspect(|thread| thread.unpark());
     }
 
     /// Drives or follows until `done`, and returns false if `deadline` comes first. Requests have
@@ -330,6 +356,13 @@ impl<'a> Turn<'a> {
         self.wait(None, true, None, |driver| {
             driver.has_room() && call.may_start()
         })?;
+        if self
+            .reconnecting
+            .is_some_and(|id| id != thread::current().id())
+        {
+            let message = "another thread is reconnecting this client";
+            return Err(Error::new(ErrorKind::Disconnected, message));
+        }
         self.exchange
             .counters
             .requests
@@ -341,9 +374,24 @@ impl<'a> Turn<'a> {
         Ok(self.submit(call))
     }
 
+    /// Waits until the call is answered, and returns false if `deadline` comes first.
+    fn wait_for(
+        &mut self,
+        key: usize,
+        deadline: Option<Instant>,
+        own: Own<'_, '_>,
+    ) -> Result<bool> {
+        let call = &mut self.calls[key];
+        (call.is_awaited, call.warned_at) = (deadline.is_none(), None);
+        let waited = self.wait(deadline, true, own, |driver| {
+            driver.calls[key].unanswered == 0
+        });
+        self.calls[key].is_awaited = false;
+        waited
+    }
+
     fn finish(mut self, key: usize, mut sink: Sink<'_>) -> Result<Recycled<Call>> {
-        let answered = |driver: &Driver| driver.calls[key].unanswered == 0;
-        self.wait(None, true, Some((key, &mut sink)), answered)
+        self.wait_for(key, None, Some((key, &mut sink)))
             .inspect_err(|_| self.abandon(key))?;
         let mut call = self.calls.remove(key);
         drop(self);
@@ -394,9 +442,7 @@ impl Ticket {
     pub fn is_ready_by(&self, deadline: Option<Instant>) -> Result<bool> {
         self.exchange
             .enter_any()?
-            .wait(deadline, true, None, |driver| {
-                driver.calls[self.key()].unanswered == 0
-            })
+            .wait_for(self.key(), deadline, None)
     }
 
     /// Looks at the call while it is in flight.

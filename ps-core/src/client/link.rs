@@ -33,6 +33,8 @@ pub(super) struct Link {
     pub welcome: Option<Result<Welcome>>,
     /// The server process that holds the session.
     pub incarnation: Option<u64>,
+    /// The largest request that its memory allows.
+    pub max_request_bytes: usize,
     pub last_seq: u64,
     /// Waiting to be sent. Those that were sent on an earlier connection come first.
     pub queue: VecDeque<RequestId>,
@@ -45,6 +47,19 @@ pub(super) struct Link {
     pub quiet_since: Instant,
     /// The channel's backlog at that check. Its shrinking is a sign of life too.
     pub backlog_bytes: usize,
+    pub probe: Probe,
+}
+
+/// What has been done about a server's silence: a network can drop a connection without a word,
+/// and then only a new one gets through.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Probe {
+    /// This many attempts to connect have failed during the silence.
+    Due(u32),
+    /// A thread is connecting. If the server speaks meanwhile, its connection is not needed.
+    Dialing { is_needed: bool },
+    /// The connection has been replaced, so the silence is the server's own.
+    Done,
 }
 
 impl Link {
@@ -55,6 +70,7 @@ impl Link {
             channel: None,
             welcome: None,
             incarnation: None,
+            max_request_bytes: usize::MAX,
             last_seq: 0,
             queue: VecDeque::new(),
             sent: VecDeque::new(),
@@ -62,6 +78,7 @@ impl Link {
             heard: true,
             quiet_since: Instant::now(),
             backlog_bytes: 0,
+            probe: Probe::Due(0),
         }
     }
 

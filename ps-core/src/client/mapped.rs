@@ -1,11 +1,14 @@
 //! Reads the rows of a server on this host from its memory.
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
+use arc_swap::ArcSwap;
+
 use super::Session;
 use super::call::Call;
-use super::state::TableState;
+use super::state::{Location, TableState};
 use crate::limits::MAX_KEYS;
 use crate::store::{Address, PoolView, ReadError, Segment};
 use crate::wire::{Control, Mapping, from_json};
@@ -15,18 +18,43 @@ use crate::{ErrorKind, Result};
 const ATTEMPTS: usize = 4;
 
 /// One server's memory.
-pub(super) struct Memory {
-    view: PoolView,
+pub(super) struct Memory(ArcSwap<View>);
+
+/// The memory of one server process.
+pub(super) struct View {
+    /// Counts the views of this server so far.
+    number: u64,
+    pool: PoolView,
     /// Mapping failed, and the server is asked from now on.
     broken: AtomicBool,
 }
 
+impl View {
+    fn new(number: u64) -> Arc<Self> {
+        let (pool, broken) = (PoolView::new(), AtomicBool::new(false));
+        Arc::new(Self {
+            number,
+            pool,
+            broken,
+        })
+    }
+
+    #[inline]
+    fn locate(&self, table: &TableState, server: usize) -> Option<Location> {
+        table.locations[server]
+            .load()
+            .filter(|at| at.view == self.number)
+    }
+}
+
 impl Memory {
     pub fn new() -> Self {
-        Self {
-            view: PoolView::new(),
-            broken: AtomicBool::new(false),
-        }
+        Self(ArcSwap::new(View::new(0)))
+    }
+
+    /// Starts again, for another server process. The old one's memory goes with its last reader.
+    pub fn forget(&self) {
+        self.0.store(View::new(self.0.load().number + 1));
     }
 }
 
@@ -43,15 +71,19 @@ impl Session {
             && out.len() == keys.len() * table.dim
             && !table.spec.is_sync()
             && table.is_settled()
-            && table.placement.is_in_range(keys)
-            && self.is_readable(0, memory);
-        let Some(address) = is_plain.then(|| table.addresses[0].load()).flatten() else {
+            && table.placement.is_in_range(keys);
+        if !is_plain {
+            return false;
+        }
+        let view = memory.0.load();
+        let Some(at) = view.locate(table, 0).filter(|_| self.is_readable(0, &view)) else {
             return false;
         };
-        let fill = |i: usize, row: &mut [f32]| table.spec.options.init.fill(keys[i], row);
-        let is_read = memory
-            .view
-            .read(address, table.dim, keys, out, fill)
+        let init = &table.spec.options.init;
+        let fill = |i: usize, row: &mut [f32]| init.fill_seeded(at.seed, keys[i], 0, row);
+        let is_read = view
+            .pool
+            .read(at.address, table.dim, keys, out, fill)
             .is_ok();
         if is_read {
             self.count_pull(keys.len());
@@ -61,8 +93,8 @@ impl Session {
     }
 
     #[inline]
-    fn is_readable(&self, server: usize, memory: &Memory) -> bool {
-        self.exchange.reachable[server].load(SeqCst) && !memory.broken.load(Relaxed)
+    fn is_readable(&self, server: usize, view: &View) -> bool {
+        self.exchange.reachable[server].load(SeqCst) && !view.broken.load(Relaxed)
     }
 
     /// Returns whether `read` succeeded. If not, the server is to be asked, and has either the
@@ -72,20 +104,21 @@ impl Session {
         &self,
         table: &TableState,
         server: usize,
-        mut read: impl FnMut(&PoolView, Address) -> Result<(), ReadError>,
+        mut read: impl FnMut(&PoolView, Location) -> Result<(), ReadError>,
     ) -> Result<bool> {
         let Some(memory) = &self.memories[server] else {
             return Ok(false);
         };
         for _ in 0..ATTEMPTS {
-            if !self.is_readable(server, memory) {
+            let view = memory.0.load();
+            if !self.is_readable(server, &view) {
                 break;
             }
-            let address = table.addresses[server].load().ok_or(ReadError::Stale);
-            let mark = address.and_then(|address| {
-                read(&memory.view, address)?;
+            let location = view.locate(table, server).ok_or(ReadError::Stale);
+            let mark = location.and_then(|location| {
+                read(&view.pool, location)?;
                 if table.spec.is_sync() {
-                    memory.view.mark(address)
+                    view.pool.mark(location.address)
                 } else {
                     Ok(0)
                 }
@@ -96,7 +129,7 @@ impl Session {
                     return Ok(true);
                 }
                 Err(ReadError::Stale | ReadError::Unmapped) => {
-                    self.catch_up(table, server, memory)?
+                    self.catch_up(table, server, &view)?
                 }
                 // Any other mark is a failed table's.
                 Ok(_) | Err(ReadError::Busy | ReadError::Dead) => break,
@@ -111,19 +144,19 @@ impl Session {
 
     /// Maps the segments that the server has added, and learns where the table is.
     #[cold]
-    fn catch_up(&self, table: &TableState, server: usize, memory: &Memory) -> Result<()> {
+    fn catch_up(&self, table: &TableState, server: usize, view: &View) -> Result<()> {
         let give_up = |cause: &dyn std::fmt::Display| {
             let address = &self.exchange.config.servers[server];
             tracing::warn!(
                 "cannot map the tables of server {address}, so pulls will go through it: {cause}"
             );
-            memory.broken.store(true, Relaxed);
+            view.broken.store(true, Relaxed);
             Ok(())
         };
         loop {
-            let (from, mut mapping) = (memory.view.segments(), None);
+            let (from, mut mapping) = (view.pool.segments(), None);
             let call = Call::control([server], |_| Control::Map {
-                table: table.ids[server],
+                table: table.id(server),
                 from,
             });
             let mut call = match self.exchange.run(call, &mut |_, body| {
@@ -135,10 +168,16 @@ impl Session {
             let Mapping {
                 offset,
                 generation,
+                seed,
                 segments,
             } = mapping.expect("the call had one request");
             if segments.is_empty() {
-                table.addresses[server].store(Some(Address { offset, generation }));
+                let (view, address) = (view.number, Address { offset, generation });
+                table.locations[server].store(Some(Location {
+                    view,
+                    address,
+                    seed,
+                }));
                 return Ok(());
             }
             if call.descriptors.len() != segments.len() {
@@ -147,7 +186,7 @@ impl Session {
             for (index, ((offset, len), descriptor)) in
                 (from..).zip(segments.into_iter().zip(call.descriptors.drain(..)))
             {
-                if let Err(error) = memory.view.add(index, Segment { offset, len }, descriptor) {
+                if let Err(error) = view.pool.add(index, Segment { offset, len }, descriptor) {
                     return give_up(&error);
                 }
             }

@@ -5,6 +5,7 @@
 //! [`Exchange`](exchange::Exchange) sees it answered.
 
 mod call;
+mod catalog;
 mod checkpoint;
 mod config;
 mod connect;
@@ -29,6 +30,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
+use self::call::Call;
 pub use self::checkpoint::CheckpointOptions;
 pub use self::config::ClientConfig;
 pub use self::counters::ClientStats;
@@ -38,7 +40,7 @@ pub use self::push::{PendingPush, Push};
 pub use self::registered::TensorBuffer;
 use self::session::Session;
 pub use self::table::{RowBatch, Scan, Shrink, Table};
-use crate::wire::{Clock, Control, Opened};
+use crate::wire::{Clock, Control};
 use crate::{Error, Optimizer, Result, Schedule, ServerStats, TableKind, TableOptions, TableSpec};
 
 /// A connection to a list of servers. Clones share it, and any thread may use it.
@@ -54,22 +56,18 @@ pub struct Client {
 impl Client {
     /// Connects to every server in `config`.
     pub fn connect(config: &ClientConfig) -> Result<Self> {
-        let session = Arc::new(Session::join(config, false)?);
+        let session = Arc::new(Session::connect(config)?);
         Ok(Self { session })
     }
 
-    /// Closes this client, and connects a new one with the same settings. This is the way on
-    /// after [`ServerRestarted`](crate::ErrorKind::ServerRestarted) or
-    /// [`OutcomeUnknown`](crate::ErrorKind::OutcomeUnknown). Tables have to be opened again.
+    /// Connects again, and returns another handle to this client. This is the way on after
+    /// [`ServerRestarted`](crate::ErrorKind::ServerRestarted) or
+    /// [`OutcomeUnknown`](crate::ErrorKind::OutcomeUnknown). Calls in flight fail.
+    ///
+    /// Handles to tables stay valid. If a server has restarted, each works again once its table has
+    /// been loaded or created.
     pub fn reconnect(&self) -> Result<Self> {
-        self.session.exchange.check_origin()?;
-        // The rank stays in the job meanwhile, so rounds wait for it.
-        _ = self
-            .session
-            .tell_all(|_| Control::Goodbye { withdraw: true });
-        self.session.exchange.shut_down();
-        let session = Arc::new(Session::join(&self.session.exchange.config, true)?);
-        Ok(Self { session })
+        self.session.reconnect().map(|()| self.clone())
     }
 
     /// Delivers what is queued and leaves cleanly: rounds and barriers go on without this worker.
@@ -91,6 +89,11 @@ impl Client {
     /// The number of workers in the job, if the servers knew it when this client connected.
     pub fn num_workers(&self) -> Option<u32> {
         self.session.workers
+    }
+
+    /// How long it waits for other workers, in a round or at a barrier.
+    pub fn round_timeout(&self) -> std::time::Duration {
+        self.session.exchange.config.round_timeout
     }
 
     /// The servers' addresses.
@@ -139,24 +142,14 @@ impl Client {
 
     /// Opens a sparse or bounded table that exists.
     pub fn open_table(&self, name: &str) -> Result<Table> {
-        Some(self.open(name)?)
+        Some(self.session.open_table(name)?)
             .filter(|table| !table.spec().kind.is_dense())
             .ok_or_else(|| Error::invalid(format!("{name:?} is a dense tensor, not a table")))
     }
 
     /// Opens a dense tensor that exists.
     pub fn open_tensor(&self, name: &str) -> Result<DenseTensor> {
-        DenseTensor::new(self.open(name)?)
-    }
-
-    fn open(&self, name: &str) -> Result<Table> {
-        let opened: Opened = self.session.ask(
-            0,
-            Control::Open {
-                name: name.to_owned(),
-            },
-        )?;
-        self.session.create(opened.spec)
+        DenseTensor::new(self.session.open_table(name)?)
     }
 
     /// The definitions of all tables and tensors, in order of creation.
@@ -193,13 +186,20 @@ impl Client {
     /// their earlier pushes.
     ///
     /// A call that times out or is interrupted still counts as this worker's arrival. The next call
-    /// waits for the same barrier.
+    /// waits for the same barrier. So it is after a [`Deadlock`](crate::ErrorKind::Deadlock).
     pub fn barrier(&self) -> Result<()> {
         self.session.exchange.check_origin()?;
         let mut generations = self.session.barriers.lock();
-        self.session.tell_all(|server| Control::Barrier {
+        let waited = self.session.tell_all(|server| Control::Barrier {
             generation: generations[server],
-        })?;
+        });
+        if waited.is_err() && self.rank().is_some() {
+            let notice = Call::control(0..self.session.servers(), |_| Control::StopWaiting);
+            if let Ok(mut turn) = self.session.exchange.enter() {
+                turn.notify(notice);
+            }
+        }
+        waited?;
         generations
             .iter_mut()
             .for_each(|generation| *generation += 1);

@@ -29,7 +29,7 @@ impl Session {
         for server in 0..self.servers() {
             let number = call.add(server, Op::Pull);
             for at in 0..call.tables.len() {
-                let (id, dim) = (call.tables[at].ids[server], call.tables[at].dim);
+                let (id, dim) = (call.tables[at].id(server), call.tables[at].dim);
                 call.requests_mut()[number]
                     .frame
                     .append_section(id, dim, flags, &[], None);

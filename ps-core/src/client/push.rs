@@ -12,9 +12,10 @@ use super::exchange::Ticket;
 use super::recycle::{Recycle, Recycled, Shelf};
 use super::route::{BagShare, Route};
 use super::{Session, Table};
+use crate::finite::{ORDINARY_GRADIENT, check_finite, check_within};
 use crate::limits::MAX_FRAME_BYTES;
 use crate::optim::vector;
-use crate::pooling::{accumulate, check_finite};
+use crate::pooling::accumulate;
 use crate::wire::{Op, array_mut, flag, padded, take_array};
 use crate::{Bags, Error, ErrorKind, Pooling, Result};
 
@@ -25,6 +26,10 @@ pub struct Push<'a> {
     keys: &'a [u64],
     values: &'a [f32],
     bags: Option<Bags<'a>>,
+    lr: Option<f64>,
+    has_gradient: bool,
+    /// For an assign: each key's optimizer state.
+    state: Option<&'a [f32]>,
 }
 
 impl<'a> Push<'a> {
@@ -35,7 +40,51 @@ impl<'a> Push<'a> {
             keys,
             values: grads,
             bags: None,
+            lr: None,
+            has_gradient: true,
+            state: None,
         }
+    }
+
+    /// Says that the table was not used, which an empty push does not: that is a step with zero
+    /// gradients. An asynchronous table stays as it is. In a round this counts as the worker's
+    /// push, and a round in which no worker has a gradient is no step.
+    pub fn without_gradient(table: &'a Table) -> Self {
+        Self {
+            has_gradient: false,
+            ..Self::new(table, &[], &[])
+        }
+    }
+
+    /// Takes this step at another learning rate than the optimizer's. A schedule still scales it.
+    /// A round uses the rate of the lowest rank that gives one.
+    pub fn lr(self, lr: f64) -> Self {
+        Self {
+            lr: Some(lr),
+            ..self
+        }
+    }
+
+    pub(super) fn state(self, state: &'a [f32]) -> Self {
+        Self {
+            state: Some(state),
+            ..self
+        }
+    }
+
+    fn flags(&self) -> u32 {
+        self.lr.map_or(0, |_| flag::RATE)
+            | self.state.map_or(0, |_| flag::STATE)
+            | if self.has_gradient {
+                0
+            } else {
+                flag::NO_GRADIENT
+            }
+    }
+
+    fn state_len(&self) -> usize {
+        let len = self.state.unwrap_or_default().len();
+        len.checked_div(self.keys.len()).unwrap_or(0)
     }
 
     /// Takes the gradients as one for each bag: those of a lookup with the same bags.
@@ -64,7 +113,19 @@ impl<'a> Push<'a> {
                 "table {name:?}: a bag's maximum has no pooled push; pull the rows and push by key"
             )));
         }
-        Ok(())
+        if let Some(lr) = self.lr.filter(|lr| !(0.0..=f32::MAX.into()).contains(lr)) {
+            return Err(Error::invalid(format!(
+                "table {name:?}: `lr` must be a finite number from 0, not {lr}"
+            )));
+        }
+        match self.state {
+            Some(state) if state.len() != rows * self.state_len() => Err(Error::invalid(format!(
+                "table {name:?}: {} values cannot be the state of {rows} rows",
+                state.len()
+            ))),
+            Some(state) => check_finite(name, self.keys, state),
+            None => Ok(()),
+        }
     }
 }
 
@@ -102,14 +163,18 @@ impl Encoder {
         pool_remotely: bool,
     ) -> Result<()> {
         let table = &push.table.state;
-        let (servers, dim) = (table.ids.len(), table.dim);
+        let (servers, dim) = (table.placement.servers(), table.dim);
         self.route.plan(push.keys, &table.placement, true);
         let sent_rows = match push.bags {
             Some(bags) => {
                 self.spread(push, bags)?;
                 let pooled_len = servers * bags.len() * dim + 2 * push.keys.len();
-                (pool_remotely && !table.spec.is_sync() && pooled_len < self.route.keys.len() * dim)
-                    .then_some(bags.len())
+                // Sums that may be refused are taken here, before any server has a part.
+                (pool_remotely
+                    && !table.spec.is_sync()
+                    && pooled_len < self.route.keys.len() * dim
+                    && vector::all_within(push.values, ORDINARY_GRADIENT))
+                .then_some(bags.len())
             }
             None => None,
         };
@@ -117,7 +182,11 @@ impl Encoder {
             let keys = self.route.of(server).len();
             let bytes = request.frame.bytes().len()
                 + keys * 8
-                + if op == Op::Remove { 0 } else { keys * dim * 4 };
+                + if op == Op::Remove {
+                    0
+                } else {
+                    keys * (dim + push.state_len()) * 4
+                };
             if bytes > MAX_FRAME_BYTES {
                 return Err(Error::limit(
                     "bytes for one server in one write",
@@ -126,8 +195,11 @@ impl Encoder {
                 ));
             }
         }
+        let flags = flags | push.flags();
         if op != Op::Remove && sent_rows.is_none() {
-            return self.encode_rows(call, push, op, flags);
+            self.encode_rows(call, push, op, flags)?;
+            self.encode_extras(call, push);
+            return Ok(());
         }
         for (server, request) in call.requests_mut().iter_mut().enumerate() {
             let keys = &self.route.keys[self.route.of(server)];
@@ -136,12 +208,35 @@ impl Encoder {
             let bags = pooled.then(|| self.share.of(&self.route, server, &self.ends, factors));
             request
                 .frame
-                .append_section(table.ids[server], dim, flags, keys, bags);
+                .append_section(table.id(server), dim, flags, keys, bags);
             request
                 .frame
                 .append_copy(if pooled { push.values } else { &[] });
         }
+        self.encode_extras(call, push);
         Ok(())
+    }
+
+    /// Adds what follows a section's values. Of equal keys, the last one's state counts.
+    fn encode_extras(&self, call: &mut Call, push: &Push<'_>) {
+        if let Some(lr) = push.lr {
+            for request in call.requests_mut() {
+                request.frame.append_copy(&[lr]);
+            }
+        }
+        let Some(state) = push.state else {
+            return;
+        };
+        let (state_len, mut last) = (push.state_len(), self.route.first.clone());
+        for (position, slot) in self.route.repeats() {
+            last[slot] = position as u32;
+        }
+        for (server, request) in call.requests_mut().iter_mut().enumerate() {
+            let positions = &last[self.route.of(server)];
+            request.frame.append_copy(&[state_len as u32]);
+            let rows = request.frame.append_array(positions.len() * state_len);
+            gather(rows, state, positions, state_len);
+        }
     }
 
     /// Works out each position's bag and factor.
@@ -155,15 +250,11 @@ impl Encoder {
         self.factors.clear();
         for (bag, positions) in bags.ranges(push.keys.len()).enumerate() {
             if !all_finite && !vector::all_finite(&push.values[bag * dim..][..dim]) {
-                let empty = || {
-                    Error::new(
-                        ErrorKind::NotFinite,
-                        format!("NaN or infinity for empty bag {bag} of table {name:?}"),
-                    )
-                };
-                return Err(push.keys[positions]
-                    .first()
-                    .map_or_else(empty, |&key| Error::not_finite(name, key)));
+                let key = push.keys[positions.clone()].get(..1).ok_or_else(|| {
+                    let message = format!("NaN or infinity for empty bag {bag} of table {name:?}");
+                    Error::new(ErrorKind::NotFinite, message)
+                })?;
+                return check_finite(name, key, &push.values[bag * dim..][..dim]);
             }
             self.ends.push(positions.end as u32);
             self.bag_of.resize(positions.end, bag as u32);
@@ -205,13 +296,13 @@ impl Encoder {
         // With many repeats, one pass in order is faster than copying first rows and adding others.
         let is_one_pass = op == Op::Push
             && push.bags.is_none()
-            && table.ids.len() == 1
+            && table.placement.servers() == 1
             && route.keys.len() * 8 < push.keys.len() * 7;
         self.starts.clear();
         for (server, request) in call.requests_mut().iter_mut().enumerate() {
             let slots = route.of(server);
             request.frame.append_section(
-                table.ids[server],
+                table.id(server),
                 dim,
                 flags | flag::DISTINCT,
                 &route.keys[slots.clone()],
@@ -246,11 +337,11 @@ impl Encoder {
                 let keys = &route.keys[route.of(server)];
                 let mut values =
                     &request.frame.bytes()[self.starts[server]..][..padded(keys.len() * dim * 4)];
-                check_finite(
-                    &table.spec.name,
-                    keys,
-                    take_array(&mut values, keys.len() * dim)?,
-                )
+                let values = take_array(&mut values, keys.len() * dim)?;
+                match push.table.limit_for(op, values)? {
+                    Some(limit) => check_within(&table.spec.name, keys, values, limit),
+                    None => Ok(()),
+                }
             })
     }
 }
@@ -261,6 +352,21 @@ fn gather(mut rows: &mut [f32], values: &[f32], positions: &[u32], dim: usize) {
         let run = &values[run[0] as usize * dim..][..run.len() * dim];
         let to = rows.split_off_mut(..run.len()).expect("a row a position");
         to.copy_from_slice(run);
+    }
+}
+
+impl Table {
+    /// The limit that these values of a write are to be checked against, or `None` if they are
+    /// sure to pass. Only a huge gradient makes it ask what the optimizer takes.
+    #[inline]
+    pub(super) fn limit_for(&self, op: Op, values: &[f32]) -> Result<Option<f32>> {
+        if vector::all_within(values, ORDINARY_GRADIENT) {
+            Ok(None)
+        } else if op == Op::Push && vector::all_finite(values) {
+            self.max_gradient().map(Some)
+        } else {
+            Ok(Some(f32::MAX))
+        }
     }
 }
 

@@ -112,7 +112,8 @@ impl DenseTensor {
             state,
             priority,
         } = &self.pieces;
-        self.check_values(buffer.values()?)?;
+        self.check_values(Op::Push, buffer.values()?)?;
+        self.pieces.bind()?;
         let turn = session.take_push_turn([state].into_iter())?;
         session.count_push(self.keys.len());
         let (mut call, piece_bytes) = (Recycled::<Call>::new(), state.dim * 4);
@@ -128,7 +129,7 @@ impl DenseTensor {
                 let request = &mut call.requests_mut()[number];
                 let flags = self.piece_flags(keys) | flag::DISTINCT;
                 request.frame.append_section(
-                    state.ids[server],
+                    state.id(server),
                     state.dim,
                     flags,
                     key.map_or(&[], std::slice::from_ref),
@@ -154,6 +155,7 @@ impl DenseTensor {
     /// this call.
     pub fn pull_into(&self, buffer: &mut TensorBuffer) -> Result<()> {
         self.check_len(buffer.len)?;
+        self.pieces.bind()?;
         let Table {
             session,
             state,
@@ -225,7 +227,7 @@ impl DenseTensor {
                 request.frame.append_copy(token);
                 request
                     .frame
-                    .append_section(state.ids[server], state.dim, 0, keys, None);
+                    .append_section(state.id(server), state.dim, 0, keys, None);
                 request.bulk_bytes = keys.len() * state.dim * 4;
             }
         }

@@ -108,6 +108,44 @@ pub(super) struct BagShare {
     weights: Vec<f32>,
 }
 
+/// Some of a share's bags, with a key for each of their entries.
+#[derive(Default)]
+pub(super) struct BagRun {
+    keys: Vec<u64>,
+    ends: Vec<u32>,
+    rows: Vec<u32>,
+}
+
+impl BagRun {
+    /// The bags in `range` of `all`, whose entries point into `keys`.
+    pub fn of<'a>(
+        &'a mut self,
+        keys: &[u64],
+        all: WireBags<'a>,
+        range: Range<usize>,
+    ) -> (&'a [u64], WireBags<'a>) {
+        let start = range.start.checked_sub(1).map_or(0, |last| all.ends[last]);
+        let entries = start as usize..all.ends[range.end - 1] as usize;
+        self.keys.clear();
+        self.keys.extend(
+            all.rows[entries.clone()]
+                .iter()
+                .map(|&at| keys[at as usize]),
+        );
+        self.ends.clear();
+        self.ends
+            .extend(all.ends[range].iter().map(|end| end - start));
+        self.rows.clear();
+        self.rows.extend(0..entries.len() as u32);
+        let bags = WireBags {
+            ends: &self.ends,
+            rows: &self.rows,
+            weights: all.weights.map(|weights| &weights[entries]),
+        };
+        (&self.keys, bags)
+    }
+}
+
 impl BagShare {
     /// `ends` and `weights` describe the whole batch.
     pub fn of(

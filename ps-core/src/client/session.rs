@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use serde::de::DeserializeOwned;
@@ -14,14 +15,11 @@ use super::mapped::Memory;
 use super::state::TableState;
 use super::{ClientConfig, Table};
 use crate::limits::{MAX_KEYS, MAX_SERVERS, MAX_TABLES};
-use crate::wire::{Control, Joined, Opened, Place, Waiting, Welcome, from_json};
-use crate::{Bags, Error, ErrorKind, Result, TableSpec};
+use crate::wire::{Control, Joined, Place, Waiting, Welcome, from_json};
+use crate::{Bags, Error, ErrorKind, Result};
 
 /// How long a client that is dropped waits for a silent server.
 const PARTING_TIMEOUT: Duration = Duration::from_secs(2);
-/// How often, and how far apart, a table must be seen incomplete before it counts as damaged.
-const WHOLENESS_CHECKS: usize = 10;
-const WHOLENESS_PAUSE: Duration = Duration::from_millis(50);
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 
 pub(super) struct Session {
@@ -36,7 +34,9 @@ pub(super) struct Session {
     pub barriers: Mutex<Vec<u64>>,
     pub tables: Mutex<HashMap<String, Arc<TableState>>>,
     /// Until it has joined every server, leaving must not take its rank out of the job.
-    joined: bool,
+    joined: AtomicBool,
+    /// The server processes that the tables' ids are from. It is held for a whole reconnection.
+    incarnations: Mutex<Vec<u64>>,
 }
 
 impl Session {
@@ -62,38 +62,97 @@ impl Session {
             workers: None,
             barriers: Mutex::default(),
             tables: Mutex::default(),
-            joined: false,
+            joined: false.into(),
+            incarnations: Mutex::default(),
         };
-        let mut welcomes: Vec<Welcome> = Vec::new();
-        for (server, address) in config.servers.iter().enumerate() {
-            let blame = |error: Error| error.context(format_args!("server {address}"));
-            let (welcome, transport) =
-                session
-                    .exchange
-                    .establish(server)
-                    .map_err(|error| match error.kind() {
-                        // It has this client's id already.
-                        ErrorKind::Conflict => blame(Error::new(
-                            ErrorKind::WrongServerList,
-                            "it is in the list twice",
-                        )),
-                        _ => blame(error),
-                    })?;
-            session
-                .memories
-                .push((config.mapped_reads && transport == "shm").then(Memory::new));
-            session.transports.push(transport);
-            welcomes.push(welcome);
-        }
+        let welcomes;
+        (welcomes, session.transports) = session.greet()?.into_iter().unzip();
+        let may_map = |transport: &String| config.mapped_reads && transport == "shm";
+        let memories = session
+            .transports
+            .iter()
+            .map(|it| may_map(it).then(Memory::new));
+        session.memories = memories.collect();
         session.any_mapped = session.memories.iter().any(Option::is_some);
         session.all_mapped = session.memories.iter().all(Option::is_some);
         Ok((session, welcomes))
     }
 
-    /// Fixes the servers' places, if they have none yet, and claims the rank. A worker that
-    /// `resumes` stays in its run, even if it is the last one left.
-    pub fn join(config: &ClientConfig, resumes: bool) -> Result<Self> {
+    /// Connects to every server. Returns each one's welcome, and its transport.
+    fn greet(&self) -> Result<Vec<(Welcome, String)>> {
+        let (servers, client) = (&self.exchange.config.servers, self.exchange.client());
+        // Clients that start together begin at different servers, and so crowd none.
+        let first = (client % servers.len() as u64) as usize;
+        let greet = |server: usize| {
+            let greeted =
+                self.exchange
+                    .establish(server, client)
+                    .map_err(|error| match error.kind() {
+                        // It has this client's id already.
+                        ErrorKind::Conflict => {
+                            Error::new(ErrorKind::WrongServerList, "it is in the list twice")
+                        }
+                        _ => error,
+                    });
+            greeted.map_err(|error| error.context(format_args!("server {}", servers[server])))
+        };
+        let order = (first..servers.len()).chain(0..first);
+        let greeted = order.map(greet).collect::<Result<Vec<_>>>();
+        let mut greeted = greeted.inspect_err(|error| self.exchange.give_up_the_rest(error))?;
+        greeted.rotate_right(first);
+        Ok(greeted)
+    }
+
+    /// Connects to the servers, and joins them.
+    pub fn connect(config: &ClientConfig) -> Result<Self> {
         let (mut session, welcomes) = Self::open(config)?;
+        session.workers = session.join(&welcomes, Some(session.exchange.client()))?;
+        *session.incarnations.lock() = welcomes.iter().map(|it| it.incarnation).collect();
+        Ok(session)
+    }
+
+    /// Joins the servers again as a new client. If that fails, it is closed until it succeeds.
+    pub fn reconnect(&self) -> Result<()> {
+        self.exchange.check_origin()?;
+        let mut incarnations = self.incarnations.lock();
+        self.withdraw();
+        self.exchange.reopen()?;
+        let rejoined = self.greet().and_then(|greeted| {
+            let welcomes: Vec<Welcome> = greeted.into_iter().map(|(welcome, _)| welcome).collect();
+            for (server, welcome) in welcomes.iter().enumerate() {
+                if std::mem::replace(&mut incarnations[server], welcome.incarnation)
+                    != welcome.incarnation
+                {
+                    self.forget(server);
+                }
+            }
+            // A worker stays in its run, even if it is the last one left.
+            self.join(&welcomes, None)
+        });
+        rejoined.inspect_err(|_| self.withdraw())?;
+        self.exchange.enter()?.reconnecting = None;
+        Ok(())
+    }
+
+    /// Shuts down. The rank stays in the job, so rounds wait for it.
+    fn withdraw(&self) {
+        self.joined.store(false, SeqCst);
+        // Whatever has failed is why the caller reconnects.
+        _ = self.close();
+    }
+
+    /// Forgets what it knew of a server that has restarted.
+    fn forget(&self, server: usize) {
+        for table in self.tables.lock().values() {
+            table.is_unbound.store(true, SeqCst);
+        }
+        self.memories[server].iter().for_each(Memory::forget);
+    }
+
+    /// Fixes the servers' places, if they have none yet, and claims the rank. `run` names the run
+    /// that this worker may start. Returns the number of workers.
+    fn join(&self, welcomes: &[Welcome], run: Option<u64>) -> Result<Option<u32>> {
+        let config = &self.exchange.config;
         let known = welcomes.iter().find_map(|welcome| welcome.place);
         let cluster = known.map_or(welcomes[0].incarnation, |place| place.cluster);
         let place = |index| Place {
@@ -116,15 +175,12 @@ impl Session {
             run,
         };
         // The first server decides between clients that race, and whether a new run starts.
-        let first: Joined =
-            session.ask(0, join(0, (!resumes).then_some(session.exchange.client)))?;
+        let first: Joined = self.ask(0, join(0, run))?;
         let mut joined = vec![first];
-        joined
-            .extend(session.ask_each::<Joined>(1..welcomes.len(), |index| join(index, first.run))?);
-        session.workers = joined[0].workers;
+        joined.extend(self.ask_each::<Joined>(1..welcomes.len(), |index| join(index, first.run))?);
         if let Some(other) = joined
             .iter()
-            .position(|other| config.rank.is_some() && other.workers != session.workers)
+            .position(|other| config.rank.is_some() && other.workers != first.workers)
         {
             let servers = &config.servers;
             let message = format!(
@@ -133,15 +189,15 @@ impl Session {
             );
             return Err(Error::new(ErrorKind::Conflict, message));
         }
-        session.barriers = Mutex::new(joined.iter().map(|joined| joined.barrier).collect());
-        session.joined = true;
-        Ok(session)
+        *self.barriers.lock() = joined.iter().map(|joined| joined.barrier).collect();
+        self.joined.store(true, SeqCst);
+        Ok(first.workers)
     }
 
     /// Says goodbye after everything that is queued, and shuts down.
     pub fn close(&self) -> Result<()> {
         let said = self.tell_all(|_| Control::Goodbye {
-            withdraw: !self.joined,
+            withdraw: !self.joined.load(SeqCst),
         });
         let deferred = self.exchange.shut_down();
         match said {
@@ -159,7 +215,7 @@ impl Session {
     }
 
     pub fn servers(&self) -> usize {
-        self.transports.len()
+        self.exchange.config.servers.len()
     }
 
     #[inline]
@@ -182,7 +238,8 @@ impl Session {
             return Err(Error::limit("keys", keys.len(), MAX_KEYS));
         }
         bags.map_or(Ok(()), |bags| bags.check(keys.len()))?;
-        table.state.placement.check_range(table.name(), keys)
+        table.state.placement.check_range(table.name(), keys)?;
+        table.bind()
     }
 
     pub fn tell(
@@ -217,16 +274,6 @@ impl Session {
         Ok(answers.in_order())
     }
 
-    /// The first server decides between clients that race, so the others never disagree.
-    fn ask_first_then_rest<T: DeserializeOwned>(
-        &self,
-        mut message: impl FnMut(usize) -> Control,
-    ) -> Result<Vec<T>> {
-        let mut answers = self.ask_each([0], &mut message)?;
-        answers.extend(self.ask_each(1..self.servers(), message)?);
-        Ok(answers)
-    }
-
     /// Calls a service on some servers, and reports the work done and the work in all over them.
     pub fn call_service(
         &self,
@@ -257,70 +304,6 @@ impl Session {
         let mut answers = Answers::default();
         ticket.finish(&mut |number, body| answers.put(number, body))?;
         Ok(answers.in_order())
-    }
-
-    /// Creates the table where it is missing, and opens it.
-    pub fn create(self: &Arc<Self>, spec: TableSpec) -> Result<Table> {
-        spec.validate()?;
-        self.check_whole(&spec.name)?;
-        let opened: Vec<Opened> =
-            self.ask_first_then_rest(|_| Control::Create { spec: spec.clone() })?;
-        let ids: Vec<u32> = opened.iter().map(|share| share.table).collect();
-        let mut tables = self.tables.lock();
-        let known = tables
-            .get(&spec.name)
-            .filter(|state| state.ids == ids)
-            .cloned();
-        let state = known.unwrap_or_else(|| Arc::new(TableState::new(spec, ids)));
-        tables.insert(state.spec.name.clone(), state.clone());
-        Ok(Table {
-            session: self.clone(),
-            state,
-            priority: 0,
-        })
-    }
-
-    /// Refuses a table of which a server has lost its share. No one writes to a table before it is
-    /// on every server, so that is the case if it is missing on one after being in use on another.
-    fn check_whole(&self, name: &str) -> Result<()> {
-        let ask = || {
-            self.ask_each::<Option<bool>>(0..self.servers(), |_| Control::IsUsed {
-                name: name.to_owned(),
-            })
-        };
-        let mut lost = 0;
-        // Servers answer at different moments, and a load or a drop reaches them one by one.
-        for _ in 0..WHOLENESS_CHECKS {
-            let used = ask()?;
-            match used.iter().position(Option::is_none) {
-                Some(server) if used.contains(&Some(true)) => lost = server,
-                _ => return Ok(()),
-            }
-            std::thread::sleep(WHOLENESS_PAUSE);
-        }
-        let address = &self.exchange.config.servers[lost];
-        let message = format!(
-            "server {address} has restarted and lost its share of table {name:?}. Load a checkpoint, or drop the table"
-        );
-        Err(Error::new(ErrorKind::ServerRestarted, message))
-    }
-
-    pub fn drop_table(&self, name: &str) -> Result<()> {
-        let mut result = Ok(());
-        let mut dropped = false;
-        // One by one, because a table that is missing on some servers is dropped from the rest.
-        for server in (0..self.servers()).rev() {
-            result = self.tell([server], |_| Control::Drop {
-                name: name.to_owned(),
-            });
-            match &result {
-                Ok(()) => dropped = true,
-                Err(error) if error.kind() == ErrorKind::NotFound => {}
-                Err(_) => return result,
-            }
-        }
-        self.tables.lock().remove(name);
-        if dropped { Ok(()) } else { result }
     }
 }
 

@@ -100,6 +100,23 @@ impl Table {
         self.session.pull_at_once(&self.state, keys, out)
     }
 
+    /// Writes the values that the rows of `keys` have before they are first written.
+    pub fn initial(&self, keys: &[u64], out: &mut [f32]) -> Result<()> {
+        let (dim, got) = (self.dim(), out.len());
+        if got != keys.len() * dim {
+            let message = format!(
+                "expected room for {} rows of {dim} values, got {got}",
+                keys.len()
+            );
+            return Err(Error::invalid(message));
+        }
+        let init = self.describe()?.spec.options.init;
+        keys.iter()
+            .zip(out.chunks_exact_mut(dim))
+            .for_each(|(&key, row)| init.fill(key, row));
+        Ok(())
+    }
+
     /// Starts a [`pull`](Self::pull).
     pub fn pull_async(&self, keys: &[u64]) -> Result<PendingPull> {
         self.session
@@ -143,9 +160,22 @@ impl Table {
     /// Overwrites rows at once, outside any round. The last of equal keys wins, and a row that
     /// exists keeps its optimizer state.
     pub fn assign(&self, keys: &[u64], rows: &[f32]) -> Result<()> {
-        let call = self
-            .session
-            .encode_write(Op::Assign, &[Push::new(self, keys, rows)], 0)?;
+        self.overwrite(Push::new(self, keys, rows))
+    }
+
+    /// Like [`assign`](Self::assign), and overwrites the rows' optimizer state too, with what
+    /// [`Scan::with_state`] gives.
+    pub fn assign_with_state(&self, keys: &[u64], rows: &[f32], state: &[f32]) -> Result<()> {
+        self.overwrite(Push::new(self, keys, rows).state(state))
+    }
+
+    /// Sets the optimizer's step count, which [`TableStats::updates`] reads.
+    pub fn set_updates(&self, updates: u64) -> Result<()> {
+        self.tell_all(|table| Control::SetUpdates { table, updates })
+    }
+
+    fn overwrite(&self, rows: Push<'_>) -> Result<()> {
+        let call = self.session.encode_write(Op::Assign, &[rows], 0)?;
         self.session
             .exchange
             .run(call, &mut |_, _| Ok(()))
@@ -155,7 +185,8 @@ impl Table {
     /// Runs `assign` unless a client has initialised the table, and returns whether it did.
     pub(crate) fn init_with(&self, assign: impl FnOnce() -> Result<()>) -> Result<bool> {
         self.session.exchange.check_origin()?;
-        let (_initialising, table) = (self.state.initialising.lock(), self.state.ids[0]);
+        self.bind()?;
+        let (_initialising, table) = (self.state.initialising.lock(), self.state.id(0));
         let claimed = self.session.ask::<bool>(0, Control::ClaimInit { table });
         if let Ok(false) = claimed {
             return Ok(false);
@@ -201,6 +232,7 @@ impl Table {
     /// Waits until this client's earlier pushes to the table are applied. It also reports the
     /// failure of any push of this client whose handle was dropped.
     pub fn flush(&self) -> Result<()> {
+        self.bind()?;
         self.session
             .settle([&self.state].into_iter(), self.priority)?;
         self.session.check_dropped_pushes()
@@ -237,6 +269,7 @@ impl Table {
     }
 
     /// Drops idle or rare rows of a sparse table, and returns how many. Their space is reused.
+    /// Asking for idle rows is an error while the global step has never been advanced.
     pub fn shrink(&self, which: Shrink) -> Result<u64> {
         let Shrink {
             idle_steps,
@@ -263,18 +296,24 @@ impl Table {
             table: self.clone(),
             server: 0,
             cursor: 0,
+            with_state: false,
         }
     }
 
     /// The table's own optimizer, as it is now.
     pub fn optimizer(&self) -> Result<Option<Optimizer>> {
-        let opened: Opened = self.session.ask(
-            0,
-            Control::Open {
-                name: self.name().to_owned(),
-            },
-        )?;
-        Ok(opened.spec.options.optimizer)
+        Ok(self.describe()?.spec.options.optimizer)
+    }
+
+    /// The largest gradient that the optimizer takes.
+    pub(crate) fn max_gradient(&self) -> Result<f32> {
+        Ok(self.describe()?.max_gradient)
+    }
+
+    fn describe(&self) -> Result<Opened> {
+        self.bind()?;
+        let table = self.state.id(0);
+        self.session.ask(0, Control::Describe { table })
     }
 
     /// Changes the optimizer on every server. New hyper-parameters keep the state. Another kind
@@ -294,14 +333,16 @@ impl Table {
         &self,
         message: impl Fn(u32) -> Control,
     ) -> Result<Vec<T>> {
+        self.bind()?;
         self.session.ask_each(0..self.session.servers(), |server| {
-            message(self.state.ids[server])
+            message(self.state.id(server))
         })
     }
 
     fn tell_all(&self, message: impl Fn(u32) -> Control) -> Result<()> {
+        self.bind()?;
         self.session
-            .tell_all(|server| message(self.state.ids[server]))
+            .tell_all(|server| message(self.state.id(server)))
     }
 }
 
@@ -319,6 +360,8 @@ pub struct RowBatch {
     pub keys: Vec<u64>,
     /// One row for each key.
     pub rows: Vec<f32>,
+    /// Each row's optimizer state, if it was [asked for](Scan::with_state).
+    pub state: Vec<f32>,
 }
 
 /// A table's rows, in batches of about a megabyte. It ends after an error.
@@ -327,20 +370,33 @@ pub struct Scan {
     table: Table,
     server: usize,
     cursor: u64,
+    with_state: bool,
 }
 
 impl Scan {
+    /// Gives each row's optimizer state too.
+    pub fn with_state(self) -> Self {
+        Self {
+            with_state: true,
+            ..self
+        }
+    }
+
     fn fetch(&mut self) -> Result<RowBatch> {
+        self.table.bind()?;
         let Table { session, state, .. } = &self.table;
         let call = Call::control([self.server], |server| Control::Scan {
-            table: state.ids[server],
+            table: state.id(server),
             cursor: self.cursor,
+            state: self.with_state,
         });
         let mut batch = RowBatch::default();
         session.exchange.run(call, &mut |_, mut body| {
-            let head: &[u64] = take_array(&mut body, 3)?;
+            let head: &[u64] = take_array(&mut body, 4)?;
             batch.keys = take_array(&mut body, head[2] as usize)?.to_vec();
             batch.rows = take_array(&mut body, batch.keys.len() * state.dim)?.to_vec();
+            let state_len = batch.keys.len().saturating_mul(head[3] as usize);
+            batch.state = take_array(&mut body, state_len)?.to_vec();
             (self.server, self.cursor) = if head[1] == 0 {
                 (self.server + 1, 0)
             } else {

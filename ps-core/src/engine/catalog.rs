@@ -10,17 +10,18 @@ use parking_lot::{Mutex, MutexGuard};
 use super::table::{Contents, Table};
 use super::{Engine, Progress};
 use crate::limits::MAX_TABLES;
-use crate::optim::{Optimizer, Schedule, ScheduleFn, UpdateRule};
+use crate::optim::{Optimizer, Registry, Schedule, ScheduleFn, UpdateRule};
 use crate::placement::Placement;
 use crate::store::{Counters, Layout, Plan, Rows};
-use crate::wire::{Opened, Place};
+use crate::wire::{Opened, Place, Section, Sections};
 use crate::{Error, ErrorKind, Result, TableSpec};
 
 /// The global step at which an update is made, and the learning rate's multiplier there.
-#[derive(Clone, Copy, Debug)]
 pub(super) struct Moment {
     pub step: u64,
     pub rate: f64,
+    /// The table's rule at another learning rate, if the push has brought one.
+    pub rule: Option<Arc<dyn UpdateRule>>,
 }
 
 #[derive(Default)]
@@ -28,6 +29,7 @@ pub(super) struct Catalog {
     tables: BTreeMap<u32, Table>,
     ids: HashMap<String, u32>,
     last_id: u32,
+    registry: Registry,
     /// What tables were created as, where a load has replaced them. Late workers open them so.
     before_load: HashMap<u32, TableSpec>,
     /// A load is about to replace tables, and none may be built meanwhile.
@@ -42,6 +44,19 @@ fn dropped() -> Error {
 }
 
 impl Catalog {
+    /// An empty catalog, whose ids follow `last_id`.
+    pub fn new(registry: Registry, last_id: u32) -> Self {
+        Self {
+            registry,
+            last_id,
+            ..Self::default()
+        }
+    }
+
+    pub fn tables_mut(&mut self) -> impl Iterator<Item = &mut Table> {
+        self.tables.values_mut()
+    }
+
     pub fn tables(&self) -> impl Iterator<Item = &Table> {
         self.tables.values()
     }
@@ -54,6 +69,21 @@ impl Catalog {
         self.tables.get(&id).ok_or_else(dropped)
     }
 
+    /// The section's table, if its rows and keys belong there.
+    pub fn table_of(&self, section: &Section<'_>) -> Result<&Table> {
+        let table = self.get(section.table)?;
+        table.check(section.dim, section.keys)?;
+        Ok(table)
+    }
+
+    /// Pairs sections, whose tables are known to exist, with those tables.
+    pub fn with_tables<'a>(
+        &'a self,
+        sections: Sections<'a>,
+    ) -> impl Iterator<Item = (&'a Table, Section<'a>)> {
+        sections.map(|section| (&self.tables[&section.table], section))
+    }
+
     fn get_mut(&mut self, id: u32) -> Result<&mut Table> {
         self.tables.get_mut(&id).ok_or_else(dropped)
     }
@@ -63,23 +93,27 @@ impl Catalog {
         self.ids.get(name).copied().ok_or_else(missing)
     }
 
-    pub fn open(&self, name: &str) -> Result<Opened> {
-        let id = self.id_of(name)?;
-        let table = self.get(id)?;
-        Ok(Opened {
-            table: id,
-            spec: table.spec.clone(),
-        })
+    pub fn open(&self, name: &str) -> Option<Opened> {
+        let &id = self.ids.get(name)?;
+        Some(self.tables[&id].describe(id))
     }
 
     /// Opens the table that `spec` names, if there is one and it has that definition.
     pub fn open_as(&self, spec: &TableSpec) -> Result<Option<Opened>> {
-        let Ok(opened) = self.open(&spec.name) else {
+        let Some(opened) = self.open(&spec.name) else {
             return Ok(None);
         };
-        if *spec == opened.spec
-            || *spec == self.get(opened.table)?.as_created()
-            || Some(spec) == self.before_load.get(&opened.table)
+        let created = self.get(opened.table)?.as_created();
+        let known = [
+            Some(&opened.spec),
+            Some(&created),
+            self.before_load.get(&opened.table),
+        ];
+        let meant = spec.implied_seeds().map(|seed| spec.clone().or_seed(seed));
+        if known
+            .into_iter()
+            .flatten()
+            .any(|known| meant.contains(known))
         {
             return Ok(Some(opened));
         }
@@ -97,15 +131,16 @@ impl Catalog {
         Ok(())
     }
 
-    pub fn insert(&mut self, table: Table) -> Result<()> {
+    /// Returns the table's id.
+    pub fn insert(&mut self, table: Table) -> Result<u32> {
         self.check_room()?;
         self.last_id = self
             .last_id
             .checked_add(1)
-            .ok_or_else(|| Error::limit("tables ever created", "2^32", u32::MAX))?;
+            .ok_or_else(|| Error::limit("tables ever created", "2^31", i32::MAX))?;
         self.ids.insert(table.spec.name.clone(), self.last_id);
         self.tables.insert(self.last_id, table);
-        Ok(())
+        Ok(self.last_id)
     }
 
     /// Gives a live table's id to a loaded one, and returns the former.
@@ -127,15 +162,34 @@ impl Catalog {
         self.schedule.as_ref().map_or(1.0, |(_, rate)| rate(step))
     }
 
-    pub fn moment(&self, table: &Table, step: u64) -> Moment {
-        Moment {
+    /// `lr` is the learning rate that a push has brought.
+    pub fn moment(&self, table: &Table, step: u64, lr: Option<f64>) -> Result<Moment> {
+        Ok(Moment {
             step,
             rate: if table.spec.options.scheduled {
                 self.rate(step)
             } else {
                 1.0
             },
-        }
+            rule: lr.map_or(Ok(None), |lr| self.rule_at(table, lr))?,
+        })
+    }
+
+    /// The table's rule at learning rate `lr`, unless that is its own.
+    pub fn rule_at(&self, table: &Table, lr: f64) -> Result<Option<Arc<dyn UpdateRule>>> {
+        let rule = match &table.contents.optimizer {
+            Some(own) if own.lr() == lr => return Ok(None),
+            Some(own) => self
+                .registry
+                .rule(&own.clone().with_lr(lr))
+                .map_err(Error::from),
+            None => Err(Error::invalid(
+                "it has no optimizer to take a learning rate",
+            )),
+        };
+        let name = &table.spec.name;
+        rule.map(Some)
+            .map_err(|error| error.context(format_args!("table {name:?}")))
     }
 }
 
@@ -199,21 +253,15 @@ impl Engine {
             state_len: 0,
             array_rows: None,
         };
-        Ok(Contents {
-            rows: rows(Layout {
-                dim,
-                state_len: rule.state_len(dim),
-                array_rows,
-            })?,
-            candidates: spec
-                .options
-                .admit_at
-                .filter(|&nth| nth > 1)
-                .map(|_| rows(counts))
-                .transpose()?,
-            optimizer,
-            rule,
-        })
+        let state_len = rule.state_len(dim);
+        let weights = rows(Layout {
+            dim,
+            state_len,
+            array_rows,
+        })?;
+        let admits = spec.options.admit_at.is_some_and(|nth| nth > 1);
+        let candidates = admits.then(|| rows(counts)).transpose()?;
+        Ok(Contents::new(weights, candidates, optimizer, rule))
     }
 
     pub(super) fn create(&self, spec: TableSpec, progress: &Progress) -> Result<Opened> {
@@ -233,11 +281,13 @@ impl Engine {
             .clone()
             .or_else(|| catalog.default_optimizer.clone());
         drop(catalog);
+        let [seed, _] = spec.implied_seeds();
+        let spec = spec.or_seed(seed);
         let contents = self.allocate(&spec, optimizer)?;
         reset_rows(&spec, self.place()?, &contents, progress);
         let mut catalog = self.catalog.write();
-        catalog.insert(Table::new(spec.clone(), self.place()?, contents))?;
-        catalog.open(&spec.name)
+        let id = catalog.insert(Table::new(spec, self.place()?, contents))?;
+        Ok(catalog.get(id)?.describe(id))
     }
 
     pub(super) fn drop_table(&self, name: &str) -> Result<()> {
@@ -293,11 +343,20 @@ impl Engine {
             table.contents.rows.clone(),
             table.contents.candidates.clone(),
         );
+        let (start, advanced) = self.step.read_with_total();
+        let start = table.stamp(start);
+        if idle_steps.is_some_and(|steps| steps > 0) && (start, advanced) == (0, 0) {
+            return Err(Error::invalid(format!(
+                "no row of table {:?} can be idle, because the global step has never been advanced. Call `advance_step` after each batch",
+                table.spec.name
+            )));
+        }
         drop(catalog);
         let keep = |_, counters: Counters| {
             progress.advance(1);
-            // The step is read afresh, so that a row pushed meanwhile is not taken for ancient.
-            let idle = (self.step() as u32).wrapping_sub(counters.last_step);
+            // The clock is read afresh, so that a row pushed meanwhile is not taken for ancient.
+            let now = start.wrapping_add(self.step.total().wrapping_sub(advanced) as u32);
+            let idle = now.wrapping_sub(counters.last_step);
             idle_steps.is_none_or(|steps| idle < steps)
                 && min_pushes.is_none_or(|pushes| counters.pushes >= pushes)
         };
@@ -330,7 +389,7 @@ impl Engine {
                 .map(|(&id, _)| id)
                 .collect(),
         };
-        let successor = |&id| Ok((id, self.successor(catalog.get(id)?, &optimizer, progress)?));
+        let successor = |&id| Ok((id, self.successor(&catalog, id, &optimizer, progress)?));
         for (changed, contents) in ids.iter().map(successor).collect::<Result<Vec<_>>>()? {
             let table = catalog.get_mut(changed)?;
             if Arc::ptr_eq(&contents.rows, &table.contents.rows) {
@@ -360,10 +419,12 @@ impl Engine {
     /// meaning, and else a copy of the weights with new state.
     fn successor(
         &self,
-        table: &Table,
+        catalog: &Catalog,
+        id: u32,
         optimizer: &Optimizer,
         progress: &Progress,
     ) -> Result<Contents> {
+        let table = catalog.get(id)?;
         let old = &table.contents;
         let rule = self.rule_for(&table.spec, Some(optimizer))?;
         let keeps_state = old
@@ -373,17 +434,15 @@ impl Engine {
             && rule.state_len(table.dim) == old.rows.layout().state_len;
         let (optimizer, candidates) = (Some(optimizer.clone()), old.candidates.clone());
         if keeps_state {
-            return Ok(Contents {
-                rows: old.rows.clone(),
-                candidates,
-                optimizer,
-                rule,
-            });
+            return Ok(Contents::new(old.rows.clone(), candidates, optimizer, rule));
         }
         let new = Contents {
             candidates,
             ..self.allocate(&table.spec, optimizer)?
         };
+        // A warm-up may stand at 0, where no state gives any weight.
+        let rate = catalog.moment(table, self.step(), None)?.rate;
+        let step = new.rule.begin(1, if rate > 0.0 { rate } else { 1.0 });
         let (mut keys, mut weights, mut counters, mut plan) =
             (Vec::new(), Vec::new(), Vec::new(), Plan::default());
         let mut cursor = Some(0);
@@ -397,7 +456,7 @@ impl Engine {
             new.rows.update(&keys, &mut plan, |i, row| {
                 row.weights
                     .copy_from_slice(&weights[i * table.dim..][..table.dim]);
-                new.rule.init_state(row.state);
+                new.rule.init_state_for(&step, row.weights, row.state);
                 // A dense piece's pushes are its optimizer's step count, which starts again.
                 *row.counters = if table.spec.kind.is_dense() {
                     Counters::default()

@@ -101,12 +101,14 @@ impl Engine {
                     |opened| json(&opened),
                 )
             }
-            Control::IsUsed { name } => {
+            Control::Open { name, optional } => {
                 let catalog = self.catalog.read();
-                let table = catalog.id_of(&name).and_then(|id| catalog.get(id)).ok();
-                json(&table.map(|table| table.used.load(Ordering::Relaxed)))
+                if !optional {
+                    catalog.id_of(&name)?;
+                }
+                json(&catalog.open(&name))
             }
-            Control::Open { name } => json(&self.catalog.read().open(&name)?),
+            Control::Describe { table } => json(&self.catalog.read().get(table)?.describe(table)),
             Control::Drop { name } => {
                 self.start(request, move |engine, _| engine.drop_table(&name))
             }
@@ -125,7 +127,22 @@ impl Engine {
                     engine.set_optimizer(table, optimizer, progress)
                 }),
             Control::Map { table, from } => self.map(table, from, request.seq, request.outbox),
-            Control::Scan { table, cursor } => self.scan(table, cursor).map(Outcome::Done),
+            Control::Scan {
+                table,
+                cursor,
+                state,
+            } => self.scan(table, cursor, state).map(Outcome::Done),
+            Control::SetUpdates { table, updates } => {
+                if updates > i64::MAX as u64 {
+                    return Err(Error::limit("updates", updates, i64::MAX));
+                }
+                let catalog = self.catalog.read();
+                catalog
+                    .get(table)?
+                    .updates
+                    .store(updates, Ordering::Relaxed);
+                Ok(Outcome::EMPTY)
+            }
             Control::ClaimInit { table } => self.claim(table, session, request.explain),
             Control::EndInit { table, done } => {
                 self.catalog
@@ -142,7 +159,7 @@ impl Engine {
             Control::AdvanceStep { by } => {
                 let mut roster = self.roster.lock();
                 let step = roster.add_steps(session.rank, by)?;
-                self.step.store(step, Ordering::Relaxed);
+                self.step.advance(by);
                 drop(roster);
                 json(&Clock {
                     step,
@@ -152,8 +169,22 @@ impl Engine {
             Control::Barrier { generation } => self.barrier(
                 session.require_rank("wait at a barrier")?,
                 generation,
+                // Any later write shows that the worker is not blocked.
+                request.seq > session.last_seq,
                 request.explain,
             ),
+            Control::StopWaiting => {
+                let rank = session.require_rank("wait at a barrier")?;
+                self.roster.lock().workers[rank as usize].stop_waiting();
+                Ok(Outcome::EMPTY)
+            }
+            Control::Deadlock { table, ranks } => {
+                let rank = session.require_rank("wait in a round")?;
+                let name = self.catalog.read().get(table)?.spec.name.clone();
+                self.roster.lock().break_deadlock(&name, rank, &ranks);
+                self.changed();
+                Ok(Outcome::EMPTY)
+            }
             Control::FinishRounds => {
                 let rank = session.require_rank("finish rounds")?;
                 self.roster.lock().finish_rounds(rank);
@@ -254,10 +285,16 @@ impl Engine {
         })
     }
 
-    fn barrier(&self, rank: u32, generation: u64, explain: bool) -> Result<Outcome> {
+    fn barrier(
+        &self,
+        rank: u32,
+        generation: u64,
+        is_waiting: bool,
+        explain: bool,
+    ) -> Result<Outcome> {
         let mut roster = self.roster.lock();
         let before = roster.generation;
-        if !roster.arrive(rank, generation)? {
+        if !roster.arrive(rank, generation, is_waiting)? {
             let waiting = || Waiting::Workers {
                 what: "a barrier".into(),
                 ranks: roster.barrier_waiting_for(),
@@ -295,7 +332,12 @@ impl Engine {
     }
 
     fn map(&self, table: u32, from: usize, seq: u64, outbox: &mut impl Outbox) -> Result<Outcome> {
-        let address = self.catalog.read().get(table)?.contents.rows.address();
+        let (address, seed) = (self.catalog.read().get(table)).map(|table| {
+            (
+                table.contents.rows.address(),
+                table.spec.options.init.seed(),
+            )
+        })?;
         let shared = self.pool.share(from, SEGMENTS_AT_ONCE);
         let descriptors: Vec<_> = shared
             .iter()
@@ -319,26 +361,43 @@ impl Engine {
             &to_json(&Mapping {
                 offset: address.offset,
                 generation: address.generation,
+                seed: seed.unwrap_or(0),
                 segments,
             }),
         );
         Ok(Outcome::Sent)
     }
 
-    fn scan(&self, table: u32, cursor: u64) -> Result<Vec<u8>> {
+    fn scan(&self, table: u32, cursor: u64, with_state: bool) -> Result<Vec<u8>> {
         let catalog = self.catalog.read();
         let table = catalog.get(table)?;
-        let (mut keys, mut rows) = (Vec::new(), Vec::new());
-        let next =
-            table
-                .contents
-                .rows
-                .scan(cursor, SCAN_BYTES / (8 + table.dim * 4), |stored, row| {
-                    keys.push(table.placement.key_of(table.server, stored));
-                    rows.extend_from_slice(row.weights);
-                });
+        let stored = &table.contents.rows;
+        let state_len = if with_state {
+            stored.layout().state_len
+        } else {
+            0
+        };
+        let (mut keys, mut rows, mut state) = (Vec::new(), Vec::new(), Vec::new());
+        let most = SCAN_BYTES / (8 + (table.dim + state_len) * 4);
+        let next = stored.scan(cursor, most, |stored, row| {
+            keys.push(table.placement.key_of(table.server, stored));
+            rows.extend_from_slice(row.weights);
+            state.extend_from_slice(&row.state[..state_len]);
+        });
         rows.resize(rows.len().next_multiple_of(2), 0.0);
-        let head = [next.unwrap_or(0), next.is_some().into(), keys.len() as u64];
-        Ok([head.as_bytes(), keys.as_bytes(), rows.as_bytes()].concat())
+        state.resize(state.len().next_multiple_of(2), 0.0);
+        let head = [
+            next.unwrap_or(0),
+            next.is_some().into(),
+            keys.len() as u64,
+            state_len as u64,
+        ];
+        Ok([
+            head.as_bytes(),
+            keys.as_bytes(),
+            rows.as_bytes(),
+            state.as_bytes(),
+        ]
+        .concat())
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::sum::Sum;
 use super::table::Work;
 use super::{Engine, EngineConfig, Progress};
-use crate::pooling::check_finite;
+use crate::finite::check_finite;
 use crate::wire::Place;
 use crate::{Optimizer, Result, TableSpec};
 
@@ -41,6 +41,10 @@ impl Direct {
             .set_optimizer(None, optimizer.clone(), &Progress::default())
     }
 
+    pub fn max_gradient(&self, table: u32) -> Result<f32> {
+        Ok(self.engine.catalog.read().get(table)?.contents.max_gradient)
+    }
+
     pub fn pull(&mut self, table: u32, keys: &[u64], out: &mut [f32]) -> Result<()> {
         let catalog = self.engine.catalog.read();
         let table = catalog.get(table)?;
@@ -54,12 +58,17 @@ impl Direct {
         let catalog = self.engine.catalog.read();
         let table = catalog.get(table)?;
         table.check(table.dim, keys)?;
-        self.sum.reset(keys.len(), table.dim);
+        self.sum.reset(keys.len(), table.dim)?;
         self.sum.add_rows(keys, grads);
         let (keys, grads) = self.sum.get();
-        check_finite(&table.spec.name, keys, grads)?;
+        table.check_gradients(keys, grads)?;
         table.reserve_push(keys, &mut self.work)?;
-        table.apply_push(keys, grads, catalog.moment(table, 0), &mut self.work);
+        table.apply_push(
+            keys,
+            grads,
+            &catalog.moment(table, 0, None)?,
+            &mut self.work,
+        );
         Ok(())
     }
 
@@ -69,7 +78,7 @@ impl Direct {
         table.check(table.dim, keys)?;
         check_finite(&table.spec.name, keys, values)?;
         table.reserve_assign(keys, &mut self.work)?;
-        table.apply_assign(keys, values, 0, &mut self.work);
+        table.apply_assign(keys, values, None, 0, &mut self.work);
         Ok(())
     }
 }

@@ -7,20 +7,22 @@
 
 mod catalog;
 mod control;
-mod data;
 mod direct;
 mod peer;
+mod read;
 mod roster;
 mod rounds;
 mod session;
 mod snapshot;
+mod step;
 mod sum;
 mod table;
 mod task;
+mod write;
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
@@ -29,7 +31,8 @@ pub(crate) use self::direct::Direct;
 pub use self::peer::{Flow, Outbox, Peer, Workspace};
 pub use self::snapshot::{Hold, Staging};
 pub use self::task::{Progress, Service};
-use self::{catalog::Catalog, roster::Roster, session::Sessions};
+use self::{catalog::Catalog, roster::Roster, session::Sessions, step::GlobalStep};
+use crate::limits::MAX_FRAME_BYTES;
 use crate::optim::Registry;
 use crate::store::Pool;
 use crate::wire::Place;
@@ -48,6 +51,9 @@ pub struct EngineConfig {
     pub grace: Duration,
     /// The most clients at once.
     pub max_clients: usize,
+    /// Whether tables' ids start at a random number, and not at 1. Then no id that a client has from
+    /// an earlier server process names a table of this one.
+    pub random_table_ids: bool,
     /// Update rules and schedules, by name.
     pub registry: Registry,
     /// Long operations, by name.
@@ -66,11 +72,26 @@ impl Default for EngineConfig {
             job: None,
             grace: Duration::from_secs(3),
             max_clients: 16_384,
+            random_table_ids: true,
             registry: Registry::default(),
             services: HashMap::new(),
             on_change: Arc::new(|| {}),
             on_report: Arc::new(|_| {}),
         }
+    }
+}
+
+impl EngineConfig {
+    /// The largest request. One that is larger than the memory limit could never be applied.
+    pub fn max_request_bytes(&self) -> usize {
+        self.memory_limit_bytes
+            .clamp(64 << 20, MAX_FRAME_BYTES as u64) as usize
+    }
+
+    /// The most that all connections together may have parked.
+    fn max_parked_bytes(&self) -> usize {
+        let share = usize::try_from(self.memory_limit_bytes / 8).unwrap_or(usize::MAX);
+        share.max(self.max_request_bytes())
     }
 }
 
@@ -87,8 +108,10 @@ pub struct Engine {
     /// Held from counting a key's pushes to acting on the count.
     admission: Mutex<()>,
     roster: Mutex<Roster>,
-    /// A copy of the roster's total, for pushes that take no lock on it.
-    step: AtomicU64,
+    /// A copy of the roster's total, which changes under its lock.
+    step: GlobalStep,
+    /// The size of all connections' parked requests.
+    parked_bytes: Arc<AtomicUsize>,
     sessions: Sessions,
     changes: AtomicU64,
 }
@@ -107,15 +130,22 @@ impl Engine {
             .workers
             .map(|workers| roster.expect(workers))
             .transpose()?;
+        let incarnation = crate::random_id()?;
+        let last_id = if config.random_table_ids {
+            incarnation >> 33
+        } else {
+            0
+        };
         Ok(Arc::new(Self {
-            incarnation: crate::random_id()?,
+            incarnation,
             pool,
             place: Mutex::default(),
-            catalog: RwLock::default(),
+            catalog: RwLock::new(Catalog::new(config.registry.clone(), last_id as u32)),
             building: Mutex::default(),
             admission: Mutex::default(),
             roster: Mutex::new(roster),
-            step: AtomicU64::new(0),
+            step: GlobalStep::default(),
+            parked_bytes: Arc::default(),
             sessions: Sessions::default(),
             changes: AtomicU64::new(0),
             config,
@@ -146,7 +176,7 @@ impl Engine {
 
     /// The global step.
     pub fn step(&self) -> u64 {
-        self.step.load(Ordering::Relaxed)
+        self.step.get()
     }
 
     /// The server's state, with all tables.

@@ -4,14 +4,16 @@ use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Instant;
 
 use zerocopy::IntoBytes;
 
 use super::Engine;
-use super::data::Scratch;
+use super::read::Reader;
 use super::session::{Attachment, Session};
-use crate::limits::{MAX_CONTROL_BYTES, MAX_FRAME_BYTES, MAX_IN_FLIGHT};
+use super::write::Writer;
+use crate::limits::{MAX_CONTROL_BYTES, MAX_IN_FLIGHT};
 use crate::wire::{
     Buffer, Control, HEADER_BYTES, Header, Op, Sections, Waiting, Welcome, from_json, to_json,
 };
@@ -21,7 +23,8 @@ use crate::{Error, Result};
 const IDLE_SCRATCH_BYTES: usize = 16 << 20;
 /// Buffers of parked requests that a thread keeps for reuse, and their size.
 const SPARE_BUFFERS: usize = 256;
-const SPARE_BUFFER_BYTES: usize = 1 << 20;
+const SPARE_BUFFER_BYTES: usize = 64 << 10;
+const SMALL_REQUEST_BYTES: usize = 1 << 10;
 
 /// Where a connection's replies go. A failure to send shows up as the connection's end.
 pub trait Outbox {
@@ -53,8 +56,20 @@ pub enum Flow {
 #[derive(Default)]
 pub struct Peer {
     attachment: Option<Attachment>,
-    parked: VecDeque<Buffer>,
-    parked_bytes: usize,
+    parked: VecDeque<Parked>,
+}
+
+/// A request that has to wait. It counts in its engine's parked bytes until it is dropped.
+struct Parked {
+    frame: Buffer,
+    bytes: usize,
+    total: Arc<AtomicUsize>,
+}
+
+impl Drop for Parked {
+    fn drop(&mut self) {
+        self.total.fetch_sub(self.bytes, Relaxed);
+    }
 }
 
 impl Peer {
@@ -76,10 +91,16 @@ pub struct Workspace {
     spare: Vec<Buffer>,
 }
 
+#[derive(Default)]
+struct Scratch {
+    reader: Reader,
+    writer: Writer,
+}
+
 impl Workspace {
     /// Gives back the memory that an unusually large request took.
     pub fn trim(&mut self) {
-        if self.scratch.capacity_bytes() > IDLE_SCRATCH_BYTES {
+        if self.scratch.writer.capacity_bytes() > IDLE_SCRATCH_BYTES {
             *self = Self::default();
         }
     }
@@ -161,10 +182,9 @@ impl Engine {
         };
         let awaited = header.seq.saturating_sub(header.behind.into());
         session.forget_before(awaited);
-        while let Some(frame) = peer.parked.front_mut()
-            && frame.header_mut().seq < awaited
+        while let Some(parked) = peer.parked.front_mut()
+            && parked.frame.header_mut().seq < awaited
         {
-            peer.parked_bytes -= frame.bytes().len();
             peer.parked.pop_front();
         }
         let explain = header.flags & Header::BULK != 0;
@@ -181,30 +201,31 @@ impl Engine {
         ) {
             return Flow::Continue;
         }
-        let len = frame.len();
-        if peer.parked.len() >= MAX_IN_FLIGHT {
-            send_error(
-                outbox,
-                header.seq,
-                &Error::limit("waiting requests", peer.parked.len() + 1, MAX_IN_FLIGHT),
-            );
-        } else if peer.parked_bytes + len > MAX_FRAME_BYTES {
-            send_error(
-                outbox,
-                header.seq,
-                &Error::limit(
-                    "bytes of waiting requests",
-                    peer.parked_bytes + len,
-                    MAX_FRAME_BYTES,
-                ),
-            );
-        } else {
-            let mut parked = spare.pop().unwrap_or_default();
-            parked.set(frame);
-            peer.parked.push_back(parked);
-            peer.parked_bytes += len;
+        match self.park(frame, peer.parked.len(), spare.pop().unwrap_or_default()) {
+            Ok(parked) => peer.parked.push_back(parked),
+            Err(error) => send_error(outbox, header.seq, &error),
         }
         Flow::Continue
+    }
+
+    /// Keeps a copy of a request in `buffer`, for a connection that has `waiting` others parked.
+    fn park(&self, frame: &[u8], waiting: usize, buffer: Buffer) -> Result<Parked> {
+        if waiting >= MAX_IN_FLIGHT {
+            return Err(Error::limit("waiting requests", waiting + 1, MAX_IN_FLIGHT));
+        }
+        let bytes = frame.len().max(buffer.capacity_bytes());
+        let total = self.parked_bytes.fetch_add(bytes, Relaxed) + bytes;
+        let mut parked = Parked {
+            frame: buffer,
+            bytes,
+            total: self.parked_bytes.clone(),
+        };
+        let limit = self.config.max_parked_bytes();
+        // A barrier, or the wait for a round, is small and always has room.
+        if total > limit && frame.len() > SMALL_REQUEST_BYTES {
+            return Err(Error::limit("bytes of waiting requests", total, limit));
+        }
+        parked.frame.try_set(frame).map(|()| parked)
     }
 
     /// Tries the parked requests again, for as long as the outbox has room. With `explain`, tells
@@ -219,7 +240,7 @@ impl Engine {
         let Some(mut session) = peer.attachment.as_ref().and_then(Attachment::lock) else {
             return Flow::Close;
         };
-        peer.parked.retain_mut(|frame| {
+        peer.parked.retain_mut(|Parked { frame, .. }| {
             let (header, body) =
                 Header::split(frame.bytes()).expect("a parked request has a header");
             let full = outbox.is_full();
@@ -232,7 +253,6 @@ impl Engine {
             if full || !self.attempt(&header, body, &mut workspace.scratch, request) {
                 return true;
             }
-            peer.parked_bytes -= frame.bytes().len();
             if workspace.spare.len() < SPARE_BUFFERS && frame.capacity_bytes() <= SPARE_BUFFER_BYTES
             {
                 workspace.spare.push(std::mem::take(frame));
@@ -276,6 +296,7 @@ impl Engine {
                 let welcome = Welcome {
                     incarnation: self.incarnation,
                     place: *self.place.lock(),
+                    max_request_bytes: self.config.max_request_bytes(),
                 };
                 send(outbox, Op::Done, header.seq, &to_json(&welcome));
                 Flow::Continue
@@ -342,16 +363,18 @@ impl Engine {
             _ if !request.session.joined => {
                 Err(Error::protocol("a client must join before it uses tables"))
             }
-            Op::Pull => self.pull(Sections::parse(header, body)?, scratch, request),
-            Op::PullInto => self.pull_into(header, body, scratch, request),
+            Op::Pull => self.pull(Sections::parse(header, body)?, &mut scratch.reader, request),
+            Op::PullInto => self.pull_into(header, body, &mut scratch.reader, request),
             Op::Push => request.once(|request| {
                 self.push(
                     Sections::parse(header, body)?,
-                    scratch,
+                    &mut scratch.writer,
                     request.session.rank,
                 )
             }),
-            Op::Assign => request.once(|_| self.assign(Sections::parse(header, body)?, scratch)),
+            Op::Assign => {
+                request.once(|_| self.assign(Sections::parse(header, body)?, &mut scratch.writer))
+            }
             Op::Remove => request.once(|_| self.remove(Sections::parse(header, body)?)),
         }
     }

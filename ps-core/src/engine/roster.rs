@@ -25,6 +25,10 @@ pub(super) struct Worker {
     /// Its connection has broken, and its grace period is running.
     pub is_cut_off: bool,
     at_barrier: bool,
+    /// It has arrived at the barrier, and has done nothing since but wait.
+    is_waiting: bool,
+    /// What its wait at the barrier is to fail with.
+    deadlock: Option<Error>,
 }
 
 #[derive(Debug, Default)]
@@ -135,6 +139,7 @@ impl Roster {
     pub fn depart(&mut self, rank: u32, presence: Presence) {
         let worker = &mut self.workers[rank as usize];
         (worker.presence, worker.at_barrier, worker.is_cut_off) = (presence, false, false);
+        worker.stop_waiting();
         self.release_if_complete();
     }
 
@@ -155,8 +160,30 @@ impl Roster {
         Ok(step)
     }
 
+    /// Those of `ranks` that wait at the barrier for `rank`.
+    pub fn blocked_by(&self, rank: u32, ranks: &[u32]) -> Vec<u32> {
+        let holds_up = self.workers[rank as usize].holds_up_barrier();
+        let is_waiting = |rank: u32| {
+            self.workers
+                .get(rank as usize)
+                .is_some_and(|it| it.is_waiting)
+        };
+        let ranks = ranks.iter().copied();
+        ranks.filter(|&rank| holds_up && is_waiting(rank)).collect()
+    }
+
+    /// Fails the waits of those of `ranks` that `rank` waits for in a round of `table`, while they
+    /// wait for it at the barrier.
+    pub fn break_deadlock(&mut self, table: &str, rank: u32, ranks: &[u32]) {
+        let blocked = self.blocked_by(rank, ranks);
+        let error = Error::deadlock(table, rank, blocked.clone());
+        for rank in blocked {
+            self.workers[rank as usize].deadlock = Some(error.clone());
+        }
+    }
+
     /// Records an arrival, which may be repeated. Returns whether `generation` is released.
-    pub fn arrive(&mut self, rank: u32, generation: u64) -> Result<bool> {
+    pub fn arrive(&mut self, rank: u32, generation: u64, is_waiting: bool) -> Result<bool> {
         if generation > self.generation {
             return Err(Error::protocol(format!(
                 "barrier {generation} comes after barrier {}",
@@ -166,7 +193,12 @@ impl Roster {
         if generation == self.generation {
             // A wait that fails is no arrival.
             let alive = self.check_alive();
-            self.workers[rank as usize].at_barrier = alive.is_ok();
+            let worker = &mut self.workers[rank as usize];
+            if let Some(deadlock) = worker.deadlock.take() {
+                worker.stop_waiting();
+                return Err(deadlock);
+            }
+            (worker.at_barrier, worker.is_waiting) = (alive.is_ok(), alive.is_ok() && is_waiting);
             alive.map_err(|error| error.context("the barrier cannot complete"))?;
             self.release_if_complete();
         }
@@ -178,6 +210,7 @@ impl Roster {
             self.generation += 1;
             for worker in self.workers.iter_mut().filter(|worker| worker.at_barrier) {
                 (worker.at_barrier, worker.out) = (false, None);
+                worker.stop_waiting();
             }
         }
     }
@@ -220,6 +253,10 @@ impl Roster {
 }
 
 impl Worker {
+    pub fn stop_waiting(&mut self) {
+        (self.is_waiting, self.deadlock) = (false, None);
+    }
+
     fn reset(&mut self, presence: Presence) {
         *self = Self {
             presence,

@@ -10,13 +10,13 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::catalog::{Catalog, Moment};
+use super::catalog::Catalog;
 use super::roster::{Presence, Roster, died};
 use super::sum::Sum;
 use super::table::{Table, Work};
+use crate::finite::check_finite;
 use crate::limits::MAX_STAGED;
 use crate::optim::vector;
-use crate::pooling::check_finite;
 use crate::store::{Charge, Pool};
 use crate::wire::{Waiting, flag};
 use crate::{Error, ErrorKind, Reduce, Result};
@@ -28,6 +28,8 @@ struct Contribution {
     grads: Vec<f32>,
     /// The worker's part of the global step when it pushed.
     steps: u64,
+    lr: Option<f64>,
+    has_gradient: bool,
     /// Its round, once that has closed.
     round: Option<u64>,
     /// Its largest size so far, which counts against the memory limit.
@@ -42,6 +44,8 @@ impl Contribution {
             self.charge = None;
             self.charge = Some(pool.charge(bytes)?);
         }
+        self.keys.try_reserve(keys.len())?;
+        self.grads.try_reserve(grads.len())?;
         self.keys.extend_from_slice(keys);
         self.grads.extend_from_slice(grads);
         Ok(())
@@ -54,6 +58,7 @@ pub(super) struct Piece<'a> {
     /// The worker's part of the global step.
     pub steps: u64,
     pub flags: u32,
+    pub lr: Option<f64>,
     pub keys: &'a [u64],
     pub grads: &'a [f32],
 }
@@ -77,8 +82,8 @@ impl Lane {
 #[derive(Default)]
 pub(super) struct Rounds {
     lanes: Vec<Lane>,
-    /// Rounds that have closed and wait to be applied.
-    closed: VecDeque<Moment>,
+    /// The global steps of the rounds that have closed and wait to be applied.
+    closed: VecDeque<u64>,
     /// Rounds applied.
     pub applied: u64,
     /// A save holds the table once this many rounds are applied.
@@ -167,6 +172,7 @@ impl Rounds {
             rank,
             steps,
             flags,
+            lr,
             keys,
             grads,
         } = piece;
@@ -204,7 +210,8 @@ impl Rounds {
         }
         push.extend(keys, grads, pool)
             .map_err(|error| error.context("no room to stage a push"))?;
-        (push.steps, push.round) = (steps, None);
+        (push.steps, push.lr, push.round) = (steps, lr, None);
+        push.has_gradient = flags & flag::NO_GRADIENT == 0;
         if flags & flag::MORE != 0 {
             lane.partial = Some(push);
         } else {
@@ -212,6 +219,14 @@ impl Rounds {
             lane.unsettled = true;
         }
         Ok(())
+    }
+
+    /// A load has set the global step, and every worker's part of it to 0.
+    pub fn restart_steps(&mut self, step: u64) {
+        self.closed.iter_mut().for_each(|closed| *closed = step);
+        for lane in &mut self.lanes {
+            lane.staged.iter_mut().for_each(|push| push.steps = 0);
+        }
     }
 
     /// A worker died. If its last push may have reached only some servers, the table fails.
@@ -229,8 +244,8 @@ impl Rounds {
         let before = self.applied;
         // An embedder's update rule or schedule may panic, which fails the round for everyone.
         let advanced = catch_unwind(AssertUnwindSafe(|| {
-            let closed = self.close(table, catalog, &roster.lock());
-            self.apply(table).and(closed)
+            let closed = self.close(&roster.lock());
+            self.apply(table, catalog).and(closed)
         }));
         if let Err(cause) = advanced.unwrap_or_else(|_| Err(super::task::panicked())) {
             self.fail(table, cause);
@@ -262,31 +277,38 @@ impl Rounds {
         self.missing(roster).collect()
     }
 
-    /// Why a pull is parked.
-    pub fn explain(&self, table: &Table, roster: &Roster) -> Waiting {
-        match self.hold_at {
-            Some(_) => Waiting::Save,
-            None => Waiting::Workers {
-                what: format!("a round of table {:?}", table.spec.name),
-                ranks: self.waiting_for(roster),
-            },
+    /// Why `rank`'s pull of the table of this id is parked.
+    pub fn explain(&self, id: u32, table: &Table, rank: u32, roster: &Roster) -> Waiting {
+        if self.hold_at.is_some() {
+            return Waiting::Save;
+        }
+        let (name, ranks) = (&table.spec.name, self.waiting_for(roster));
+        let blocked = roster.blocked_by(rank, &ranks);
+        if blocked.is_empty() {
+            let what = format!("a round of table {name:?}");
+            return Waiting::Workers { what, ranks };
+        }
+        Waiting::Barrier {
+            table: id,
+            name: name.clone(),
+            ranks: blocked,
         }
     }
 
-    fn close(&mut self, table: &Table, catalog: &Catalog, roster: &Roster) -> Result<()> {
+    fn close(&mut self, roster: &Roster) -> Result<()> {
         while self.is_open() && self.missing(roster).next().is_none() {
             let steps = roster.workers.iter().enumerate();
             let steps = steps.filter_map(|(rank, worker)| {
                 self.next_of(rank).map(|push| push.steps).or(worker.out)
             });
-            let moment = catalog.moment(table, roster.other_steps + steps.sum::<u64>());
+            let step = roster.other_steps + steps.sum::<u64>();
             let round = self.applied + self.closed.len() as u64;
             for lane in &mut self.lanes {
                 if let Some(push) = lane.staged.iter_mut().find(|push| push.round.is_none()) {
                     push.round = Some(round);
                 }
             }
-            self.closed.push_back(moment);
+            self.closed.push_back(step);
         }
         let dead: Vec<u32> = self
             .missing(roster)
@@ -299,9 +321,9 @@ impl Rounds {
         }
     }
 
-    fn apply(&mut self, table: &Table) -> Result<()> {
+    fn apply(&mut self, table: &Table, catalog: &Catalog) -> Result<()> {
         while self.hold_at.is_none_or(|hold_at| self.applied < hold_at)
-            && let Some(moment) = self.closed.pop_front()
+            && let Some(step) = self.closed.pop_front()
         {
             // The round's pushes go to the end of `spare`, in rank order.
             let start = self.spare.len();
@@ -315,8 +337,13 @@ impl Rounds {
                 }
             }
             let pushes = &mut self.spare[start..];
+            if !pushes.iter().any(|push| push.has_gradient) {
+                self.applied += 1;
+                continue;
+            }
+            let moment = catalog.moment(table, step, pushes.iter().find_map(|push| push.lr))?;
             let contributors = pushes.len();
-            let (keys, grads) = combine(pushes, table.dim, &mut self.sum);
+            let (keys, grads) = combine(pushes, table.dim, &mut self.sum)?;
             if contributors > 1 {
                 check_finite(&table.spec.name, keys, grads)
                     .map_err(|error| error.context("the round's sum overflowed"))?;
@@ -325,7 +352,7 @@ impl Rounds {
                 }
             }
             table.reserve_push(keys, &mut self.work)?;
-            table.apply_push(keys, grads, moment, &mut self.work);
+            table.apply_push(keys, grads, &moment, &mut self.work);
             self.applied += 1;
         }
         Ok(())
@@ -337,17 +364,17 @@ fn combine<'a>(
     pushes: &'a mut [Contribution],
     dim: usize,
     sum: &'a mut Sum,
-) -> (&'a [u64], &'a mut [f32]) {
+) -> Result<(&'a [u64], &'a mut [f32])> {
     // A dense tensor's pushes all list the same keys, and are summed in place.
     if pushes.iter().all(|push| push.keys == pushes[0].keys) {
         let (first, rest) = pushes.split_first_mut().expect("a round has a push");
         rest.iter()
             .for_each(|push| vector::add(&mut first.grads, &push.grads));
-        return (&first.keys, &mut first.grads);
+        return Ok((&first.keys, &mut first.grads));
     }
-    sum.reset(pushes.iter().map(|push| push.keys.len()).sum(), dim);
+    sum.reset(pushes.iter().map(|push| push.keys.len()).sum(), dim)?;
     pushes
         .iter()
         .for_each(|push| sum.add_rows(&push.keys, &push.grads));
-    sum.get_mut()
+    Ok(sum.get_mut())
 }

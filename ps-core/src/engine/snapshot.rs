@@ -16,7 +16,7 @@ use crate::checkpoint::{
 use crate::limits::MAX_TABLES;
 use crate::optim::ScheduleFn;
 use crate::placement::Placement;
-use crate::store::{Address, Counters, Plan, Rows};
+use crate::store::{Address, Plan, Rows};
 use crate::wire::Place;
 use crate::{Error, ErrorKind, Result, Schedule, TableSpec};
 
@@ -62,7 +62,11 @@ impl Engine {
         let (mut addresses, mut tables) = (HashMap::new(), Vec::new());
         for (id, table) in catalog.entries() {
             let name = &table.spec.name;
-            if names.as_ref().is_some_and(|names| !names.contains(name)) {
+            let is_wanted = match &names {
+                Some(names) => names.contains(name),
+                None => !table.spec.is_scratch(),
+            };
+            if !is_wanted {
                 continue;
             }
             let mut rounds = table.rounds.as_ref().map(Mutex::lock);
@@ -118,12 +122,10 @@ impl Engine {
         for entry in &entries {
             checkpoint.check_present(entry, server, tick)?;
         }
-        // Where the global step stays, rows are moved in time so that they are as idle as they were.
-        let shift = names.map_or(0, |_| self.step().wrapping_sub(manifest.step) as u32);
         let mut tables = Vec::new();
         for entry in entries {
             let contents = self.allocate_for(entry).map_err(blame).map_err(hint)?;
-            let mut filler = Filler::new(&entry.definition, place, shift);
+            let mut filler = Filler::new(&entry.definition, place);
             let candidates = contents.candidates.iter();
             let sets = candidates.map(|rows| (RowSet::Candidates, rows));
             for (set, rows) in sets.chain([(RowSet::Rows, &contents.rows)]) {
@@ -171,14 +173,7 @@ fn check_fit<'a>(catalog: &Catalog, entries: impl Iterator<Item = &'a TableEntry
             continue;
         };
         let live = &catalog.get(id)?.spec;
-        let problem = if saved.kind != live.kind {
-            "the wrong shape"
-        } else if saved.options.mode != live.options.mode {
-            "another mode"
-        } else if saved.kind.fixed_rows().is_none() && saved.options.init != live.options.init {
-            // Mapped readers work out a missing row themselves, from their copy of the initialiser.
-            "another initialiser"
-        } else {
+        let Err(problem) = saved.can_replace(live) else {
             continue;
         };
         return Err(failure(format!(
@@ -197,17 +192,15 @@ struct Filler {
     placement: Placement,
     server: usize,
     is_sparse: bool,
-    step_shift: u32,
     plan: Plan,
 }
 
 impl Filler {
-    fn new(spec: &TableSpec, place: Place, step_shift: u32) -> Self {
+    fn new(spec: &TableSpec, place: Place) -> Self {
         Self {
             placement: Placement::new(spec, place.count),
             server: place.index,
             is_sparse: spec.kind.fixed_rows().is_none(),
-            step_shift,
             plan: Plan::default(),
         }
     }
@@ -232,10 +225,7 @@ impl Filler {
                 let saved = part.row(positions[i]);
                 row.weights.copy_from_slice(saved.weights);
                 row.state.copy_from_slice(saved.state);
-                *row.counters = Counters {
-                    last_step: saved.counters.last_step.wrapping_add(self.step_shift),
-                    ..saved.counters
-                };
+                *row.counters = saved.counters;
                 if self.is_sparse && !row.is_new {
                     repeated = Some(keys[i]);
                 }
@@ -310,20 +300,26 @@ impl Hold {
             let table = self.get(&catalog, id)?;
             let contents = &table.contents;
             list.tables.push(describe(table));
-            sources.push((contents.rows.clone(), contents.candidates.clone()));
+            sources.push((
+                contents.rows.clone(),
+                contents.candidates.clone(),
+                table.step_offset,
+            ));
         }
         drop(catalog);
-        let sets = (sources.iter()).flat_map(|(rows, more)| more.iter().chain([rows]));
+        let sets = (sources.iter()).flat_map(|(rows, more, _)| more.iter().chain([rows]));
         set_total(sets.map(|rows| ShareWriter::bytes_of(rows)).sum());
 
-        for ((entry, (rows, candidates)), &id) in list.tables.iter_mut().zip(sources).zip(ids) {
+        for ((entry, (rows, candidates, offset)), &id) in
+            list.tables.iter_mut().zip(sources).zip(ids)
+        {
             let placement = Placement::new(&entry.definition, place.count);
             let key_of = |stored| placement.key_of(place.index, stored);
             // In this order, a key that is admitted meanwhile is in both sets rather than neither.
             if let Some(candidates) = candidates {
-                entry.candidates = writer.write_rows(&candidates, key_of, step, tick)?;
+                entry.candidates = writer.write_rows(&candidates, key_of, step, offset, tick)?;
             }
-            entry.parts = writer.write_rows(&rows, key_of, step, tick)?;
+            entry.parts = writer.write_rows(&rows, key_of, step, offset, tick)?;
             let catalog = self.engine.catalog.read();
             // At the memory limit, a table is cleared in place.
             if self.get(&catalog, id)?.updates.load(Ordering::Relaxed) < entry.updates {
@@ -403,22 +399,8 @@ impl Staging {
         if hold.is_released.load(Ordering::SeqCst) {
             return Err(failure("the tables were released before they were loaded"));
         }
-        let mut replaced = Vec::new();
-        for (entry, contents) in self.tables {
-            let name = entry.name().to_owned();
-            let mut table = Table::new(entry.definition, place, contents);
-            table.created_with = entry.created_with;
-            (table.updates, table.used) = (entry.updates.into(), true.into());
-            if entry.initialised {
-                table.claim = Claim::Done.into();
-            }
-            match catalog.id_of(&name) {
-                Ok(id) => replaced.push(catalog.replace(id, table, !restart.contains(&id))?),
-                Err(_) => catalog.insert(table)?,
-            }
-        }
+        let (manifest, mut replaced) = (self.checkpoint.manifest(), Vec::new());
         if self.is_whole {
-            let manifest = self.checkpoint.manifest();
             catalog.default_optimizer = manifest.default_optimizer.clone();
             catalog.schedule = self.schedule;
             let mut roster = engine.roster.lock();
@@ -426,7 +408,33 @@ impl Staging {
                 (worker.steps, worker.out) = (0, worker.out.map(|_| 0));
             }
             roster.other_steps = manifest.step;
-            engine.step.store(manifest.step, Ordering::Relaxed);
+            let before = engine.step.replace(manifest.step);
+            for table in catalog.tables_mut() {
+                table.step_offset = table.stamp(before).wrapping_sub(manifest.step as u32);
+                if let Some(rounds) = &mut table.rounds {
+                    rounds.get_mut().restart_steps(manifest.step);
+                }
+            }
+        }
+        // The loaded rows are as idle as they were when they were saved.
+        let step = if self.is_whole {
+            manifest.step
+        } else {
+            engine.step()
+        };
+        let step_offset = manifest.step.wrapping_sub(step) as u32;
+        for (entry, contents) in self.tables {
+            let name = entry.name().to_owned();
+            let mut table = Table::new(entry.definition, place, contents);
+            (table.created_with, table.step_offset) = (entry.created_with, step_offset);
+            (table.updates, table.used) = (entry.updates.into(), true.into());
+            if entry.initialised {
+                table.claim = Claim::Done.into();
+            }
+            match catalog.id_of(&name) {
+                Ok(id) => replaced.push(catalog.replace(id, table, !restart.contains(&id))?),
+                Err(_) => _ = catalog.insert(table)?,
+            }
         }
         // The old rows are freed once requests can run again.
         drop(catalog);

@@ -1,7 +1,9 @@
 //! Sums gradients by key, in the order in which they are added.
 
+use crate::Result;
 use crate::distinct::Distinct;
 use crate::pooling::{accumulate, ranges_of};
+use crate::store::make_room;
 use crate::wire::Section;
 
 #[derive(Default)]
@@ -14,9 +16,12 @@ pub(super) struct Sum {
 
 impl Sum {
     /// Starts again, with room for `most` keys.
-    pub fn reset(&mut self, most: usize, dim: usize) {
+    pub fn reset(&mut self, most: usize, dim: usize) -> Result<()> {
+        self.distinct.make_room(most)?;
+        make_room(&mut self.grads, most * dim)?;
         self.distinct.reset(most);
         self.dim = dim;
+        Ok(())
     }
 
     #[inline]
@@ -36,10 +41,11 @@ impl Sum {
     }
 
     /// Becomes the sum of a push's section, with each bag's gradient spread over its keys.
-    pub fn set(&mut self, section: &Section<'_>) {
-        self.reset(section.keys.len(), section.dim);
+    pub fn set(&mut self, section: &Section<'_>) -> Result<()> {
+        self.reset(section.keys.len(), section.dim)?;
         let Some(bags) = section.bags else {
-            return self.add_rows(section.keys, section.values);
+            self.add_rows(section.keys, section.values);
+            return Ok(());
         };
         for (entries, grad) in ranges_of(bags.ends).zip(section.values.chunks_exact(section.dim)) {
             for entry in entries {
@@ -47,6 +53,7 @@ impl Sum {
                 self.add(key, grad, bags.weights.map(|weights| weights[entry]));
             }
         }
+        Ok(())
     }
 
     /// The distinct keys and their gradients.

@@ -9,10 +9,11 @@ use super::catalog::Moment;
 use super::roster::Roster;
 use super::rounds::Rounds;
 use crate::distinct::Distinct;
+use crate::finite::check_within;
 use crate::optim::{Optimizer, UpdateRule};
 use crate::placement::Placement;
-use crate::store::{Plan, RowMut, Rows};
-use crate::wire::Place;
+use crate::store::{Plan, RowMut, Rows, make_room};
+use crate::wire::{Opened, Place};
 use crate::{Error, Result, TableSpec, TableStats};
 
 /// What clearing, loading or a new kind of optimizer replaces.
@@ -23,6 +24,29 @@ pub(super) struct Contents {
     /// The table's own optimizer, or the default one.
     pub optimizer: Option<Optimizer>,
     pub rule: Arc<dyn UpdateRule>,
+    /// The largest gradient that the rule takes.
+    pub max_gradient: f32,
+}
+
+impl Contents {
+    pub fn new(
+        rows: Arc<Rows>,
+        candidates: Option<Arc<Rows>>,
+        optimizer: Option<Optimizer>,
+        rule: Arc<dyn UpdateRule>,
+    ) -> Self {
+        let max_gradient = match &optimizer {
+            Some(optimizer) => optimizer.max_gradient(rows.layout().dim),
+            None => f32::MAX,
+        };
+        Self {
+            rows,
+            candidates,
+            optimizer,
+            rule,
+            max_gradient,
+        }
+    }
 }
 
 /// Who sets a dense tensor's first value.
@@ -48,6 +72,9 @@ pub(super) struct Table {
     pub contents: Contents,
     /// Pushes or rounds applied under the current optimizer state.
     pub updates: AtomicU64,
+    /// Added to the global step, this gives the clock that rows are stamped by. A load moves the
+    /// global step, and must make no row look more or less idle than it is.
+    pub step_offset: u32,
     /// Whether it has been written to.
     pub used: AtomicBool,
     pub rounds: Option<Mutex<Rounds>>,
@@ -97,12 +124,33 @@ impl Table {
             dim: spec.kind.row_len(),
             contents,
             updates: AtomicU64::new(0),
+            step_offset: 0,
             used: AtomicBool::new(false),
             rounds: spec.is_sync().then(Mutex::default),
             claim: Mutex::default(),
             sweep: Mutex::default(),
             spec,
         }
+    }
+
+    /// What a client is told of the table, which has this id.
+    pub fn describe(&self, id: u32) -> Opened {
+        Opened {
+            table: id,
+            spec: self.spec.clone(),
+            used: self.used.load(Ordering::Relaxed),
+            max_gradient: self.contents.max_gradient,
+        }
+    }
+
+    /// What a row that is written at this global step is stamped with.
+    pub fn stamp(&self, step: u64) -> u32 {
+        (step as u32).wrapping_add(self.step_offset)
+    }
+
+    /// Refuses gradients that are not finite, or that the rule would overflow on.
+    pub fn check_gradients(&self, keys: &[u64], grads: &[f32]) -> Result<()> {
+        check_within(&self.spec.name, keys, grads, self.contents.max_gradient)
     }
 
     /// Refuses a row length or keys that do not belong here.
@@ -141,6 +189,11 @@ impl Table {
 
     /// After this, [`apply_assign`](Self::apply_assign) cannot fail.
     pub fn reserve_assign(&self, keys: &[u64], work: &mut Work) -> Result<()> {
+        if self.spec.kind.fixed_rows().is_none() {
+            work.plan.make_room(keys.len())?;
+        } else {
+            make_room(&mut work.stored, keys.len())?;
+        }
         let stored = self.placement.stored(keys, &mut work.stored);
         self.contents
             .rows
@@ -148,17 +201,27 @@ impl Table {
             .map_err(|error| self.no_room(error.into()))
     }
 
-    /// Overwrites weights. Rows that exist keep their optimizer state.
-    pub fn apply_assign(&self, keys: &[u64], values: &[f32], step: u64, work: &mut Work) {
+    /// Overwrites weights. Unless `state` is given, rows that exist keep theirs.
+    pub fn apply_assign(
+        &self,
+        keys: &[u64],
+        values: &[f32],
+        state: Option<&[f32]>,
+        step: u64,
+        work: &mut Work,
+    ) {
         self.used.store(true, Ordering::Relaxed);
         let stored = self.placement.stored(keys, &mut work.stored);
         self.contents.rows.update(stored, &mut work.plan, |i, row| {
-            if row.is_new {
+            if let Some(state) = state {
+                let len = row.state.len();
+                row.state.copy_from_slice(&state[i * len..][..len]);
+            } else if row.is_new {
                 self.contents.rule.init_state(row.state);
             }
             row.weights
                 .copy_from_slice(&values[i * self.dim..][..self.dim]);
-            row.counters.last_step = step as u32;
+            row.counters.last_step = self.stamp(step);
         });
         self.contents
             .candidates
@@ -168,6 +231,9 @@ impl Table {
 
     /// After this, [`apply_push`](Self::apply_push) cannot fail. The keys are distinct.
     pub fn reserve_push(&self, keys: &[u64], work: &mut Work) -> Result<()> {
+        if self.contents.rule.steps_untouched_rows() {
+            work.touched.make_room(keys.len())?;
+        }
         let Contents {
             rows,
             candidates: Some(candidates),
@@ -183,6 +249,12 @@ impl Table {
             waiting,
             plan,
         } = &mut work.admission;
+        make_room(counts, keys.len())?;
+        make_room(admitted, keys.len())?;
+        make_room(origins, keys.len())?;
+        make_room(waiting, keys.len())?;
+        plan.make_room(keys.len())?;
+        work.plan.make_room(keys.len())?;
         counts.resize(keys.len(), 0.0);
         candidates.read(keys, counts, |_, count| count[0] = 0.0);
         admitted.clear();
@@ -213,14 +285,13 @@ impl Table {
     }
 
     /// Takes one optimizer step.
-    pub fn apply_push(&self, keys: &[u64], grads: &[f32], moment: Moment, work: &mut Work) {
+    pub fn apply_push(&self, keys: &[u64], grads: &[f32], moment: &Moment, work: &mut Work) {
         self.used.store(true, Ordering::Relaxed);
         let Contents {
-            rows,
-            candidates,
-            rule,
-            ..
+            rows, candidates, ..
         } = &self.contents;
+        let rule = moment.rule.as_ref().unwrap_or(&self.contents.rule);
+        let stamp = self.stamp(moment.step);
         let (dim, dense) = (self.dim, self.spec.kind.is_dense());
         let sweep = (!dense && rule.steps_untouched_rows()).then(|| self.sweep.lock());
         let step = rule.begin(
@@ -234,7 +305,7 @@ impl Table {
                 row.counters.pushes = earlier_pushes;
             }
             row.counters.pushes = row.counters.pushes.saturating_add(1);
-            row.counters.last_step = moment.step as u32;
+            row.counters.last_step = stamp;
             let grad = &grads[i * dim..][..dim];
             if dense {
                 // A large tensor's push arrives in pieces, so each piece counts its own steps.
@@ -267,7 +338,7 @@ impl Table {
                 });
                 candidates.update(waiting, plan, |_, row| {
                     row.counters.pushes += 1;
-                    row.counters.last_step = moment.step as u32;
+                    row.counters.last_step = stamp;
                     row.weights[0] = row.counters.pushes as f32;
                 });
                 candidates.remove(admitted);
@@ -319,6 +390,7 @@ impl Table {
                 + candidates
                     .as_ref()
                     .map_or(0, |candidates| candidates.bytes()),
+            state_len: rows.layout().state_len,
             updates: self.updates.load(Ordering::Relaxed),
             waiting_for: rounds
                 .as_ref()

@@ -2,6 +2,7 @@
 
 use super::key::{Key, Layout};
 use super::local::LocalValue;
+use crate::finite::{ORDINARY_GRADIENT, first_beyond, refusal};
 use crate::{
     Client, DenseTensor, Mode, PendingPull, PendingTensor, Reduce, Result, Table, TableKind,
     TableOptions,
@@ -55,6 +56,22 @@ impl Storage {
 }
 
 impl Entry {
+    /// Refuses a gradient that a push would refuse for its values.
+    pub fn check_gradient(&self, grad: &[f32]) -> Result<()> {
+        if first_beyond(grad, ORDINARY_GRADIENT).is_none() {
+            return Ok(());
+        }
+        let limit = match &self.storage {
+            Storage::Local(value) => value.max_gradient(),
+            Storage::Dense(tensor) => tensor.max_gradient(),
+            Storage::Rows(table, _) => table.max_gradient(),
+        }?;
+        match first_beyond(grad, limit) {
+            Some(at) => Err(refusal(grad[at], limit, "in its gradient")),
+            None => Ok(()),
+        }
+    }
+
     /// Does not wait for a remote push.
     pub fn push(&self, grad: &[f32], priority: i32) -> Result<()> {
         match &self.storage {

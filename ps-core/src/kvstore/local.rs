@@ -90,6 +90,13 @@ impl LocalValue {
         self.local.updater.lock().is_some()
     }
 
+    pub fn max_gradient(&self) -> Result<f32> {
+        if self.has_updater() {
+            return Ok(f32::MAX);
+        }
+        self.local.engine.lock().max_gradient(self.table)
+    }
+
     pub fn pull(&self, out: &mut [f32]) -> Result<()> {
         if out.len() == self.stored_len {
             return self.pull_rows(&self.keys, out);

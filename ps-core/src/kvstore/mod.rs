@@ -250,11 +250,8 @@ impl KvStore {
                 place => vector::add(sums[place].1.to_mut(), grad),
             }
         }
-        if let Some((key, _)) = sums.iter().find(|(_, sum)| !vector::all_finite(sum)) {
-            return Err(Error::new(
-                ErrorKind::NotFinite,
-                format!("{key}: NaN or infinity in its gradient; nothing was changed"),
-            ));
+        for (key, sum) in &sums {
+            self.with_entry(key, |entry| entry.check_gradient(sum))?;
         }
         sums.iter()
             .try_for_each(|(key, sum)| self.with_entry(key, |entry| entry.push(sum, self.priority)))

@@ -142,6 +142,25 @@ fn sign<V: Lanes>(x: V) -> V {
 pub(super) trait Formula<const M: usize>: Send + Sync + 'static {
     /// Steps `column`, which is a weight followed by its state.
     fn step<V: Lanes>(&self, factors: Factors, column: &mut [V; M], g: V);
+
+    /// Makes a new column's state one from which a step goes on from its weight.
+    fn adopt_weight(&self, _: Factors, _column: &mut [f32; M]) {}
+}
+
+/// Keeps `before` in each lane where the step to `after` has overflowed.
+#[inline(always)]
+#[allow(
+    clippy::eq_op,
+    reason = "x - x is zero if x is finite, and NaN otherwise"
+)]
+pub(super) fn keep_finite<V: Lanes, const M: usize>(before: &[V; M], after: &mut [V; M]) {
+    let mut probe = after[0] - after[0];
+    for &value in &after[1..] {
+        probe = probe.or(value - value);
+    }
+    for (after, &before) in after.iter_mut().zip(before) {
+        *after = V::splat(1.0).if_greater(probe, *after, before);
+    }
 }
 
 pub(super) struct Replace;
@@ -220,6 +239,9 @@ impl Formula<3> for Adam {
     }
 }
 
+/// FTRL divides by the rate, which a schedule may bring to zero. It takes no step below this.
+const SMALLEST_FTRL_RATE: f32 = 1e-30;
+
 /// FTRL-Proximal. `SQRT` says that `power` is a half, for which there is an instruction.
 pub(super) struct Ftrl<const SQRT: bool> {
     pub(super) l1: f32,
@@ -237,13 +259,17 @@ impl<const SQRT: bool> Ftrl<SQRT> {
             n.each(|n| libm::powf(n, self.power))
         }
     }
+
+    #[inline(always)]
+    fn curvature<V: Lanes>(&self, raised: V, per_rate: V) -> V {
+        (raised + V::splat(self.beta)) * per_rate + V::splat(2.0 * self.l2)
+    }
 }
 
 impl<const SQRT: bool> Formula<3> for Ftrl<SQRT> {
     #[inline(always)]
     fn step<V: Lanes>(&self, factors: Factors, [w, n, z]: &mut [V; 3], g: V) {
-        // The formula divides by the rate, which a schedule may bring to zero.
-        if factors.rate < 1e-30 {
+        if factors.rate < SMALLEST_FTRL_RATE {
             return;
         }
         let (zero, per_rate) = (V::splat(0.0), V::splat(1.0 / factors.rate));
@@ -251,8 +277,15 @@ impl<const SQRT: bool> Formula<3> for Ftrl<SQRT> {
         *n = *n + g * g;
         let after = self.raise(*n);
         *z = *z + (g - (after - before) * per_rate * *w);
-        let curvature = (after + V::splat(self.beta)) * per_rate + V::splat(2.0 * self.l2);
-        *w = curvature.if_greater(zero, (clamp(*z, self.l1) - *z) / curvature, zero);
+        let curvature = self.curvature(after, per_rate);
+        *w = curvature.if_greater(zero, (clamp(*z, self.l1) - *z) / curvature, *w);
+    }
+
+    /// A step derives the weight from `z`, so this solves its last line for `z`.
+    fn adopt_weight(&self, factors: Factors, [w, n, z]: &mut [f32; 3]) {
+        if factors.rate >= SMALLEST_FTRL_RATE {
+            *z -= *w * self.curvature(self.raise(*n), 1.0 / factors.rate) + sign(*w) * self.l1;
+        }
     }
 }
 

@@ -37,12 +37,14 @@ enum Kind {
     Uniform {
         low: f64,
         high: f64,
-        seed: u64,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        seed: Option<u64>,
     },
     Normal {
         mean: f64,
         std: f64,
-        seed: u64,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        seed: Option<u64>,
     },
 }
 
@@ -59,12 +61,36 @@ impl Init {
 
     /// Uniform between `low` and `high`.
     pub fn uniform(low: f64, high: f64, seed: u64) -> Self {
+        let seed = Some(seed);
         Self(Kind::Uniform { low, high, seed })
     }
 
     /// Normal, with this mean and standard deviation.
     pub fn normal(mean: f64, std: f64, seed: u64) -> Self {
+        let seed = Some(seed);
         Self(Kind::Normal { mean, std, seed })
+    }
+
+    /// Leaves the seed to the table, which derives one from its name. Tables then start with
+    /// different rows, and each with the same rows in every run.
+    #[must_use]
+    pub fn without_seed(self) -> Self {
+        self.with_seed(None)
+    }
+
+    pub(crate) fn with_seed(mut self, new: Option<u64>) -> Self {
+        if let Kind::Uniform { seed, .. } | Kind::Normal { seed, .. } = &mut self.0 {
+            *seed = new;
+        }
+        self
+    }
+
+    /// The seed of a random initialiser that has one.
+    pub(crate) fn seed(&self) -> Option<u64> {
+        match self.0 {
+            Kind::Uniform { seed, .. } | Kind::Normal { seed, .. } => seed,
+            Kind::Zeros | Kind::Constant { .. } => None,
+        }
     }
 
     /// Checks that the parameters make sense and that every value will be finite.
@@ -95,17 +121,22 @@ impl Init {
 
     /// Writes the columns of `key`'s row from `first_column` on.
     pub fn fill_from(&self, key: u64, first_column: u64, out: &mut [f32]) {
+        self.fill_seeded(self.seed().unwrap_or(0), key, first_column, out);
+    }
+
+    /// [`fill_from`](Self::fill_from), with `seed` in place of its own.
+    pub(crate) fn fill_seeded(&self, seed: u64, key: u64, first_column: u64, out: &mut [f32]) {
         match self.0 {
             Kind::Zeros => out.fill(0.0),
             Kind::Constant { value } => out.fill(value as f32),
-            Kind::Uniform { low, high, seed } => {
+            Kind::Uniform { low, high, .. } => {
                 let (low, span, high) = (low as f32, (high - low) as f32, high as f32);
                 draw(seed, key, first_column, out, |bits| {
                     let value = low + span * ((bits >> 8) as f32 / (1 << 24) as f32);
                     if value < high { value } else { high }
                 });
             }
-            Kind::Normal { mean, std, seed } => {
+            Kind::Normal { mean, std, .. } => {
                 let (mean, std, quantiles) = (mean as f32, std as f32, quantiles());
                 draw(seed, key, first_column, out, |bits| {
                     mean + std * standard_normal(quantiles, bits)
@@ -118,14 +149,14 @@ impl Init {
 impl fmt::Display for Init {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.0 {
-            Kind::Zeros => write!(f, "zeros"),
-            Kind::Constant { value } => write!(f, "constant({value:?})"),
-            Kind::Uniform { low, high, seed } => {
-                write!(f, "uniform(low={low:?}, high={high:?}, seed={seed})")
-            }
-            Kind::Normal { mean, std, seed } => {
-                write!(f, "normal(mean={mean:?}, std={std:?}, seed={seed})")
-            }
+            Kind::Zeros => return write!(f, "zeros"),
+            Kind::Constant { value } => write!(f, "constant({value:?}")?,
+            Kind::Uniform { low, high, .. } => write!(f, "uniform(low={low:?}, high={high:?}")?,
+            Kind::Normal { mean, std, .. } => write!(f, "normal(mean={mean:?}, std={std:?}")?,
+        }
+        match self.seed() {
+            Some(seed) => write!(f, ", seed={seed})"),
+            None => write!(f, ")"),
         }
     }
 }

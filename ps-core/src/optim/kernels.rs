@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::catalog::Builtin;
 use super::formulas::{
     Adadelta, Adagrad, Adam, Adjust, Average, Factors, Formula, Ftrl, Momentum, Plain, Prepare,
-    Replace, RmsProp, Sgd, Signum, root,
+    Replace, RmsProp, Sgd, Signum, keep_finite, root,
 };
 use super::{Optimizer, Step, UpdateRule};
 use crate::simd::{Columnwise, Isa, Kernel, Lanes, MAX_WIDTH, zip};
@@ -138,6 +138,9 @@ trait Row: Send + Sync + 'static {
     /// How many floats at the front of `state_len` are sums of squares, if the rule has any.
     fn accumulators(state_len: usize) -> usize;
 
+    /// See [`Formula::adopt_weight`].
+    fn adopt_weights(&self, _: Factors, _weights: &[f32], _state: &mut [f32]) {}
+
     fn step<V: Lanes>(
         &self,
         prepare: &impl Prepare,
@@ -146,6 +149,12 @@ trait Row: Send + Sync + 'static {
         state: &mut [f32],
         grad: &[f32],
     );
+}
+
+#[inline(always)]
+fn factors_of(step: &Step) -> Factors {
+    let &[rate, eps, keep, _] = step.factors();
+    Factors { rate, eps, keep }
 }
 
 struct Rule<R, const ADJUSTS: bool> {
@@ -164,6 +173,11 @@ impl<R: Row, const ADJUSTS: bool> UpdateRule for Rule<R, ADJUSTS> {
             let accumulators = R::accumulators(state.len());
             state[..accumulators].fill(self.common.initial_accumulator);
         }
+    }
+
+    fn init_state_for(&self, step: &Step, weights: &[f32], state: &mut [f32]) {
+        self.init_state(state);
+        self.row.adopt_weights(factors_of(step), weights, state);
     }
 
     fn counts_steps(&self) -> bool {
@@ -202,8 +216,7 @@ impl<R: Row, const ADJUSTS: bool> Kernel<&mut [f32], &mut [f32], &[f32]>
     #[inline(always)]
     fn run<V: Lanes>(self, weights: &mut [f32], state: &mut [f32], grad: &[f32]) {
         let (rule, step) = self;
-        let &[rate, eps, keep, _] = step.factors();
-        let factors = Factors { rate, eps, keep };
+        let factors = factors_of(step);
         if ADJUSTS {
             rule.row
                 .step::<V>(&rule.common.adjust, factors, weights, state, grad);
@@ -222,6 +235,17 @@ impl<F: Formula<M>, const M: usize> Row for ByColumn<F, M> {
 
     fn accumulators(state_len: usize) -> usize {
         state_len.checked_div(M - 1).unwrap_or(0)
+    }
+
+    fn adopt_weights(&self, factors: Factors, weights: &[f32], state: &mut [f32]) {
+        for (i, &weight) in weights.iter().enumerate() {
+            let at = |vector: usize| (vector - 1) * weights.len() + i;
+            let before = std::array::from_fn(|n| if n == 0 { weight } else { state[at(n)] });
+            let mut column = before;
+            self.0.adopt_weight(factors, &mut column);
+            keep_finite(&before, &mut column);
+            (1..M).for_each(|n| state[at(n)] = column[n]);
+        }
     }
 
     #[inline(always)]
@@ -260,9 +284,10 @@ struct Prepared<'a, F, P> {
 impl<F: Formula<M>, P: Prepare, const M: usize> Columnwise<M, 1> for Prepared<'_, F, P> {
     #[inline(always)]
     fn apply<V: Lanes>(&self, column: &mut [V; M], [g]: [V; 1]) {
-        let g = self.prepare.gradient(column[0], g);
+        let (before, g) = (*column, self.prepare.gradient(column[0], g));
         column[0] = self.prepare.weight(self.factors, column[0]);
         self.formula.step(self.factors, column, g);
+        keep_finite(&before, column);
     }
 }
 
@@ -288,7 +313,11 @@ impl Row for RowWiseAdagrad {
         state: &mut [f32],
         grad: &[f32],
     ) {
-        state[0] += sum_of_squares::<V>(prepare, weights, grad) / weights.len().max(1) as f32;
+        let mean = sum_of_squares::<V>(prepare, weights, grad) / weights.len().max(1) as f32;
+        if !(state[0] + mean).is_finite() {
+            return;
+        }
+        state[0] += mean;
         let rate = factors.rate / root(state[0], factors.eps, self.eps_in_sqrt);
         let descent = Prepared {
             formula: &Sgd,

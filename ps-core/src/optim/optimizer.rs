@@ -274,6 +274,22 @@ impl Optimizer {
         }
     }
 
+    /// The largest gradient that the rule can take in a row of `dim` values. A larger one would
+    /// overflow its square or its step.
+    pub(crate) fn max_gradient(&self, dim: usize) -> f32 {
+        let (largest, squarable) = (f64::from(f32::MAX), 2f64.powi(63));
+        let limit = match self.builtin() {
+            None | Some(Builtin::Replace | Builtin::Signum) => largest,
+            Some(Builtin::Sgd) => largest / self.lr().max(1.0),
+            Some(Builtin::RowWiseAdagrad) => squarable / (dim as f64).sqrt(),
+            Some(_) => squarable,
+        };
+        if self.number("clip").is_some_and(|clip| clip <= limit) {
+            return f32::MAX;
+        }
+        (limit / self.number("rescale").unwrap_or(1.0)).min(largest) as f32
+    }
+
     pub(super) fn has_momentum(&self) -> bool {
         self.number("momentum")
             .is_some_and(|momentum| momentum != 0.0)

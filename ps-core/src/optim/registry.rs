@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::catalog::Builtin;
 use super::formulas::{Adjust, Prepare};
 use super::schedule::Curve;
-use super::{InvalidSetting, Optimizer, Schedule, Step, UpdateRule, kernels};
+use super::{InvalidSetting, Optimizer, Schedule, Step, UpdateRule, kernels, vector};
 use crate::simd::Isa;
 
 /// Gives the learning rate's multiplier at a global step.
@@ -104,10 +104,7 @@ impl Registry {
             .ok_or_else(|| unknown("optimizer", optimizer.name(), &builtins, &self.rules))?;
         let rule = factory(optimizer)?;
         let (adjust, lazy) = (Adjust::of(optimizer), optimizer.flag("lazy"));
-        if adjust.is_identity() && !lazy {
-            return Ok(rule);
-        }
-        Ok(Arc::new(Adjusted { rule, adjust, lazy }))
+        Ok(Arc::new(Custom { rule, adjust, lazy }))
     }
 
     /// Validates `schedule` and builds its function of the global step.
@@ -159,20 +156,24 @@ impl fmt::Debug for Registry {
     }
 }
 
-/// A custom rule behind the settings that all rules share.
-struct Adjusted {
+/// A custom rule behind what all rules share: their settings, and rows that stay finite.
+struct Custom {
     rule: Arc<dyn UpdateRule>,
     adjust: Adjust,
     lazy: bool,
 }
 
-impl UpdateRule for Adjusted {
+impl UpdateRule for Custom {
     fn state_len(&self, dim: usize) -> usize {
         self.rule.state_len(dim)
     }
 
     fn init_state(&self, state: &mut [f32]) {
         self.rule.init_state(state);
+    }
+
+    fn init_state_for(&self, step: &Step, weights: &[f32], state: &mut [f32]) {
+        self.rule.init_state_for(step, weights, state);
     }
 
     fn counts_steps(&self) -> bool {
@@ -189,15 +190,24 @@ impl UpdateRule for Adjusted {
 
     fn update(&self, step: &Step, weights: &mut [f32], state: &mut [f32], grad: &[f32]) {
         thread_local!(static SCRATCH: Cell<Vec<f32>> = const { Cell::new(Vec::new()) });
-        let mut adjusted = SCRATCH.take();
-        adjusted.clear();
-        adjusted.extend(
-            weights
-                .iter()
-                .zip(grad)
-                .map(|(&w, &g)| self.adjust.gradient(w, g)),
-        );
-        self.rule.update(step, weights, state, &adjusted);
-        SCRATCH.set(adjusted);
+        let mut scratch = SCRATCH.take();
+        scratch.clear();
+        scratch.extend_from_slice(weights);
+        scratch.extend_from_slice(state);
+        let row_len = scratch.len();
+        let grad = if self.adjust.is_identity() {
+            grad
+        } else {
+            let columns = weights.iter().zip(grad);
+            scratch.extend(columns.map(|(&w, &g)| self.adjust.gradient(w, g)));
+            &scratch[row_len..]
+        };
+        self.rule.update(step, weights, state, grad);
+        if !(vector::all_finite(weights) && vector::all_finite(state)) {
+            let (old_weights, old_state) = scratch[..row_len].split_at(weights.len());
+            weights.copy_from_slice(old_weights);
+            state.copy_from_slice(old_state);
+        }
+        SCRATCH.set(scratch);
     }
 }

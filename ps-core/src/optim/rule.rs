@@ -58,6 +58,12 @@ pub trait UpdateRule: Send + Sync {
         state.fill(0.0);
     }
 
+    /// Writes the state of a row that already has `weights`, because its table changes to this rule.
+    /// Only a rule that derives the weights from its state needs more than a new row's.
+    fn init_state_for(&self, _step: &Step, _weights: &[f32], state: &mut [f32]) {
+        self.init_state(state);
+    }
+
     /// Whether the rule reads [`Step::count`]. Every push then visits every server.
     fn counts_steps(&self) -> bool {
         false
@@ -75,5 +81,7 @@ pub trait UpdateRule: Send + Sync {
 
     /// Steps one row. `grad` is as long as `weights`, with duplicate keys already summed, and
     /// `state` has [`state_len`](Self::state_len) floats. Other lengths may panic.
+    ///
+    /// A server undoes a step that leaves a NaN or an infinity in the row.
     fn update(&self, step: &Step, weights: &mut [f32], state: &mut [f32], grad: &[f32]);
 }

@@ -163,13 +163,13 @@ fn one_non_finite_value_is_found_in_any_place_at_every_width() {
     for isa in instruction_sets("the finiteness check") {
         for len in 0..70 {
             let finite = [f32::MAX, f32::MIN, -0.0, 1e-42].repeat(len)[..len].to_vec();
-            assert!(isa.run(vector::AllFinite, &finite[..], (), ()));
+            assert!(isa.run(vector::AllWithin(f32::MAX), &finite[..], (), ()));
             for place in 0..len {
                 for bad in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
                     let mut values = finite.clone();
                     values[place] = bad;
                     assert!(
-                        !isa.run(vector::AllFinite, &values[..], (), ()),
+                        !isa.run(vector::AllWithin(f32::MAX), &values[..], (), ()),
                         "{place} of {len}"
                     );
                 }

@@ -7,7 +7,13 @@ use crate::simd::{Columnwise, Isa, Kernel, Lanes, zip};
 /// Whether no value is infinite or NaN.
 #[inline]
 pub(crate) fn all_finite(values: &[f32]) -> bool {
-    Isa::best().run(AllFinite, values, (), ())
+    all_within(values, f32::MAX)
+}
+
+/// Whether every value is from `-limit` to `limit`. A NaN is not.
+#[inline]
+pub(crate) fn all_within(values: &[f32], limit: f32) -> bool {
+    Isa::best().run(AllWithin(limit), values, (), ())
 }
 
 /// `dst += src`.
@@ -52,7 +58,7 @@ pub(super) struct AddScaled(pub(super) f32);
 pub(super) struct Scaled(pub(super) f32);
 pub(super) struct Max;
 pub(super) struct Divide(pub(super) f32);
-pub(super) struct AllFinite;
+pub(super) struct AllWithin(pub(super) f32);
 pub(super) struct SumRows(pub(super) usize);
 
 impl Columnwise<1, 1> for Add {
@@ -122,25 +128,20 @@ impl Kernel<&mut [f32], &[f32], &[u32]> for SumRows {
     }
 }
 
-impl Kernel<&[f32], (), ()> for AllFinite {
+impl Kernel<&[f32], (), ()> for AllWithin {
     type Output = bool;
 
     #[inline(always)]
-    #[allow(
-        clippy::eq_op,
-        reason = "x - x is zero if x is finite, and NaN otherwise"
-    )]
     fn run<V: Lanes>(self, values: &[f32], (): (), (): ()) -> bool {
         let Some(last) = values.len().checked_sub(V::WIDTH) else {
-            return values.iter().all(|value| value.is_finite());
+            return values.iter().all(|value| value.abs() <= self.0);
         };
+        let (zero, limit) = (V::splat(0.0), V::splat(self.0));
         // The last vector overlaps the others, which leaves no tail.
-        let x = V::read(&values[last..]);
-        let mut seen = x - x;
+        let mut excess = zero.at_least(V::read(&values[last..]).abs() - limit);
         for chunk in values.chunks_exact(V::WIDTH) {
-            let x = V::read(chunk);
-            seen = seen.or(x - x);
+            excess = excess.or(zero.at_least(V::read(chunk).abs() - limit));
         }
-        seen.is_zero()
+        excess.is_zero()
     }
 }

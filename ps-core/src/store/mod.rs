@@ -50,6 +50,7 @@ mod version;
 mod view;
 
 pub use plan::Plan;
+pub(crate) use plan::make_room;
 pub use pool::{Charge, Pool};
 pub use rows::Rows;
 pub use segments::{KernelFeatures, SegmentFd};

@@ -4,6 +4,7 @@
 //! key only hides its slot. A plan holds a numbered ticket, and a hidden slot is swept only when
 //! every ticket that might count on it has been handed back.
 
+use std::collections::TryReserveError;
 use std::fmt;
 use std::sync::Arc;
 
@@ -69,7 +70,21 @@ pub struct Plan {
     pub(super) claimed: Vec<u64>,
 }
 
+/// Lets `vector` hold `len` items in all. Unlike its own growth, this does not abort the process if
+/// the system refuses the memory.
+#[inline]
+pub(crate) fn make_room<T>(vector: &mut Vec<T>, len: usize) -> Result<(), TryReserveError> {
+    vector.try_reserve(len.saturating_sub(vector.len()))
+}
+
 impl Plan {
+    /// After this, the plan needs no more memory for a reservation of `keys` keys.
+    pub fn make_room(&mut self, keys: usize) -> Result<(), TryReserveError> {
+        make_room(&mut self.hints, keys)?;
+        make_room(&mut self.absent, keys)?;
+        make_room(&mut self.claimed, keys)
+    }
+
     /// Gives the reservation back, if there is one.
     pub fn cancel(&mut self) {
         if let (Some(tickets), Some(ticket)) = (&self.tickets, self.ticket.take())

@@ -178,7 +178,11 @@ impl Sparse {
             return Ok(());
         }
         drop(growth);
-        let mut new: Vec<u64> = absent.iter().map(|&i| keys[i]).collect();
+        let mut new = Vec::new();
+        if new.try_reserve_exact(absent.len()).is_err() {
+            return Err(pool.out_of_memory(8 * absent.len() as u64));
+        }
+        new.extend(absent.iter().map(|&i| keys[i]));
         new.sort_unstable();
         new.dedup();
         new.retain(|&key| self.growth.lock().locate(table, key).is_none());

@@ -38,13 +38,15 @@ pub enum Control {
     Create {
         spec: TableSpec,
     },
-    /// Replies [`Opened`].
+    /// Replies [`Opened`], or null if there is no such table and it is `optional`.
     Open {
         name: String,
+        #[serde(default)]
+        optional: bool,
     },
-    /// Replies whether the table has been written to, or null if there is none.
-    IsUsed {
-        name: String,
+    /// Replies [`Opened`].
+    Describe {
+        table: u32,
     },
     /// Replies a list of [`TableSpec`].
     List,
@@ -65,10 +67,18 @@ pub enum Control {
         idle_steps: Option<u32>,
         min_pushes: Option<u32>,
     },
-    /// Replies in binary: the next cursor, whether there is more, a count, keys, and rows.
+    /// Replies in binary: the next cursor, whether there is more, a count, the length of a row's
+    /// state, keys, rows, and their state if it was asked for.
     Scan {
         table: u32,
         cursor: u64,
+        #[serde(default)]
+        state: bool,
+    },
+    /// Sets the optimizer's step count.
+    SetUpdates {
+        table: u32,
+        updates: u64,
     },
     /// Without a table, it sets the default.
     SetOptimizer {
@@ -94,6 +104,14 @@ pub enum Control {
     /// Waits until every worker has arrived at this generation.
     Barrier {
         generation: u64,
+    },
+    /// The worker no longer waits at the barrier. Its arrival stands.
+    StopWaiting,
+    /// The worker is blocked in a round of the table that lacks `ranks`, which wait at the barrier.
+    /// Their waits fail.
+    Deadlock {
+        table: u32,
+        ranks: Vec<u32>,
     },
     FinishRounds,
     /// Replies how many of this worker's pushes to the table are staged and not yet applied.
@@ -123,7 +141,7 @@ impl Control {
         !matches!(
             self,
             Open { .. }
-                | IsUsed { .. }
+                | Describe { .. }
                 | List
                 | Map { .. }
                 | Scan { .. }
@@ -175,6 +193,8 @@ pub struct Welcome {
     pub incarnation: u64,
     /// Its place, once a client has fixed it.
     pub place: Option<Place>,
+    /// The largest request that its memory allows.
+    pub max_request_bytes: usize,
 }
 
 /// The reply to [`Control::Join`].
@@ -188,13 +208,17 @@ pub struct Joined {
     pub run: Option<u64>,
 }
 
-/// The reply to [`Control::Create`] and [`Control::Open`].
+/// The reply to [`Control::Create`], [`Control::Open`] and [`Control::Describe`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Opened {
     /// The table's id on this server. Ids are never reused.
     pub table: u32,
     /// Its definition, with the optimizer that it has now.
     pub spec: TableSpec,
+    /// Whether it has been written to.
+    pub used: bool,
+    /// The largest gradient that its optimizer takes.
+    pub max_gradient: f32,
 }
 
 /// The reply to [`Control::Map`].
@@ -204,6 +228,8 @@ pub struct Mapping {
     pub offset: u64,
     /// The generation that it must have there.
     pub generation: u64,
+    /// The seed of its initialiser there, which a load may have changed.
+    pub seed: u64,
     /// The offset and length of each segment whose descriptor was passed.
     pub segments: Vec<(u64, u64)>,
 }
@@ -226,6 +252,15 @@ pub enum Waiting {
         /// A round, a barrier or an initialisation.
         what: String,
         /// Who is missing.
+        ranks: Vec<u32>,
+    },
+    /// Workers that a round lacks, and that themselves wait at a barrier for this one.
+    Barrier {
+        /// The table's id.
+        table: u32,
+        /// The table's name.
+        name: String,
+        /// Who is at the barrier.
         ranks: Vec<u32>,
     },
     /// A save, which suspends the deadline.

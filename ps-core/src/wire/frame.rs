@@ -118,6 +118,13 @@ impl Buffer {
         self.append(bytes.len()).copy_from_slice(bytes);
     }
 
+    /// Like [`set`](Self::set), but lack of memory is an error and not an abort.
+    pub fn try_set(&mut self, bytes: &[u8]) -> Result<()> {
+        crate::store::make_room(&mut self.words, bytes.len().div_ceil(8))?;
+        self.set(bytes);
+        Ok(())
+    }
+
     /// Replaces the contents by a header.
     pub fn start(&mut self, op: Op) {
         self.set(Header::new(op, 0).as_bytes());

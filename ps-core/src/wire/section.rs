@@ -12,6 +12,8 @@ use crate::{Error, Result};
 ///   if POOLED:   bags: u32, entries: u32, ends: u32[bags], rows: u32[entries]
 ///   if WEIGHTED: weights: f32[entries]
 ///   in a push or an assign: values: f32[dim * (bags if POOLED, else keys)]
+///   if RATE:     lr: f64
+///   if STATE:    state_len: u32, state: f32[state_len * keys]
 /// ```
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
@@ -40,8 +42,14 @@ pub mod flag {
     pub const MORE: u32 = 1 << 6;
     /// Push: this piece continues the previous one.
     pub const CONTINUED: u32 = 1 << 7;
+    /// Push: a learning rate for this step follows the values.
+    pub const RATE: u32 = 1 << 8;
+    /// Push: the worker has no gradient. A round of only such pushes is no step.
+    pub const NO_GRADIENT: u32 = 1 << 9;
+    /// Assign: the rows' optimizer state follows the values.
+    pub const STATE: u32 = 1 << 10;
 
-    pub(super) const KNOWN: u32 = (1 << 8) - 1;
+    pub(super) const KNOWN: u32 = (1 << 11) - 1;
 }
 
 /// Bags over a section's keys.
@@ -70,6 +78,10 @@ pub struct Section<'a> {
     pub bags: Option<WireBags<'a>>,
     /// Gradients or rows, in a push or an assign.
     pub values: &'a [f32],
+    /// The learning rate of a push that has its own.
+    pub lr: Option<f64>,
+    /// In an assign that has it, the values of optimizer state in a row, and those of all rows.
+    pub state: Option<(usize, &'a [f32])>,
 }
 
 impl Section<'_> {
@@ -151,6 +163,8 @@ impl<'a> Sections<'a> {
             keys,
             bags: None,
             values: &[],
+            lr: None,
+            state: None,
         };
         if section.has(flag::POOLED) {
             let counts: &[u32] = take_array(body, 2)?;
@@ -168,6 +182,16 @@ impl<'a> Sections<'a> {
         }
         if self.with_values {
             section.values = take_array(body, section.values_len())?;
+        }
+        if section.has(flag::RATE) {
+            section.lr = Some(take_array(body, 1)?[0]);
+        }
+        if section.has(flag::STATE) {
+            let state_len = take_array::<u32>(body, 1)?[0] as usize;
+            section.state = Some((state_len, take_array(body, state_len * keys.len())?));
+        }
+        if section.has(flag::NO_GRADIENT) && !keys.is_empty() {
+            return Err(Error::protocol("a push without a gradient has keys"));
         }
         Ok(section)
     }

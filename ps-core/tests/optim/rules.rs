@@ -245,3 +245,47 @@ fn a_custom_rule_gets_the_common_settings_and_may_refuse_its_own() {
     let unknown = error(Optimizer::custom("lamb"));
     assert!(unknown.contains("`lamb`; known: sgd, adagrad") && unknown.ends_with(", add"));
 }
+
+#[test]
+fn no_finite_gradient_leaves_a_weight_or_its_state_non_finite() {
+    struct Squaring;
+    impl UpdateRule for Squaring {
+        fn state_len(&self, dim: usize) -> usize {
+            dim
+        }
+
+        fn update(&self, _: &Step, weights: &mut [f32], state: &mut [f32], grad: &[f32]) {
+            for ((weight, sum), g) in weights.iter_mut().zip(state).zip(grad) {
+                *sum += g * g;
+                *weight -= g;
+            }
+        }
+    }
+    let mut registry = Registry::default();
+    registry.register_rule("squaring", |_| Ok(Arc::new(Squaring)));
+    let more = [
+        Optimizer::custom("squaring"),
+        Optimizer::sgd(0.1).momentum(0.99).nesterov(true),
+        Optimizer::rmsprop(0.1).centered(true).momentum(0.9),
+        Optimizer::ftrl(0.1).lr_power(-2.0),
+    ];
+    let mut rng = fastrand::Rng::with_seed(5);
+    for plain in learners().chain(more) {
+        let extreme = plain.clone().with_lr(1e30).rescale(1e10).weight_decay(1e5);
+        for optimizer in [plain, extreme] {
+            let rule = registry.rule(&optimizer).unwrap();
+            let (mut row, mut state) = (vec![1.0; 37], vec![0.0; rule.state_len(37)]);
+            rule.init_state(&mut state);
+            for count in 1..200 {
+                let size = *rng.choice(&[1e-30, 1.0, 9e18, 1e20, f32::MAX]).unwrap();
+                let grad = Vec::from_iter((0..37).map(|_| size * (rng.f32() * 1.2 - 0.2)));
+                rule.update(&rule.begin(count, 1.0), &mut row, &mut state, &grad);
+                assert!(
+                    row.iter().chain(&state).all(|it| it.is_finite()),
+                    "{optimizer}"
+                );
+            }
+            assert_ne!(row, [1.0; 37], "{optimizer}");
+        }
+    }
+}

@@ -4,12 +4,15 @@
 mod support;
 
 mod bench;
+mod catalog;
 mod chaos;
 mod checkpoint;
+mod deadlock;
 mod dense;
 mod doctor;
 mod endurance;
 mod faults;
+mod gradients;
 mod in_guest;
 mod jobs;
 mod kvstore;
@@ -18,6 +21,7 @@ mod lookup;
 mod metrics;
 mod proxy;
 mod raw;
+mod reconnect;
 mod rounds;
 mod sparse;
 mod stage;

@@ -2,7 +2,7 @@
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -12,6 +12,10 @@ pub struct Switches {
     pub refusing: AtomicBool,
     /// Bytes are held back.
     pub silent: AtomicBool,
+    /// Counts the times that every connection was dropped without a word.
+    pub drops: AtomicUsize,
+    /// Unless it is 0, a connection goes silent once it has carried this many bytes one way.
+    pub allowance: AtomicUsize,
     stopped: AtomicBool,
     sockets: Mutex<Vec<TcpStream>>,
 }
@@ -67,16 +71,22 @@ impl Proxy {
 
 fn forward(mut from: TcpStream, mut to: TcpStream, switches: &Switches) {
     _ = to.set_nodelay(true);
-    let mut buffer = [0; 16 << 10];
+    let (mut buffer, drops) = ([0; 16 << 10], switches.drops.load(SeqCst));
+    let is_dropped = || switches.drops.load(SeqCst) != drops;
+    let mut carried = 0;
     while let Ok(len @ 1..) = from.read(&mut buffer) {
-        while switches.silent.load(SeqCst) && !switches.stopped.load(SeqCst) {
+        carried += len;
+        let is_spent = (1..carried).contains(&switches.allowance.load(SeqCst));
+        while (is_spent || switches.silent.load(SeqCst)) && !switches.stopped.load(SeqCst) {
             std::thread::sleep(Duration::from_millis(5));
         }
-        if to.write_all(&buffer[..len]).is_err() {
+        if !is_dropped() && to.write_all(&buffer[..len]).is_err() {
             break;
         }
     }
-    _ = to.shutdown(Shutdown::Both);
+    if !is_dropped() {
+        _ = to.shutdown(Shutdown::Both);
+    }
 }
 
 impl Drop for Proxy {

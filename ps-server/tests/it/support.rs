@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 use serde_json::Value;
-use sparsewire::{Client, ClientConfig, Table, transport};
+use sparsewire::{Client, ClientConfig, Error, ErrorKind, Table, transport};
 
 /// Long enough for a loaded machine, and for emulation.
 pub const PATIENCE: Duration = Duration::from_secs(120);
@@ -68,6 +68,18 @@ impl Process {
     pub fn resident_bytes(&self) -> usize {
         let statm = std::fs::read_to_string(format!("/proc/{}/statm", self.0.id())).unwrap();
         statm.split(' ').nth(1).unwrap().parse::<usize>().unwrap() * rustix::param::page_size()
+    }
+
+    /// A size from its `/proc/PID/status`, such as `VmHWM`.
+    pub fn status_bytes(&self, field: &str) -> usize {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.0.id())).unwrap();
+        let line = status.lines().find(|line| line.starts_with(field)).unwrap();
+        line.split_whitespace()
+            .nth(1)
+            .unwrap()
+            .parse::<usize>()
+            .unwrap()
+            << 10
     }
 
     pub fn kill(&mut self) {
@@ -239,5 +251,14 @@ pub fn assert_close(got: &[f32], expected: &[f32], tolerance: f32) {
             (got - expected).abs() <= tolerance,
             "value {i} is {got}, not {expected}"
         );
+    }
+}
+
+#[track_caller]
+pub fn assert_error(error: Error, kind: ErrorKind, words: &[&str]) {
+    let message = error.to_string();
+    assert_eq!(error.kind(), kind, "{message}");
+    for word in words {
+        assert!(message.contains(word), "{word:?} is not in: {message}");
     }
 }

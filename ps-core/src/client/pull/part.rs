@@ -7,14 +7,17 @@ use std::sync::atomic::Ordering::SeqCst;
 use super::Pull;
 use super::requests::Requests;
 use crate::client::Session;
-use crate::client::route::{BagShare, Route};
-use crate::client::state::TableState;
+use crate::client::route::{BagRun, BagShare, Route};
+use crate::client::state::{Location, TableState};
+use crate::limits::MAX_REPLY_BYTES;
 use crate::store::PoolView;
 use crate::wire::{flag, take_array};
 use crate::{Pooling, Result};
 
 /// A huge pull gets larger pieces instead, so that its parked requests leave room for others.
 const MAX_PIECES: usize = 128;
+/// No piece is larger, so that it fits a reply beside the small ones before it.
+const MAX_PIECE_BYTES: usize = MAX_REPLY_BYTES / 2;
 
 /// Where one [`Pull`]'s rows go on their way to the caller.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -114,11 +117,11 @@ impl Part {
         stored: &mut Vec<u64>,
     ) -> Result<()> {
         let (session, table, dim) = (requests.session, &*pull.table.state, self.dim);
-        let fill = |key: u64, row: &mut [f32]| {
+        let fill = |seed: u64, key: u64, row: &mut [f32]| {
             if pull.zeros {
                 row.fill(0.0)
             } else {
-                table.spec.options.init.fill(key, row)
+                table.spec.options.init.fill_seeded(seed, key, 0, row)
             }
         };
         let mut try_mapped = self.mapped;
@@ -128,9 +131,9 @@ impl Part {
             } else {
                 &mut *out
             };
-            let read = |view: &PoolView, address| {
+            let read = |view: &PoolView, Location { address, seed, .. }| {
                 view.read(address, dim, pull.keys, rows, |i, row| {
-                    fill(pull.keys[i], row)
+                    fill(seed, pull.keys[i], row)
                 })
             };
             if session.read_mapped(table, 0, read)? {
@@ -162,14 +165,7 @@ impl Part {
                     } else {
                         0
                     };
-                requests.add(
-                    server,
-                    index,
-                    self,
-                    slots,
-                    flags,
-                    Some(share.of(&self.route, server, &self.ends, self.weights())),
-                );
+                self.request_bags(server, index, flags, requests, share);
                 continue;
             }
             if try_mapped {
@@ -183,9 +179,9 @@ impl Part {
                     &self.route.first[slots.clone()],
                 );
                 let stored = table.placement.stored(keys, stored);
-                let read = |view: &PoolView, address| {
+                let read = |view: &PoolView, Location { address, seed, .. }| {
                     view.read_at(address, dim, stored, positions, rows, |i, row| {
-                        fill(keys[i], row)
+                        fill(seed, keys[i], row)
                     })
                 };
                 if session.read_mapped(table, server, read)? {
@@ -195,7 +191,7 @@ impl Part {
             let piece_len = requests
                 .piece_bytes(server)
                 .div_ceil(dim * 4)
-                .max(slots.len() / MAX_PIECES);
+                .max((slots.len() / MAX_PIECES).min(self.longest_piece()));
             for start in slots.clone().step_by(piece_len) {
                 requests.add(
                     server,
@@ -210,12 +206,43 @@ impl Part {
         Ok(())
     }
 
+    /// The most rows, or bags, in one piece.
+    fn longest_piece(&self) -> usize {
+        MAX_PIECE_BYTES / (self.dim * 4)
+    }
+
+    /// Has a server pool its share of the bags.
+    fn request_bags(
+        &self,
+        server: usize,
+        index: usize,
+        flags: u32,
+        requests: &mut Requests<'_>,
+        share: &mut BagShare,
+    ) {
+        let keys = &self.route.keys[self.route.of(server)];
+        let bags = share.of(&self.route, server, &self.ends, self.weights());
+        let (count, longest) = (self.ends.len(), self.longest_piece());
+        if count <= longest {
+            return requests.add(server, index, self, 0..count, flags, Some((keys, bags)));
+        }
+        let mut run = BagRun::default();
+        for start in (0..count).step_by(longest) {
+            let range = start..count.min(start + longest);
+            let pooled = run.of(keys, bags, range.clone());
+            if !pooled.0.is_empty() {
+                requests.add(server, index, self, range, flags, Some(pooled));
+            }
+        }
+    }
+
     pub fn absorb(&mut self, slots: Range<usize>, body: &mut &[u8], out: &mut [f32]) -> Result<()> {
         if slots.is_empty() {
             return Ok(());
         }
         if let (Path::Folded, Some(pooling)) = (self.path, self.pooling) {
-            pooling.fold(out, take_array(body, self.output_len)?);
+            let bags = &mut out[slots.start * self.dim..slots.end * self.dim];
+            pooling.fold(bags, take_array(body, bags.len())?);
             return Ok(());
         }
         let (dim, rows) = (self.dim, take_array::<f32>(body, slots.len() * self.dim)?);

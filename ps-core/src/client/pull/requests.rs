@@ -14,7 +14,7 @@ use crate::wire::{Op, WireBags};
 const SHM_PIECE_BYTES: usize = 32 << 10;
 const NETWORK_PIECE_BYTES: usize = 256 << 10;
 
-/// One section of a request: some slots of a part.
+/// One section of a request: some slots of a part, or some bags if the servers pool.
 pub(super) struct Piece {
     pub request: usize,
     pub part: usize,
@@ -45,7 +45,7 @@ impl Requests<'_> {
         part: &Part,
         slots: Range<usize>,
         flags: u32,
-        bags: Option<WireBags<'_>>,
+        pooled: Option<(&[u64], WireBags<'_>)>,
     ) {
         let (table, piece_bytes) = (part.table(), self.piece_bytes(server));
         let call = self.call.get_or_insert_with(Recycled::new);
@@ -59,17 +59,17 @@ impl Requests<'_> {
         self.open.resize(self.session.servers(), None);
         let open = self.open[server].filter(|&(_, bytes)| bytes < piece_bytes);
         let (number, bytes) = open.unwrap_or_else(|| (call.add(server, Op::Pull), 0));
-        let reply_bytes = bags.map_or(slots.len(), |bags| bags.ends.len()) * part.dim * 4;
+        let reply_bytes = slots.len() * part.dim * 4;
         self.open[server] = Some((number, bytes + reply_bytes));
         call.reply_bytes += reply_bytes;
         let request = &mut call.requests_mut()[number];
-        request.frame.append_section(
-            table.ids[server],
-            part.dim,
-            flags,
-            &part.route.keys[slots.clone()],
-            bags,
-        );
+        let (keys, bags) = match pooled {
+            Some((keys, bags)) => (keys, Some(bags)),
+            None => (&part.route.keys[slots.clone()], None),
+        };
+        request
+            .frame
+            .append_section(table.id(server), part.dim, flags, keys, bags);
         if table.spec.kind.fixed_rows() > Some(1) && table.spec.kind.is_dense() {
             request.bulk_bytes += reply_bytes;
         }

@@ -2,8 +2,10 @@
 
 mod damage;
 mod faults;
+mod idleness;
 mod offline;
 mod round_trip;
+mod seeds;
 mod serve;
 mod training;
 
@@ -12,12 +14,10 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
-use sparsewire::{
-    CheckpointOptions, Client, Error, ErrorKind, Init, Optimizer, Table, TableOptions,
-};
+use sparsewire::{CheckpointOptions, Client, ErrorKind, Init, Optimizer, Table, TableOptions};
 use tempfile::TempDir;
 
-use crate::support::{Cluster, PATIENCE, pull, random_values};
+use crate::support::{Cluster, PATIENCE, assert_error, pull, random_values};
 
 /// A checkpoint directory.
 struct Disk(TempDir);
@@ -108,15 +108,6 @@ fn train_items(client: &Client, rows: u64, seed: u64) -> Table {
     let grads = random_values(&mut fastrand::Rng::with_seed(seed), keys.len() * 4);
     items.push(&keys, &grads).unwrap();
     items
-}
-
-#[track_caller]
-fn assert_error(error: Error, kind: ErrorKind, words: &[&str]) {
-    let message = error.to_string();
-    assert_eq!(error.kind(), kind, "{message}");
-    for word in words {
-        assert!(message.contains(word), "{word:?} is not in: {message}");
-    }
 }
 
 /// For what another process does without telling.

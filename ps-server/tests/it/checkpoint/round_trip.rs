@@ -257,3 +257,28 @@ fn saves_and_loads_from_several_clients_take_turns() {
     assert_eq!(contents(&items), saved);
     assert!(disk.is_tidy("same"));
 }
+
+#[test]
+fn the_packages_scratch_tables_are_saved_only_by_name() {
+    let disk = Disk::new();
+    let cluster = disk.cluster("shm", 1, &[]);
+    let client = cluster.client();
+    train_items(&client, 1, 1);
+    let scratch = client
+        .sparse_table("sparsewire.x", 1, &TableOptions::default())
+        .unwrap();
+    scratch.assign(&[1], &[1.0]).unwrap();
+    client.save("all").unwrap();
+    client
+        .save_with(
+            "named",
+            CheckpointOptions::default().tables(["sparsewire.x"]),
+        )
+        .unwrap();
+    for (name, table) in [("all", "items"), ("named", "sparsewire.x")] {
+        assert_eq!(
+            Vec::from_iter(disk.parts(name).into_iter().map(|part| part.0)),
+            [table]
+        );
+    }
+}
