@@ -16,6 +16,7 @@
 //! ```
 
 mod bench;
+mod budget;
 pub mod cli;
 mod command;
 mod config;

@@ -12,6 +12,7 @@ use sparsewire_transport::fork::Origin;
 use sparsewire_transport::{Acceptor, Listener, Poller};
 
 use crate::ServerConfig;
+use crate::budget::Budget;
 use crate::metrics::{Endpoint, Monitor};
 use crate::saving::Saver;
 use crate::serving::{self, Bell};
@@ -52,7 +53,17 @@ impl Server {
         let saver = Saver::new(directory.transpose()?);
         let mut services = config.engine.services.clone();
         services.insert(steps::SERVICE.into(), Arc::new(saver.clone()));
-        let listener = Listener::bind(&config.listen, &config.transport)?;
+        let engine_config = EngineConfig {
+            memory_limit_bytes: config
+                .memory_limit_bytes
+                .unwrap_or_else(crate::memory::default_limit_bytes),
+            services,
+            ..config.engine.clone()
+        };
+        let largest =
+            (config.transport.get_max_message_bytes()).min(engine_config.max_request_bytes());
+        let transport = config.transport.clone().max_message_bytes(largest);
+        let listener = Listener::bind(&config.listen, &transport)?;
         let pollers = (0..config.threads)
             .map(|_| Poller::new(&config.transport))
             .collect::<Result<Vec<_>, _>>()?;
@@ -60,14 +71,12 @@ impl Server {
         let bells: Vec<_> = handles.iter().cloned().map(Bell::new).collect();
         let monitor = Monitor::new(config, &bells);
         let to_ring = bells.clone();
+        let wake = Arc::new(move || to_ring.iter().for_each(|bell| bell.ring_if_parked()));
+        let budget = Budget::new(engine_config.memory_limit_bytes, wake.clone());
         let engine = Engine::new(EngineConfig {
             on_report: monitor.reporter(),
-            memory_limit_bytes: config
-                .memory_limit_bytes
-                .unwrap_or_else(crate::memory::default_limit_bytes),
-            on_change: Arc::new(move || to_ring.iter().for_each(|bell| bell.ring_if_parked())),
-            services,
-            ..config.engine.clone()
+            on_change: wake,
+            ..engine_config
         })?;
         let address = listener.local_addr().to_owned();
         let mut server = Self {
@@ -81,13 +90,15 @@ impl Server {
             origin: Origin::current(),
         };
         for (number, (poller, bell)) in pollers.into_iter().zip(bells).enumerate() {
-            let (engine, theirs, timeout) = (
+            let (engine, budget, theirs, timeout) = (
                 server.engine.clone(),
+                budget.clone(),
                 bell.clone(),
                 config.transport.get_timeout(),
             );
             let thread = thread::Builder::new().name(format!("sw-serve-{number}"));
-            let thread = thread.spawn(move || serving::run(engine, poller, theirs, timeout));
+            let thread =
+                thread.spawn(move || serving::run(engine, budget, poller, theirs, timeout));
             let thread = thread.map_err(|error| {
                 Error::new(ErrorKind::Other, format!("cannot start a thread: {error}"))
             })?;

@@ -12,6 +12,7 @@ use sparsewire::engine::{Engine, Flow, Outbox, Peer, Workspace};
 use sparsewire::wire::Header;
 use sparsewire_transport::{Channel, ChannelId, Event, Poller, PollerHandle};
 
+use crate::budget::{Account, Budget};
 use crate::metrics::Meter;
 
 /// Requests taken from one client before the others get a turn.
@@ -24,6 +25,8 @@ const TICK: Duration = Duration::from_millis(100);
 const IDLE_TICK: Duration = Duration::from_secs(1);
 /// A thread's scratch and a connection's buffers are kept for this long after their last request.
 const TRIM_AFTER: Duration = Duration::from_secs(5);
+/// How long a connection may stop in the middle of a request, while others wait in line behind it.
+const LONGEST_STALL: Duration = Duration::from_secs(3);
 /// How long a connection that is over stays open, so that its last reply arrives.
 const LINGER: Duration = Duration::from_secs(1);
 
@@ -77,6 +80,9 @@ struct Connection {
     is_over: bool,
     is_listed: bool,
     usage: Usage,
+    account: Account,
+    /// It is paused until it may receive the rest of a long request.
+    is_in_line: bool,
 }
 
 /// What a connection has done since the ticks last looked.
@@ -87,7 +93,7 @@ enum Usage {
     Trimmed,
 }
 
-struct Replies<'a>(&'a mut Channel, &'a Meter);
+struct Replies<'a>(&'a mut Channel, &'a Meter, &'a Budget);
 
 impl Outbox for Replies<'_> {
     #[inline]
@@ -107,7 +113,8 @@ impl Outbox for Replies<'_> {
     }
 
     fn is_full(&self) -> bool {
-        self.0.backlog_bytes() > MAX_BACKLOG_BYTES
+        let bytes = self.0.backlog_bytes();
+        bytes > MAX_BACKLOG_BYTES || (bytes > 0 && self.2.is_exceeded())
     }
 
     fn failing(&mut self, kind: ErrorKind) {
@@ -118,25 +125,36 @@ impl Outbox for Replies<'_> {
 struct Thread<'a> {
     meter: &'a Meter,
     engine: Arc<Engine>,
+    budget: Arc<Budget>,
     poller: Poller,
     workspace: Workspace,
     /// By channel index.
     connections: Vec<Option<Connection>>,
     /// The connections that have parked requests.
     parked: Vec<ChannelId>,
+    /// The connections that are in line.
+    in_line: Vec<ChannelId>,
     hello_timeout: Duration,
 }
 
 /// Serves until the bell stops it.
-pub(crate) fn run(engine: Arc<Engine>, poller: Poller, bell: Arc<Bell>, hello_timeout: Duration) {
+pub(crate) fn run(
+    engine: Arc<Engine>,
+    budget: Arc<Budget>,
+    poller: Poller,
+    bell: Arc<Bell>,
+    hello_timeout: Duration,
+) {
     let _alive = bell.meter.alive();
     let mut thread = Thread {
         meter: &bell.meter,
         engine,
+        budget,
         poller,
         workspace: Workspace::default(),
         connections: Vec::new(),
         parked: Vec::new(),
+        in_line: Vec::new(),
         hello_timeout,
     };
     let mut events = Vec::new();
@@ -144,7 +162,7 @@ pub(crate) fn run(engine: Arc<Engine>, poller: Poller, bell: Arc<Bell>, hello_ti
     let (mut ticked_at, mut busy_at, mut has_deadlines) = (now, now, false);
     let mut seen_changes = thread.engine.changes();
     while !bell.stopped.load(SeqCst) {
-        let tick = if has_deadlines || !thread.parked.is_empty() {
+        let tick = if has_deadlines || thread.has_waiters() {
             TICK
         } else {
             IDLE_TICK
@@ -161,7 +179,9 @@ pub(crate) fn run(engine: Arc<Engine>, poller: Poller, bell: Arc<Bell>, hello_ti
                 Event::Accepted(id) => thread.accept(id),
                 Event::Readable(id) => has_deadlines |= !thread.serve(id),
                 Event::Drained(id) => {
-                    thread.poller.resume(id);
+                    if !thread.in_line.contains(&id) {
+                        thread.poller.resume(id);
+                    }
                     thread.retry(id, false);
                 }
                 _ => {}
@@ -179,9 +199,10 @@ pub(crate) fn run(engine: Arc<Engine>, poller: Poller, bell: Arc<Bell>, hello_ti
                 thread.workspace.trim();
             }
         }
-        if bell.has_parked.load(SeqCst) == thread.parked.is_empty() {
-            bell.has_parked.store(!thread.parked.is_empty(), SeqCst);
+        if bell.has_parked.load(SeqCst) != thread.has_waiters() {
+            bell.has_parked.store(thread.has_waiters(), SeqCst);
         }
+        thread.move_line();
         let changes = thread.engine.changes();
         if std::mem::replace(&mut seen_changes, changes) != changes || is_tick {
             thread.retry_all(is_tick);
@@ -197,6 +218,26 @@ fn find(connections: &mut [Option<Connection>], id: ChannelId) -> Option<&mut Co
 }
 
 impl Connection {
+    /// Records what its channel holds. Beyond the budget, the channel keeps no spare memory.
+    #[inline]
+    fn settle(&mut self, channel: &mut Channel, budget: &Budget) {
+        self.account.hold(channel.private_bytes());
+        if budget.is_exceeded() {
+            channel.trim();
+            self.account.hold(channel.private_bytes());
+        }
+    }
+
+    fn is_overdue(&self, now: Instant) -> bool {
+        let has_deadline = self.is_over || !self.peer.is_greeted();
+        if has_deadline && self.deadline.is_some_and(|deadline| deadline <= now) {
+            return true;
+        }
+        let is_stalled =
+            matches!(self.usage, Usage::IdleSince(since) if now - since >= LONGEST_STALL);
+        is_stalled && !self.is_in_line && self.account.holds_others_up()
+    }
+
     fn follow(&mut self, flow: Flow) {
         if flow == Flow::Close && !self.is_over {
             (self.is_over, self.deadline) = (true, Some(Instant::now() + LINGER));
@@ -220,6 +261,8 @@ impl Thread<'_> {
             is_over: false,
             is_listed: false,
             usage: Usage::Trimmed,
+            account: self.budget.open_account(),
+            is_in_line: false,
         });
     }
 
@@ -231,20 +274,27 @@ impl Thread<'_> {
             return true;
         };
         connection.usage = Usage::Busy;
+        let mut is_full = false;
         for _ in 0..BURST {
             let execute = |frame: &[u8], channel: &mut Channel| {
                 if connection.is_over {
                     return Flow::Close;
                 }
                 let op = Header::split(frame).and_then(|(header, _)| header.op());
-                let (peer, replies) = (&mut connection.peer, &mut Replies(channel, self.meter));
+                let (peer, replies) = (
+                    &mut connection.peer,
+                    &mut Replies(channel, self.meter, &self.budget),
+                );
                 self.meter.requests(op.ok()).measure(frame.len(), || {
                     self.engine
                         .execute(frame, peer, &mut self.workspace, replies)
                 })
             };
             match channel.try_serve(execute) {
-                Ok(Some(flow)) => connection.follow(flow),
+                Ok(Some(flow)) => {
+                    connection.account.leave_line();
+                    connection.follow(flow);
+                }
                 Ok(None) => break,
                 Err(error) => {
                     tracing::debug!("a connection has ended: {error}");
@@ -252,15 +302,42 @@ impl Thread<'_> {
                     return false;
                 }
             }
-            if Replies(channel, self.meter).is_full() {
-                self.poller.pause(id);
+            if Replies(channel, self.meter, &self.budget).is_full() {
+                is_full = true;
                 break;
             }
+        }
+        connection.settle(channel, &self.budget);
+        let must_wait = channel.is_mid_message() && !connection.account.may_receive();
+        if must_wait && !std::mem::replace(&mut connection.is_in_line, true) {
+            self.in_line.push(id);
+        }
+        if is_full || must_wait {
+            self.poller.pause(id);
         }
         if connection.peer.has_parked() && !std::mem::replace(&mut connection.is_listed, true) {
             self.parked.push(id);
         }
         true
+    }
+
+    fn has_waiters(&self) -> bool {
+        !self.parked.is_empty() || !self.in_line.is_empty()
+    }
+
+    /// Resumes the connections whose turn has come.
+    fn move_line(&mut self) {
+        self.in_line.retain(|&id| {
+            let Some(connection) = find(&mut self.connections, id) else {
+                return false;
+            };
+            connection.is_in_line = !connection.account.may_receive();
+            if !connection.is_in_line {
+                connection.usage = Usage::Busy;
+                self.poller.resume(id);
+            }
+            connection.is_in_line
+        });
     }
 
     /// Returns whether the connection still has parked requests.
@@ -274,10 +351,11 @@ impl Thread<'_> {
             let flow = self.engine.retry(
                 &mut connection.peer,
                 &mut self.workspace,
-                &mut Replies(channel, self.meter),
+                &mut Replies(channel, self.meter, &self.budget),
                 explain,
             );
             connection.follow(flow);
+            connection.settle(channel, &self.budget);
         }
         connection.peer.has_parked()
     }
@@ -307,11 +385,16 @@ impl Thread<'_> {
         for connection in self.connections.iter_mut().flatten() {
             match connection.usage {
                 Usage::Busy => connection.usage = Usage::IdleSince(now),
-                Usage::IdleSince(since) if now - since >= TRIM_AFTER => {
+                Usage::IdleSince(since)
+                    if now - since >= TRIM_AFTER || self.budget.is_exceeded() =>
+                {
                     let channel = self.poller.channel(connection.id);
                     if let Some(channel) = channel.filter(|channel| channel.backlog_bytes() == 0) {
                         channel.trim();
-                        connection.usage = Usage::Trimmed;
+                        connection.settle(channel, &self.budget);
+                        if !channel.is_mid_message() {
+                            connection.usage = Usage::Trimmed;
+                        }
                     }
                 }
                 Usage::IdleSince(_) | Usage::Trimmed => {}
@@ -321,15 +404,11 @@ impl Thread<'_> {
 
     /// Drops what is overdue. Returns whether a client's grace period is running.
     fn check_deadlines(&mut self, now: Instant) -> bool {
-        let waits = |connection: &&Connection| connection.is_over || !connection.peer.is_greeted();
-        let overdue =
-            |connection: &&Connection| connection.deadline.is_some_and(|deadline| deadline <= now);
         let overdue: Vec<_> = self
             .connections
             .iter()
             .flatten()
-            .filter(waits)
-            .filter(overdue)
+            .filter(|connection| connection.is_overdue(now))
             .map(|connection| connection.id)
             .collect();
         overdue.into_iter().for_each(|id| self.disconnect(id));

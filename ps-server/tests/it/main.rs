@@ -18,6 +18,7 @@ mod jobs;
 mod kvstore;
 mod limits;
 mod lookup;
+mod memory;
 mod metrics;
 mod proxy;
 mod raw;

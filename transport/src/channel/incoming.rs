@@ -8,6 +8,8 @@ use crate::{Error, ErrorKind, Result};
 
 /// One call takes at most this many records from the link, so that a fast sender cannot hold it.
 const RECORDS_A_CALL: usize = 16;
+/// It also stops once it has joined this much, so that its caller can bound the memory.
+const BYTES_A_CALL: usize = 256 << 10;
 
 /// What one step took from the link.
 enum Step {
@@ -53,8 +55,9 @@ impl State {
     }
 
     fn next_slowly(&mut self) -> Result<Option<NonNull<[u8]>>> {
+        let enough = self.inbox.unfinished().unwrap_or(0) + BYTES_A_CALL;
         for _ in 0..RECORDS_A_CALL {
-            if !self.inbox.is_empty() {
+            if !self.inbox.is_empty() || self.inbox.unfinished() >= Some(enough) {
                 break;
             }
             match self.step(true) {

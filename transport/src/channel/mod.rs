@@ -184,6 +184,18 @@ impl Channel {
         inner.waiter.close(&mut inner.state)
     }
 
+    /// The private memory that it holds for messages, in use or kept for later ones.
+    #[inline]
+    pub fn private_bytes(&self) -> usize {
+        self.0.state.inbox.capacity() + self.0.state.backlog.capacity()
+    }
+
+    /// Whether it has received a part of a message, and not the rest.
+    #[inline]
+    pub fn is_mid_message(&self) -> bool {
+        self.0.state.inbox.unfinished().is_some()
+    }
+
     /// Frees the private memory that earlier messages took, which is otherwise kept for later ones.
     pub fn trim(&mut self) {
         let state = self.state();

@@ -35,6 +35,12 @@ impl Queue {
         self.end - self.head
     }
 
+    /// All the memory that it holds.
+    #[inline]
+    pub fn capacity(&self) -> usize {
+        self.buffer.capacity()
+    }
+
     /// The length so far of the unfinished message, if there is one.
     #[inline]
     pub fn unfinished(&self) -> Option<usize> {
