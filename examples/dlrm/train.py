@@ -37,7 +37,8 @@ class Dlrm(nn.Module):
             )
             for seed, name in enumerate(clicks.CATEGORIES)
         }
-        self.embeddings = sw.torch.EmbeddingCollection(tables)
+        # The servers save the rows, so state dicts need not hold them.
+        self.embeddings = sw.torch.EmbeddingCollection(tables, persistent=False)
         self.bottom = nn.Sequential(
             nn.Linear(2 * len(clicks.COUNTS), 64), nn.ReLU(), nn.Linear(64, dim)
         )

@@ -4,6 +4,7 @@ import copy
 import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -226,7 +227,7 @@ def test_a_nan_gradient_for_padding_or_an_empty_bag_is_ignored(
     assert_close(ours.export_weights(ROWS), theirs.weight.detach())
 
 
-def test_a_step_without_gradients_is_an_empty_push(client: sw.Client, table: sw.Table) -> None:
+def test_a_step_without_gradients_pushes_nothing(client: sw.Client, table: sw.Table) -> None:
     module, frozen = (
         sw.torch.Embedding(table),
         sw.torch.Embedding(client.sparse_table("f", 1), freeze=True),
@@ -241,13 +242,13 @@ def test_a_step_without_gradients_is_an_empty_push(client: sw.Client, table: sw.
     module(keys(3)).sum().backward()
     optimizer.zero_grad()
     optimizer.step()
-    assert (pushes(client), client.stats()["pushed_keys"], len(table)) == (1, 0, 0)
+    assert (pushes(client), client.stats()["pushed_keys"], len(table)) == (0, 0, 0)
 
-    # As in PyTorch, eval mode does not stop gradients. A step uses them up.
+    # As in PyTorch, eval mode does not stop gradients. Without `dense`, a step uses them up.
     module(torch.tensor([5])).sum().backward()
     optimizer.step()
     optimizer.step()
-    assert (pushes(client), client.stats()["pushed_keys"]) == (3, 1)
+    assert (pushes(client), client.stats()["pushed_keys"]) == (1, 1)
 
 
 def test_a_collection_takes_one_round_trip_each_way(server: sw.Server) -> None:
@@ -269,7 +270,7 @@ def test_a_collection_takes_one_round_trip_each_way(server: sw.Server) -> None:
     del outputs["items.0"]
     torch.cat(list(outputs.values()), dim=1).square().sum().backward()
     optimizer.step()
-    assert [client.stats()[it] - before[it] for it in ("requests", "pushes")] == [2, 27]
+    assert [client.stats()[it] - before[it] for it in ("requests", "pushes")] == [2, 26]
     assert client.stats()["pushed_keys"] == 25 * 9 + 2
     for name, output in outputs.items():
         expected = theirs[name](*inputs[name]) if "." in name else theirs[name](inputs[name])
@@ -300,13 +301,11 @@ def test_prefetched_rows_are_one_step_stale_and_no_more(
         assert collection(batch)["t"].item() == 4
 
 
-def test_modules_have_no_state_and_follow_device_and_dtype(table: sw.Table) -> None:
+def test_modules_follow_device_and_dtype(table: sw.Table) -> None:
     model = nn.Sequential(sw.torch.Embedding(table), nn.Linear(4, 1))
-    assert list(model.state_dict()) == ["1.weight", "1.bias"]
-    assert [*model[0].parameters(), *model[0].buffers()] == []
     before = table.pull(3)
     model.bfloat16()[0](torch.tensor(3)).sum().backward()
-    assert model(keys(2)).dtype == torch.bfloat16
+    assert model(keys(2)).dtype == model[0].weight.dtype == torch.bfloat16
     sw.torch.Optimizer(model).step()
     assert_close(table.pull(3), before - 0.5)
     assert model.to("meta")[0](keys(2)).device.type == "meta"
@@ -322,15 +321,13 @@ def test_outputs_go_to_the_modules_device_or_else_the_inputs(table: sw.Table) ->
 
 
 def test_weights_go_to_pytorch_and_back(client: sw.Client, monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setattr(sw.torch._modules, "_PIECE_VALUES", 7 * DIM)
+    monkeypatch.setattr(sw.torch._backing, "_PIECE_VALUES", 7 * DIM)
     theirs = nn.EmbeddingBag(ROWS, DIM, mode="max", padding_idx=-1)
     ours = sw.torch.EmbeddingBag.from_torch(theirs, client.bounded_table("t", ROWS, DIM))
     back = ours.to_torch()
     assert (back.mode, back.padding_idx, back.weight.requires_grad) == ("max", ROWS - 1, True)
     assert torch.equal(back.weight, theirs.weight)
     assert torch.equal(sw.torch.Embedding(ours.table).to_torch(5).weight, theirs.weight[:5])
-    with pytest.warns(UserWarning, match="padding row"):
-        sw.torch.Embedding(ours.table, padding_idx=-2).import_weights(theirs)
 
 
 def test_cpu_tensors_are_used_in_place(table: sw.Table) -> None:
@@ -349,7 +346,6 @@ def test_cpu_tensors_are_used_in_place(table: sw.Table) -> None:
         (lambda t: sw.torch.Embedding("items"), "sparsewire.Table, not str"),
         (lambda t: sw.torch.Embedding(t).to_torch(), "give num_embeddings"),
         (lambda t: sw.torch.Embedding(t).import_weights(torch.ones(2, 3)), r"\(rows, 4\)"),
-        (lambda t: sw.torch.Embedding.from_torch(nn.Embedding(2, 4, max_norm=1), t), "max_norm"),
         (lambda t: sw.torch.EmbeddingBag(t, "median"), "mode must be"),
         (lambda t: sw.torch.EmbeddingBag(t)(keys(3)), "offsets"),
         (lambda t: sw.torch.EmbeddingBag(t)(keys(3), torch.tensor([1])), "start at 0"),
@@ -414,7 +410,8 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(
         assert list(pool.map(work, workers)) == [[(-1, -1, 8), (-1, -1, 4), (-2, -2, 4)]] * 2
 
 
-def test_the_manuals_examples_run() -> None:
+def test_the_manuals_examples_run(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/pytorch.md").read_text(), re.S)
     # The first is for a job, and test_torch_jobs.py runs it.
     names: dict[str, Any] = {}

@@ -32,6 +32,11 @@ def train(capsys: pytest.CaptureFixture[str]) -> Train:
     return train
 
 
+def torchrun() -> list[object]:
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]
+    return [*command, "--master-addr", "127.0.0.1", "--master-port", free_port()]
+
+
 def reports(output: str) -> list[dict[str, float]]:
     return [json.loads(line[line.index("{") :]) for line in output.splitlines() if '"auc"' in line]
 
@@ -43,6 +48,14 @@ def test_workers_under_distributed_data_parallel() -> None:
     assert "rank 1 passed" in output
 
 
+def test_lightning_accelerate_and_distributed_checkpoints(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    monkeypatch.setenv("SPARSEWIRE_PORT", str(free_port()))
+    output = run(*torchrun(), Path(__file__).with_name("tools_worker.py"), tmp_path).stdout
+    assert output.count("rank 0 passed") == output.count("rank 1 passed") == 8
+
+
 def test_the_dlrm_resumes_with_another_number_of_processes(
     train: Train, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
 ) -> None:
@@ -51,9 +64,9 @@ def test_the_dlrm_resumes_with_another_number_of_processes(
     expected = train(*options, "--epochs", 2)
 
     monkeypatch.setenv("SPARSEWIRE_PORT", str(free_port()))
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]
-    torchrun += ["--master-addr", "127.0.0.1", "--master-port", free_port()]
-    first = run(*torchrun, DLRM / "train.py", *options, "--epochs", 1, "--checkpoint-dir", tmp_path)
+    first = run(
+        *torchrun(), DLRM / "train.py", *options, "--epochs", 1, "--checkpoint-dir", tmp_path
+    )
     assert [(it["epoch"], it["workers"]) for it in reports(first.stdout)] == [(1, 2)]
     assert abs(reports(first.stdout)[0]["logloss"] - expected["logloss"]) > 0.01
 

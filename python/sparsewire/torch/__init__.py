@@ -11,6 +11,7 @@ A synchronous table with `reduce="mean"` agrees with `DistributedDataParallel`.
 """
 
 import importlib.util
+from typing import TYPE_CHECKING
 
 if importlib.util.find_spec("torch") is None:
     raise ModuleNotFoundError(
@@ -18,8 +19,25 @@ if importlib.util.find_spec("torch") is None:
         name="torch",
     )
 
+from . import _ddp, _guard  # noqa: F401 (they register hooks with PyTorch)
 from ._distributed import init_process_group
 from ._modules import Embedding, EmbeddingBag, EmbeddingCollection
 from ._optimizer import Optimizer
 
-__all__ = ["Embedding", "EmbeddingBag", "EmbeddingCollection", "Optimizer", "init_process_group"]
+__all__ = [
+    "Embedding",
+    "EmbeddingBag",
+    "EmbeddingCollection",
+    "LoadPlanner",
+    "Optimizer",
+    "init_process_group",
+]
+
+if TYPE_CHECKING:
+    from ._planner import LoadPlanner
+else:
+
+    def __getattr__(name: str) -> object:
+        if name == "LoadPlanner":
+            return importlib.import_module("._planner", __name__).LoadPlanner
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,6 +1,6 @@
-"""One use of a table in a forward pass, its node in the autograd graph, and its gradient."""
+"""One use of a table in a forward pass, and its node in the autograd graph."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -9,166 +9,151 @@ import torch
 from numpy.typing import NDArray
 
 from .._native import Bags, Table
-
-Integers = NDArray[np.int64]
-Floats = NDArray[np.float32]
-Push = tuple[Table, Integers, Floats, Bags | None]
+from . import _transfer
+from ._backing import Backing
+from ._gradient import Part
+from ._transfer import CPU, Floats, Integers
 
 
 @dataclass(slots=True, eq=False)
 class Lookup:
     """What to pull. The arrays are private copies, since callers reuse their buffers."""
 
-    table: Table
+    backing: Backing
     # One axis.
     keys: Integers
     # The result's, without the last axis.
     shape: tuple[int, ...]
     device: torch.device
-    dtype: torch.dtype
-    # Where backward leaves the gradient, or None if the module is frozen.
-    sink: "Gradients | None"
     offsets: Integers | None = None
     mode: Literal["sum", "mean"] = "sum"
     weights: Floats | None = None
-    # What PyTorch still has to do to the rows.
-    finish: Callable[[torch.Tensor], torch.Tensor] | None = None
+    # Without offsets: a key that gets no gradient.
+    padding: int | None = None
 
-    def bags(self) -> Bags | None:
-        return None if self.offsets is None else Bags(self.offsets, self.mode, self.weights)
+    def request(self) -> tuple[Table, Integers, Bags | None]:
+        bags = None if self.offsets is None else Bags(self.offsets, self.mode, self.weights)
+        return self.backing.table, self.keys, bags
 
     def asks_the_same_as(self, other: "Lookup") -> bool:
         def same(a: NDArray[Any] | None, b: NDArray[Any] | None) -> bool:
             return a is b if a is None or b is None else np.array_equal(a, b)
 
         return (
-            self.table is other.table
+            self.backing is other.backing
             and self.mode == other.mode
             and same(self.keys, other.keys)
             and same(self.offsets, other.offsets)
             and same(self.weights, other.weights)
         )
 
-    def to_tensor(self, rows: Floats) -> torch.Tensor:
-        if len(self.shape) != 1:
-            rows = rows.reshape(*self.shape, rows.shape[-1])
-        tensor = torch.from_numpy(rows)
-        if self.dtype is torch.float32 and self.device == CPU:
-            return tensor
-        return tensor.to(self.device, self.dtype)
+    def part(self, rows: Floats) -> Part:
+        """The gradient that `rows` are for the result."""
+        if self.padding is None:
+            return Part(self.keys, rows, self.offsets, self.mode, self.weights)
+        # Each position becomes a bag, which is empty for padding.
+        real = self.keys != self.padding
+        return Part(self.keys[real], rows, np.cumsum(real) - real)
 
 
-CPU = torch.device("cpu")
-# A lookup, and one row of gradient for each of its keys or bags.
-Gradient = tuple[Lookup, Floats]
+def pull(lookups: Sequence[Lookup], pulled: Sequence[Floats] | None = None) -> list[torch.Tensor]:
+    """The results of lookups of one client, in one round trip, or from rows that are `pulled`."""
+    device = lookups[0].device
+    shapes = [
+        (len(it.keys if it.offsets is None else it.offsets), it.backing.dim) for it in lookups
+    ]
+    values = sum([rows * dim for rows, dim in shapes])
+    staged = _transfer.is_remote(device) and all(it.device == device for it in lookups)
+    # One block for all: the allocator keeps that, where it would give many smaller ones back to
+    # the system at every step.
+    block = _transfer.host_block(values, device) if staged else None
+    if pulled is None:
+        memory = np.empty(values, np.float32) if block is None else block.numpy()
+        requests = [lookup.request() for lookup in lookups]
+        pulled = requests[0][0].client.pull_many(requests, _transfer.cut(memory, shapes))
+    elif block is not None:
+        copies = _transfer.cut(block.numpy(), shapes)
+        for copy, rows in zip(copies, pulled, strict=True):
+            np.copyto(copy, rows)
+        pulled = copies
+
+    tensors = []
+    for lookup, rows in zip(lookups, pulled, strict=True):
+        backing = lookup.backing
+        if lookup.padding is not None:
+            backing.hide_padding(lookup.padding, lookup.keys, rows)
+        if block is None:
+            if len(lookup.shape) != 1:
+                rows = rows.reshape(*lookup.shape, backing.dim)
+            tensor = torch.from_numpy(rows)
+            if backing.dtype is not torch.float32 or lookup.device != CPU:
+                tensor = tensor.to(lookup.device, backing.dtype)
+            tensors.append(tensor)
+    if block is None:
+        return tensors
+    tensors = _transfer.upload(block, [(*it.shape, it.backing.dim) for it in lookups], device)
+    return [tensor.to(it.backing.dtype) for tensor, it in zip(tensors, lookups, strict=True)]
 
 
-class Gradients(list[Gradient]):
-    """What backward has left for one module.
-
-    The memory of one step's gradient takes the next one's. Fresh memory of that size can cost a
-    page fault every 4 KiB, which takes longer than the copy.
-    """
-
-    # Memory that nothing reads any more.
-    spare: Floats | None = None
-
-    def add(self, lookup: Lookup, grad: torch.Tensor) -> None:
-        rows = (grad if grad.dtype is torch.float32 else grad.float()).numpy(force=True)
-        # Autograd may hand the same memory to a parameter, to be clipped or unscaled.
-        rows = self._copy(rows) if grad.is_cpu else rows
+def accumulate(
+    lookups: Sequence[Lookup], grads: Sequence[torch.Tensor | None], backward: int | None = None
+) -> None:
+    """Adds the gradients of the results to those of the tables, or sets them aside for the
+    `backward` pass of that number."""
+    remote: dict[torch.device, list[tuple[Lookup, torch.Tensor]]] = {}
+    for lookup, grad in zip(lookups, grads, strict=True):
+        if grad is None:
+            continue
+        if _transfer.is_remote(lookup.device):
+            remote.setdefault(lookup.device, []).append((lookup, grad))
+            continue
+        is_plain = grad.dtype is torch.float32 and not grad.requires_grad
+        rows = grad.numpy() if is_plain else grad.float().numpy(force=True)
         if rows.ndim != 2:
             rows = rows.reshape(-1, rows.shape[-1])
-        if (starts := lookup.offsets) is not None and len(starts):
-            # As in PyTorch, nothing comes of the gradient of padding or an empty bag, even NaN.
-            rows[np.flatnonzero(starts[1:] == starts[:-1])] = 0
-            if starts[-1] == len(lookup.keys):
-                rows[-1] = 0
-        self.append((lookup, rows))
-
-    def _copy(self, rows: Floats) -> Floats:
-        spare, self.spare = self.spare, None
-        if spare is None or spare.size != rows.size:
-            return rows.copy()
-        spare = spare.reshape(rows.shape)
-        np.copyto(spare, rows)
-        return spare
-
-
-# An output requires a gradient only if an input does. This one is no parameter, and never gets one.
-with torch.inference_mode(False):
-    _ANCHOR = torch.empty(0, device=CPU, requires_grad=True)
+        if backward is None:
+            lookup.backing.gradient.add_copy(lookup.part(rows))
+        else:
+            lookup.backing.gradient.set_aside(backward, lookup.part(rows.copy()), None)
+    for pairs in remote.values():
+        arrays, arrival = _transfer.download([grad for _, grad in pairs])
+        for (lookup, _), rows in zip(pairs, arrays, strict=True):
+            if backward is None:
+                lookup.backing.gradient.add(lookup.part(rows), arrival)
+            else:
+                lookup.backing.gradient.set_aside(backward, lookup.part(rows), arrival)
 
 
 class _Rows(torch.autograd.Function):
-    """One node for all the tables of a call."""
+    """One node for all the tables of a call. Their weights are its inputs."""
 
     @staticmethod
     def forward(
-        ctx: Any, _anchor: torch.Tensor, pulled: list[tuple[Lookup, Floats]]
+        ctx: Any, results: tuple[list[Lookup], list[torch.Tensor]], *_weights: torch.Tensor
     ) -> tuple[torch.Tensor, ...]:
         # An output that was not used must not become a zero gradient, which would move Adam's rows.
         ctx.set_materialize_grads(False)
-        ctx.lookups = [lookup for lookup, _ in pulled]
-        return tuple([lookup.to_tensor(rows) for lookup, rows in pulled])
+        ctx.lookups, tensors = results
+        return tuple(tensors)
 
     @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[None, None]:
-        for lookup, grad in zip(ctx.lookups, grads, strict=True):
-            if grad is not None:
-                lookup.sink.add(lookup, grad)
-        return None, None
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[None, ...]:
+        accumulate(ctx.lookups, grads)
+        return (None,) * (1 + len(grads))
 
 
-def room_for(lookups: Sequence[Lookup]) -> list[Floats]:
-    """Arrays for the rows, in one block: the allocator keeps that, where it would give many smaller
-    ones back to the system at every step."""
-    shapes = [(len(it.keys if it.offsets is None else it.offsets), it.table.dim) for it in lookups]
-    block, arrays = np.empty(sum(rows * dim for rows, dim in shapes), np.float32), []
-    for rows, dim in shapes:
-        arrays.append(block[: rows * dim].reshape(rows, dim))
-        block = block[rows * dim :]
-    return arrays
-
-
-def to_tensors(lookups: Sequence[Lookup], rows: Sequence[Floats]) -> list[torch.Tensor]:
-    """The outputs of a forward pass, from the rows that were pulled for it."""
-    pulled = list(zip(lookups, rows, strict=True))
-    learning = [it for it in pulled if it[0].sink is not None] if torch.is_grad_enabled() else []
-    attached = iter(_Rows.apply(_ANCHOR, learning) if learning else ())
-    outputs = []
-    for lookup, values in pulled:
-        tensor = (
-            next(attached) if learning and lookup.sink is not None else lookup.to_tensor(values)
-        )
-        outputs.append(tensor if lookup.finish is None else lookup.finish(tensor))
-    return outputs
-
-
-def merge(table: Table, gradients: Sequence[Gradient]) -> Push:
-    """The one push that holds all of a table's gradients. There may be none."""
-    if not gradients:
-        return table, np.empty(0, np.int64), np.empty((0, table.dim), np.float32), None
-    if len(gradients) == 1:
-        lookup, rows = gradients[0]
-        return table, lookup.keys, rows, lookup.bags()
-    lookups = [lookup for lookup, _ in gradients]
-    keys = np.concatenate([lookup.keys for lookup in lookups])
-    rows = np.concatenate([rows for _, rows in gradients])
-    if all(lookup.offsets is None for lookup in lookups):
-        return table, keys, rows, None
-
-    # Every kind of lookup can be written as weighted sums.
-    offsets, start = [], 0
-    weights: list[NDArray[Any]] = []
-    for lookup in lookups:
-        count = len(lookup.keys)
-        starts = np.arange(count) if lookup.offsets is None else lookup.offsets
-        offsets.append(starts + start)
-        start += count
-        if lookup.mode == "mean":
-            lengths = np.diff(starts, append=count)
-            weights.append(1 / np.repeat(lengths, lengths).astype(np.float32))
-        else:
-            weights.append(np.ones(count, np.float32) if lookup.weights is None else lookup.weights)
-    return table, keys, rows, Bags(np.concatenate(offsets), "sum", np.concatenate(weights))
+def attach(
+    lookups: Sequence[Lookup], tensors: list[torch.Tensor], weights: Sequence[torch.Tensor]
+) -> list[torch.Tensor]:
+    """`tensors`, with those of tables that are not frozen made part of the autograd graph."""
+    if not torch.is_grad_enabled():
+        return tensors
+    places = [place for place, lookup in enumerate(lookups) if lookup.backing.trainable]
+    if len(places) == len(lookups):
+        return list(_Rows.apply((lookups, tensors), *weights))
+    if places:
+        results = [lookups[place] for place in places], [tensors[place] for place in places]
+        attached = _Rows.apply(results, *[weights[place] for place in places])
+        for place, tensor in zip(places, attached, strict=True):
+            tensors[place] = tensor
+    return tensors

@@ -1,53 +1,48 @@
-"""The optimizer that pushes what backward has accumulated, and its part in loss scaling."""
+"""The optimizer that pushes what backward has accumulated."""
 
+import copy
 import math
-from collections.abc import Callable, Iterable
+import weakref
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from .._native import Client, DenseTensor, Table
-from ..errors import ArgumentTypeError, InvalidArgumentError
-from ..optim import Replace
-from ._lookup import CPU, Gradient, Push, merge
-from ._modules import PullingModule, TableModule
+from ..errors import ArgumentTypeError, InvalidArgumentError, NotFiniteError
+from . import _state
+from ._backing import Backing
+from ._clipping import table_norms
+from ._groups import TableGroup
+from ._step import Stepper
+from ._weight import Weight
 
-# The synchronous tensor through which workers count their overflows.
-_OVERFLOWS = "sparsewire.overflows"
-
-
-class _StandIn(torch.Tensor):
-    """The parameter that a `GradScaler` sees in place of the tables.
-
-    A scaler reads each parameter's `grad`, checks that it is finite, and may unscale it in place.
-    This one's is made when it is read: infinity if any rank has overflowed, and else 1. So every
-    rank's scaler backs off together, and what is left in it is the factor for the real gradients.
-    """
-
-    read: Callable[[], torch.Tensor]
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    @property
-    def grad(self) -> torch.Tensor:  # type: ignore[override]
-        return self.read()
+StateDict = dict[str, Any]
 
 
-class Optimizer:
+def weights_of(model: nn.Module | Iterable[nn.Module]) -> list[Weight]:
+    """The stand-ins of a model's tables, in order."""
+    return [it for it in _parameters_of(model) if isinstance(it, Weight)]
+
+
+def _parameters_of(model: nn.Module | Iterable[nn.Module]) -> list[torch.Tensor]:
+    roots = [model] if isinstance(model, nn.Module) else list(model)
+    if not all(isinstance(root, nn.Module) for root in roots):
+        raise ArgumentTypeError("expected the model itself, or a list of modules, not parameters")
+    return list(dict.fromkeys(parameter for root in roots for parameter in root.parameters()))
+
+
+class Optimizer(torch.optim.Optimizer):
     """Pushes the gradients of the Sparsewire modules in `model`. The tables' own rules apply them.
 
-    `dense` is the `torch.optim` optimizer of the rest of the model. If it is given, `step()` and
-    `zero_grad()` cover it too, and a `GradScaler` steps or skips both together.
+    `dense` is the `torch.optim` optimizer of the rest of the model, and is then covered by every
+    method here. It may have been given all of `model.parameters()`. `param_groups` has its groups,
+    and then one for each distinct optimizer among the tables.
 
-    With a scaler, call `scaler.step(optimizer)` on every rank. Ranks agree on an overflow through
-    the servers if a table is synchronous, and else through `torch.distributed`, if that is
-    initialized, in `process_group`.
+    `process_group` is where ranks agree on a `GradScaler`'s overflows if neither a synchronous
+    table nor `DistributedDataParallel` ties them together.
     """
-
-    # Has a GradScaler call `step()` even after an overflow, with `found_inf` and `grad_scale` set.
-    _step_supports_amp_scaling = True
 
     def __init__(
         self,
@@ -56,134 +51,353 @@ class Optimizer:
         *,
         process_group: "dist.ProcessGroup | None" = None,
     ) -> None:
-        roots = [model] if isinstance(model, nn.Module) else list(model)
-        if not all(isinstance(root, nn.Module) for root in roots):
-            raise ArgumentTypeError(
-                "expected the model itself, or a list of modules, not parameters"
-            )
-        modules = list(dict.fromkeys(module for root in roots for module in root.modules()))
-        self._pulling = [module for module in modules if isinstance(module, PullingModule)]
-        self._modules = [module for module in modules if isinstance(module, TableModule)]
-        if not self._modules:
+        weights = weights_of(model)
+        if not weights:
             raise InvalidArgumentError("the model has no modules from sparsewire.torch")
-        # Modules may share a table, also through different handles.
-        self._users: dict[Client, dict[str, list[TableModule]]] = {}
-        for module in self._modules:
-            tables = self._users.setdefault(module.table.client, {})
-            tables.setdefault(module.table.name, []).append(module)
+        if isinstance(dense, Optimizer) or not isinstance(dense, torch.optim.Optimizer | None):
+            raise ArgumentTypeError(
+                f"dense must be one of torch.optim's optimizers, not {type(dense).__qualname__}"
+            )
+        self._set_up([weights], dense, process_group)
+
+    def _set_up(
+        self,
+        weights: list[list[Weight]],
+        dense: torch.optim.Optimizer | None,
+        process_group: "dist.ProcessGroup | None",
+    ) -> None:
+        # Lightning calls methods on a wrapper that forwards reads. So what changes later is kept
+        # in containers.
         self.dense = dense
-        self._roots = roots
         self._process_group = process_group
-        self._overflows: DenseTensor | None = None
-        self._factor: torch.Tensor | None = None
-        self._stand_in = torch.empty(0, device=CPU).as_subclass(_StandIn)
-        self._stand_in.read = self._read_factor
+        self._groups: list[TableGroup] = []
+        self._backings: list[Backing] = []
+        self._stepper = Stepper()
+        # The tables that have optimizer state to lose.
+        self._started: set[Backing] = set()
+        for some in weights:
+            self._add_tables(some)
+        # The groups of `dense` as it was made, which are those of a model without tables.
+        self._given = [] if dense is None else [list(it["params"]) for it in dense.param_groups]
+        if dense is not None:
+            self._take_over(dense)
+        first = {k: v for k, v in self._groups[0].entries.items() if k != "params"}
+        has_dense = len(self.param_groups) > len(self._groups)
+        # The base class's constructor would keep groups and state of its own.
+        super().__setstate__({"defaults": dense.defaults if dense and has_dense else first})
+
+    def _add_tables(self, weights: list[Weight]) -> list[TableGroup]:
+        by_rule: dict[Any, list[Weight]] = {}
+        for weight in weights:
+            by_rule.setdefault(weight.backing.table.optimizer(), []).append(weight)
+            weight.backing.optimizers.add(self)
+            self._backings.append(weight.backing)
+        groups = [TableGroup(rule, members) for rule, members in by_rule.items()]
+        self._groups += groups
+        for group in groups:
+            self._stepper.add(group)
+        return groups
+
+    def _take_over(self, dense: torch.optim.Optimizer) -> None:
+        """Takes the tables' weights out of `dense`."""
+        held = []
+        for group in dense.param_groups:
+            is_ours = [
+                isinstance(it, Weight) and it.backing in self._backings for it in group["params"]
+            ]
+            held += [it for it, ours in zip(group["params"], is_ours, strict=True) if ours]
+            for key in {"params", "param_names"} & group.keys():
+                group[key][:] = [
+                    it for it, ours in zip(group[key], is_ours, strict=True) if not ours
+                ]
+        for weight in held:
+            dense.state.pop(weight, None)
+        zero_grad = _ZeroGrad(dense, self._backings, {weight.backing for weight in held})
+        dense.zero_grad = zero_grad  # type: ignore[method-assign]
 
     @property
-    def param_groups(self) -> list[dict[str, Any]]:
-        """For `GradScaler`: the groups of `dense`, and one that stands for the tables."""
-        return [*(self.dense.param_groups if self.dense else ()), {"params": [self._stand_in]}]
+    def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
+        dense = () if self.dense is None else self.dense.param_groups
+        return [*(it for it in dense if it["params"]), *(it.entries for it in self._groups)]
 
-    def step(self) -> None:
-        """Makes exactly one push to each table that is not frozen, empty if it was not used.
+    @property  # type: ignore[override]
+    def state(self) -> MutableMapping[torch.Tensor, Any]:
+        return _State(self)
 
-        The gradients are then gone, whether or not the push succeeds.
-        """
-        factor, self._factor = self._factor, None
-        taken = [(it._gradients, rows) for it in self._modules for _, rows in it._gradients[:1]]
-        pushes = {client: self._take(tables) for client, tables in self._users.items()}
-        if getattr(self, "found_inf", False):
-            return
-        scale = getattr(self, "grad_scale", None)
-        multiplier = 1.0 if factor is None else factor.item()
-        if scale is not None:
-            multiplier /= scale.item()
-            for grad in self._dense_grads():
-                grad.mul_(multiplier)
+    @state.setter
+    def state(self, state: MutableMapping[torch.Tensor, Any]) -> None:
+        if not isinstance(state, _State):
+            self.state.clear()
+            self.state.update(state)
 
-        if multiplier != 1.0:
-            for _, _, rows, _ in (push for requests in pushes.values() for push in requests):
-                rows *= multiplier
-        for module in self._pulling:
-            module._note_step()
-        if self.dense is None:
-            for client, requests in pushes.items():
-                client.push_many(requests)
-        else:
-            # The servers work while the dense part steps.
-            futures = [client.push_many_async(requests) for client, requests in pushes.items()]
-            self.dense.step()
-            for future in futures:
-                future.result()
-        for gradients, rows in taken:
-            gradients.spare = rows
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Adds parameters to `dense`, and the weights of tables to groups of their own."""
+        given = param_group["params"]
+        parameters = [given] if isinstance(given, torch.Tensor) else list(given)
+        weights = [it for it in parameters if isinstance(it, Weight)]
+        if any(weight.backing in self._backings for weight in weights):
+            raise InvalidArgumentError(
+                "the optimizer has every table of its model already, frozen ones too: change "
+                "their entry in param_groups"
+            )
+        if others := [it for it in parameters if not isinstance(it, Weight)]:
+            if self.dense is None:
+                raise InvalidArgumentError("ordinary parameters need an optimizer: pass dense=")
+            self.dense.add_param_group({**param_group, "params": others})
+        for group in self._add_tables(weights):
+            group.load(param_group)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Makes one push to each table that has a gradient, all in one round trip."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        if len(self._started) < len(self._backings):
+            self._started.update(self._backings)
+        self._stepper.step(self.dense)
+        return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Discards the gradients accumulated since the last step. `model.zero_grad()` does not."""
-        self._factor = None
-        for module in self._modules:
-            module._gradients.clear()
+        for backing in self._backings:
+            if set_to_none:
+                backing.gradient.clear()
+            else:
+                backing.gradient.zero()
         if self.dense is not None:
             self.dense.zero_grad(set_to_none)
 
-    def state_dict(self) -> dict[str, Any]:
-        """The state of `dense`. The tables' is on the servers, where `Client.save` finds it."""
-        return {} if self.dense is None else self.dense.state_dict()
+    @torch.no_grad()
+    def clip_grad_norm_(
+        self, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
+    ) -> torch.Tensor:
+        """`torch.nn.utils.clip_grad_norm_` for all that this optimizer steps. Every rank calls it.
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Restores what `state_dict` gave."""
+        A table counts with the gradient that it will be stepped by, which combines all workers'.
+        """
+        order = float(norm_type)
+        if not order > 0:
+            raise InvalidArgumentError(f"norm_type must be above 0, not {norm_type}")
+        tables = [it for group in self._groups for it in group.tables]
+        tables = [it for it in tables if any(one.trainable or one.gradient.exists for one in it)]
+        grads = self._dense_grads()
+        device = grads[0].device if grads else self._backings[0].device
+        norms = torch.tensor([0, *table_norms(tables, order)], dtype=torch.float32, device=device)
+        norms[0] = nn.utils.get_total_norm(grads, order)
+        total: torch.Tensor = torch.linalg.vector_norm(norms, order)
+        if error_if_nonfinite and not total.isfinite():
+            raise NotFiniteError(f"the gradients' norm of order {order} is {total.item()}")
+        factor = (max_norm / (total + 1e-6)).clamp(max=1)
+        for parameter in self._dense_parameters():
+            if parameter.grad is not None:
+                parameter.grad.mul_(factor.to(parameter.grad.device))
+        if (value := float(factor)) != 1:
+            for backing in self._backings:
+                backing.gradient.scale(value)
+        return total
+
+    def state_dict(self) -> StateDict:
+        """PyTorch's form, with a snapshot of the state of each table that is `persistent`."""
+        for pre_hook in self._optimizer_state_dict_pre_hooks.values():
+            pre_hook(self)
+        saved = {"state": {}, "param_groups": []} if self.dense is None else self.dense.state_dict()
+        state = dict(saved["state"])
+        groups = [group for group in saved["param_groups"] if group["params"]]
+        place = sum(len(group["params"]) for group in groups)
+        for group in self._groups:
+            weights = group.entries["params"]
+            groups.append({**group.entries, "params": list(range(place, place + len(weights)))})
+            for weight in weights:
+                if _state.has_tables() and weight.backing.persistent:
+                    state[place] = _state.read_state(weight.backing)
+                else:
+                    state[place] = {"on_servers": True}
+                place += 1
+        result = {"state": state, "param_groups": groups}
+        for post_hook in self._optimizer_state_dict_post_hooks.values():
+            changed = post_hook(self, result)
+            result = result if changed is None else changed
+        return result
+
+    def load_state_dict(self, state_dict: StateDict) -> None:
+        """Restores what `state_dict` gave, or what `dense` gave for a model without tables."""
+        state_dict = dict(state_dict)
+        for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
+            changed = pre_hook(self, state_dict)
+            state_dict = state_dict if changed is None else changed
+        groups, states = state_dict.get("param_groups", []), state_dict.get("state", {})
+        # For each parameter: its number in the state dict, and its group there.
+        saved = {
+            parameter: (number, group)
+            for parameters, group in zip(self._layout_of(groups), groups, strict=True)
+            for parameter, number in zip(parameters, group["params"], strict=True)
+        }
         if self.dense is not None:
-            self.dense.load_state_dict(state)
+            self.dense.load_state_dict(self._dense_part(saved, states))
+        for table_group in self._groups:
+            weights = [weight for weight in table_group.entries["params"] if weight in saved]
+            if weights:
+                table_group.load(copy.deepcopy(saved[weights[0]][1]))
+            if len({repr(saved[weight][1].get("lr")) for weight in weights}) > 1:
+                raise InvalidArgumentError(
+                    "tables of one group were saved with different rates: give them different "
+                    "optimizers"
+                )
+            for weight in weights:
+                entry = states.get(saved[weight][0], {})
+                self._started.add(weight.backing)
+                if _state.has_tables() and "on_servers" not in entry:
+                    self._load_table(table_group, weight.backing, entry)
+        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
+            post_hook(self)
 
     @staticmethod
-    def _take(tables: dict[str, list[TableModule]]) -> list[Push]:
-        pushes = []
-        for users in tables.values():
-            gradients: list[Gradient] = []
-            table: Table | None = None
-            for module in users:
-                if not module.freeze:
-                    table = module.table
-                    gradients += module._gradients
-                module._gradients.clear()
-            if table is not None:
-                pushes.append(merge(table, gradients))
-        return pushes
+    def _load_table(group: TableGroup, backing: Backing, entry: dict[str, Any]) -> None:
+        # A setting such as momentum decides what state there is.
+        group.apply()
+        _state.write_state(backing, entry)
+
+    def _layout_of(self, saved: list[dict[str, Any]]) -> list[list[torch.Tensor]]:
+        """The parameters that the groups of a state dict stand for."""
+        sizes = [len(group["params"]) for group in saved]
+        dense = [] if self.dense is None else [it["params"] for it in self.dense.param_groups]
+        own = [group["params"] for group in self.param_groups]
+        for layout in (own, self._given, dense):
+            if [len(parameters) for parameters in layout] == sizes:
+                return layout
+        raise InvalidArgumentError(
+            f"the state dict has parameter groups of sizes {sizes}, and this optimizer "
+            f"{[len(it) for it in own]}. To load that of a model without tables, make `dense` as "
+            "that model's optimizer was made"
+        )
+
+    def _dense_part(self, saved: dict[torch.Tensor, Any], states: dict[Any, Any]) -> StateDict:
+        assert self.dense is not None
+        state, groups = {}, []
+        for group in self.dense.param_groups:
+            numbers = [saved[parameter][0] for parameter in group["params"]]
+            settings = saved[group["params"][0]][1] if numbers else group
+            groups.append({k: v for k, v in settings.items() if k != "param_names"})
+            groups[-1]["params"] = numbers
+            state.update({number: states[number] for number in numbers if number in states})
+        return {"state": state, "param_groups": groups}
+
+    def _tables_were_loaded(self) -> None:
+        """Call it when the servers have loaded the tables, whose optimizers may be others now."""
+        for group in self._groups:
+            group.follow(group.tables[0][0].table.optimizer())
+        for backing in self._backings:
+            backing.writes += 1
+            backing.lent = None
+        self._started.update(self._backings)
+
+    def _dense_parameters(self) -> Iterator[torch.Tensor]:
+        for group in () if self.dense is None else self.dense.param_groups:
+            yield from group["params"]
 
     def _dense_grads(self) -> list[torch.Tensor]:
-        groups = self.dense.param_groups if self.dense else ()
-        return [p.grad for group in groups for p in group["params"] if p.grad is not None]
+        grads = (it.grad for it in self._dense_parameters() if it.grad is not None)
+        values = (grad.coalesce().values() if grad.is_sparse else grad for grad in grads)
+        return [it for it in values if it.numel()]
 
-    def _read_factor(self) -> torch.Tensor:
-        if self._factor is None:
-            # A scaler moves its values between devices without waiting, so keep to the model's.
-            devices = [p.device for root in self._roots for p in root.parameters()]
-            devices += [it.device for module in self._modules for it, _ in module._gradients]
-            devices += [module._device for module in self._modules]
-            device = next((device for device in devices if device != CPU), CPU)
-            value = math.inf if self._on_any_rank(self._has_overflowed(), device) else 1.0
-            self._factor = torch.full((1,), value, dtype=torch.float32, device=device)
-        return self._factor
+    def _dense_has_overflowed(self) -> bool:
+        return not nn.utils.get_total_norm(self._dense_grads(), math.inf).isfinite()
 
-    def _has_overflowed(self) -> bool:
-        if not all(np.isfinite(rows).all() for it in self._modules for _, rows in it._gradients):
-            return True
-        grads = [g.coalesce().values() if g.is_sparse else g for g in self._dense_grads()]
-        largest = nn.utils.get_total_norm([grad for grad in grads if grad.numel()], math.inf)
-        return not largest.isfinite().item()
+    def _has_gradients(self) -> bool:
+        return any(backing.gradient.exists for backing in self._backings) or any(
+            parameter.grad is not None for parameter in self._dense_parameters()
+        )
 
-    def _on_any_rank(self, here: bool, device: torch.device) -> bool:
-        if self._overflows is None:
-            synchronous = (it.table.client for it in self._modules if it.table.mode == "sync")
-            client = next((it for it in synchronous if it.rank is not None), None)
-            if client is not None and client.num_workers != 1:
-                self._overflows = client.dense_tensor(
-                    _OVERFLOWS, 1, Replace(), mode="sync", reduce="sum"
-                )
-        if self._overflows is not None:
-            return bool(self._overflows.push_pull(np.array([here], np.float32))[0])
-        if not (dist.is_available() and dist.is_initialized()):
-            return here
-        count = torch.tensor([float(here)], device=device)
-        dist.all_reduce(count, group=self._process_group)
-        return bool(count.item())
+    def _note_skipped_step(self) -> None:
+        for backing in self._backings:
+            backing.gradient.end_step(keep=self.dense is not None)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        weights = [group.entries["params"] for group in self._groups]
+        return _rebuild, (type(self), weights, self.dense, self.state_dict())
+
+
+def _rebuild(
+    kind: type[Optimizer],
+    weights: list[list[Weight]],
+    dense: torch.optim.Optimizer | None,
+    state: StateDict,
+) -> Optimizer:
+    optimizer = kind.__new__(kind)
+    optimizer._set_up(weights, dense, None)
+    optimizer.load_state_dict(state)
+    return optimizer
+
+
+class _ZeroGrad:
+    """The `zero_grad` of `dense`, which goes on clearing the weights that were taken from it.
+
+    A program that clears only `dense` after a step does not mean the tables to step again, either.
+    """
+
+    def __init__(
+        self, dense: torch.optim.Optimizer, backings: list[Backing], held: set[Backing]
+    ) -> None:
+        self._dense, self._backings, self._held = weakref.proxy(dense), backings, held
+        self._inner = type(dense).zero_grad
+
+    def __call__(self, set_to_none: bool = True) -> None:
+        for backing in self._backings:
+            gradient = backing.gradient
+            if gradient.exists and (gradient.is_pushed or backing in self._held):
+                gradient.clear() if set_to_none else gradient.zero()
+        self._inner(self._dense, set_to_none)
+
+
+class _TableState(dict[str, Any]):
+    """Empty, so that code which goes through all of an optimizer's state fetches nothing."""
+
+    def __init__(self, backing: Backing) -> None:
+        self._backing = backing
+
+    def __missing__(self, name: str) -> torch.Tensor:
+        return _state.read_state(self._backing)[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        _state.write_state(self._backing, {**_state.read_state(self._backing), name: value})
+
+
+class _State(MutableMapping[torch.Tensor, Any]):
+    """`optimizer.state`: that of `dense`, and the tables' once they have been stepped."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
+        self._dense: Any = {} if optimizer.dense is None else optimizer.dense.state
+
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        weights = (it for group in self._optimizer._groups for it in group.entries["params"])
+        return iter(
+            [*self._dense, *(it for it in weights if it.backing in self._optimizer._started)]
+        )
+
+    def __len__(self) -> int:
+        return len(self._dense) + len(self._optimizer._started)
+
+    def __contains__(self, key: object) -> bool:
+        return (
+            key.backing in self._optimizer._started
+            if isinstance(key, Weight)
+            else key in self._dense
+        )
+
+    def __getitem__(self, key: torch.Tensor) -> Any:
+        return _TableState(key.backing) if isinstance(key, Weight) else self._dense[key]
+
+    def __setitem__(self, key: torch.Tensor, value: Any) -> None:
+        if not isinstance(key, Weight):
+            self._dense[key] = value
+        elif not isinstance(value, _TableState):
+            _state.write_state(key.backing, value)
+            self._optimizer._started.add(key.backing)
+
+    def __delitem__(self, key: torch.Tensor) -> None:
+        if isinstance(key, Weight):
+            _state.write_state(key.backing, {})
+            self._optimizer._started.discard(key.backing)
+        else:
+            del self._dense[key]

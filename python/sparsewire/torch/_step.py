@@ -1,0 +1,121 @@
+"""One optimizer step: what each table is pushed, and what becomes of a gradient that cannot be."""
+
+from typing import Any
+
+import torch
+
+from .._native import Client, Future
+from ..errors import InvalidArgumentError, NotFiniteError
+from ._backing import Backing
+from ._gradient import merge
+from ._groups import TableGroup
+
+Rates = list[float | None]
+
+
+class Stepper:
+    def __init__(self) -> None:
+        self._groups: list[TableGroup] = []
+        self._backings: list[Backing] = []
+        # By client: each table's weights, and the number of its group.
+        self._tables: dict[Client, list[tuple[list[Backing], int]]] = {}
+
+    def add(self, group: TableGroup) -> None:
+        for backings in group.tables:
+            tables = self._tables.setdefault(backings[0].table.client, [])
+            tables.append((backings, len(self._groups)))
+            self._backings += backings
+        self._groups.append(group)
+
+    def step(self, dense: torch.optim.Optimizer | None) -> None:
+        rates = [group.rate() for group in self._groups]
+        for group in self._groups:
+            group.apply()
+        replicated = []
+        for backing in self._backings:
+            if backing.lent is not None:
+                backing.recall()
+            if backing.has_chores:
+                backing.before_step()
+            if backing.replicas is not None:
+                replicated.append(backing)
+        share = self._agree(replicated) if replicated else 1.0
+        futures = self._push(rates, share, waits=dense is None)
+        for backing in self._backings:
+            backing.steps += 1
+            backing.gradient.end_step(dense is not None)
+        if dense is not None:
+            # The servers work while the dense part steps.
+            dense.step()
+            for future in futures:
+                future.result()
+
+    def _drop_gradients(self) -> None:
+        for backing in self._backings:
+            backing.gradient.clear()
+
+    def _agree(self, replicated: list[Backing]) -> float:
+        """Has all replicas take the step or none, since their dense weights must stay equal.
+
+        Returns the factor for averaged gradients: under `join()`, DDP goes on dividing by all
+        ranks, and a round divides by those that push.
+        """
+        if any(it.private is not None and it.gradient.exists for it in replicated):
+            raise InvalidArgumentError(
+                "a copy of a model has tables of its own in each process, which "
+                "DistributedDataParallel cannot average. Build the model on the job's tables, "
+                "and call load_state_dict(copy.state_dict())"
+            )
+        peers, replicas = replicated[0].peers(), replicated[0].replicas
+        if peers is None or replicas is None:
+            return 1.0
+        sound = [backing.gradient.can_push() for backing in self._backings]
+        everyone = peers.gather([sound.index(False) if False in sound else -1])[:, 0]
+        if everyone.max() >= 0:
+            self._drop_gradients()
+            raise NotFiniteError(
+                f"a rank's gradient for {self._backings[int(everyone.max())]} has a NaN, an "
+                "infinity or a value near one. No rank has taken this step"
+            )
+        return len(everyone) / replicas.divisor(len(everyone))
+
+    def _push(self, rates: Rates, share: float, waits: bool) -> "list[Future[None]]":
+        futures, clients = [], list(self._tables)
+        for place, client in enumerate(clients):
+            push = client.push_many if waits else client.push_many_async
+            try:
+                try:
+                    futures.append(self._push_to(client, push, rates, share))
+                except NotFiniteError:
+                    # Summing drops the rows of padding and of empty bags, where a NaN is harmless.
+                    if not all(backing.gradient.can_push() for backing in self._backings):
+                        raise
+                    futures.append(self._push_to(client, push, rates, share))
+            except NotFiniteError:
+                # The other workers' rounds go on without this gradient.
+                self._drop_gradients()
+                for other in clients[place:]:
+                    self._push_to(other, other.push_many, rates, share)
+                raise
+        return [future for future in futures if future is not None]
+
+    def _push_to(self, client: Client, push: Any, rates: Rates, share: float) -> Any:
+        requests: list[tuple[Any, ...]] = []
+        own_rates = []
+        for backings, group in self._tables[client]:
+            first, parts, exists = backings[0], [], False
+            for backing in backings:
+                gradient = backing.gradient
+                if gradient.exists and not gradient.is_spent:
+                    parts += gradient.parts()
+                    exists = True
+            if exists:
+                part = parts[0] if len(parts) == 1 else merge(parts, first.dim)
+                rows = part.rows * share if share != 1 and first.is_averaged else part.rows
+                requests.append((first.table, part.keys, rows, part.bags()))
+            elif first.is_sync and any(backing.trainable for backing in backings):
+                requests.append((first.table, None, None))
+            else:
+                continue
+            own_rates.append(rates[group])
+        return push(requests, lr=own_rates) if requests else None
