@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use super::{Checkpoint, MANIFEST, cannot, failure};
@@ -37,7 +37,7 @@ pub struct Directory {
 impl Directory {
     /// Creates the directory if it is missing.
     pub fn create(root: &Path) -> Result<Self> {
-        let root = fs::create_dir_all(root)
+        let root = create_private_directory(root)
             .and_then(|()| root.canonicalize())
             .map_err(cannot("create the checkpoint directory", root))?;
         Ok(Self { root })
@@ -85,6 +85,18 @@ impl Directory {
         sweep(&path, |_| true);
         Ok(())
     }
+}
+
+/// Creates a directory and its missing parents, which only this user may enter.
+pub(super) fn create_private_directory(path: &Path) -> io::Result<()> {
+    let mut builder = fs::DirBuilder::new();
+    builder.recursive(true).mode(0o700).create(path)
+}
+
+/// Creates a new file that only this user may read, as rows and tables' names are private.
+pub(super) fn create_private_file(path: &Path) -> io::Result<File> {
+    let mut options = File::options();
+    options.write(true).create_new(true).mode(0o600).open(path)
 }
 
 fn file_names(directory: &Path) -> io::Result<Vec<String>> {
@@ -136,7 +148,7 @@ impl Lock {
     pub fn take(directory: &Path) -> Result<Self> {
         let path = directory.join(LOCK);
         let mut options = File::options();
-        let file = options.create(true).append(true).open(&path);
+        let file = options.create(true).append(true).mode(0o600).open(&path);
         let file = file.map_err(cannot("write", &path))?;
         let is_held = match file.try_lock() {
             Err(TryLockError::WouldBlock) => false,

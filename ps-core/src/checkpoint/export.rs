@@ -1,12 +1,13 @@
 //! Writes one table's keys and weights as a single safetensors file.
 
-use std::fs::{self, File};
+use std::fs;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use safetensors::Dtype;
 use zerocopy::IntoBytes;
 
+use super::directory::create_private_file;
 use super::manifest::hex;
 use super::{Checkpoint, RowSet, TableEntry, Tick, cannot, part};
 use crate::{Result, TableKind};
@@ -25,7 +26,7 @@ impl Checkpoint {
         let mut temporary = output.as_os_str().to_owned();
         temporary.push(format!(".{}.tmp", hex(crate::random_id()?)));
         let temporary = PathBuf::from(temporary);
-        let file = File::create_new(&temporary).map_err(cannot("write", output))?;
+        let file = create_private_file(&temporary).map_err(cannot("write", output))?;
         let write = |at, bytes: &[u8]| {
             file.write_all_at(bytes, at)
                 .map_err(cannot("write", output))

@@ -6,7 +6,9 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use super::directory::{Lock, sweep, sync_directory};
+use super::directory::{
+    Lock, create_private_directory, create_private_file, sweep, sync_directory,
+};
 use super::manifest::{MAX_MANIFEST_BYTES, hex};
 use super::part::{Columns, PartBuffer};
 use super::reader::read_whole;
@@ -41,7 +43,7 @@ impl Files {
 
 /// Creates a file, and returns once it is on the disk.
 fn write_new<T>(path: &Path, write: impl FnOnce(&mut File) -> io::Result<T>) -> Result<T> {
-    let written = File::create_new(path).and_then(|mut file| {
+    let written = create_private_file(path).and_then(|mut file| {
         let result = write(&mut file)?;
         file.sync_all().map(|()| result)
     });
@@ -60,7 +62,7 @@ impl Draft {
     /// Makes the checkpoint's directory, and leaves a mark in it for the other servers to find.
     pub fn begin(directory: &Directory, name: &str, id: u64) -> Result<Self> {
         let files = Files::new(directory, name, id)?;
-        fs::create_dir_all(&files.directory)
+        create_private_directory(&files.directory)
             .and_then(|()| sync_directory(directory.path()))
             .map_err(cannot("create", &files.directory))?;
         let draft = Self {
