@@ -3,6 +3,7 @@
 #[macro_use]
 mod support;
 
+mod access;
 mod bench;
 mod catalog;
 mod chaos;

@@ -23,7 +23,7 @@ on_every_transport!(metrics_count_what_clients_did);
 const AWKWARD: &str = "a\"} 1\nFORGED \\ \x1b[2J é";
 
 /// The status and the body.
-fn http(address: &str, request: &str) -> (u16, String) {
+pub fn http(address: &str, request: &str) -> (u16, String) {
     let (mut stream, mut answer) = (TcpStream::connect(address).unwrap(), String::new());
     stream.set_read_timeout(Some(PATIENCE)).unwrap();
     stream.write_all(request.as_bytes()).unwrap();
@@ -32,7 +32,7 @@ fn http(address: &str, request: &str) -> (u16, String) {
     (head[9..12].parse().unwrap(), body.to_owned())
 }
 
-fn get(address: &str, path: &str) -> (u16, String) {
+pub fn get(address: &str, path: &str) -> (u16, String) {
     http(
         address,
         &format!("GET {path} HTTP/1.1\r\nHost: test\r\n\r\n"),

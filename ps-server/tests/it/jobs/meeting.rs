@@ -5,10 +5,10 @@ use sparsewire::{Client, ClientConfig, ErrorKind, transport};
 use super::*;
 
 #[derive(Clone)]
-struct Dmlc(Vec<(&'static str, String)>);
+pub struct Dmlc(Vec<(&'static str, String)>);
 
 impl Dmlc {
-    fn new(servers: u32, workers: u32) -> Self {
+    pub fn new(servers: u32, workers: u32) -> Self {
         Self(Vec::new())
             .with("DMLC_NUM_SERVER", servers)
             .with("DMLC_NUM_WORKER", workers)
@@ -16,15 +16,15 @@ impl Dmlc {
             .with("DMLC_PS_ROOT_PORT", free_port())
     }
 
-    fn with(&self, name: &'static str, value: impl ToString) -> Self {
+    pub fn with(&self, name: &'static str, value: impl ToString) -> Self {
         Self([&self.0[..], &[(name, value.to_string())]].concat())
     }
 
-    fn run(&self, role: &str, program: &[&str]) -> Running {
+    pub fn run(&self, role: &str, program: &[&str]) -> Running {
         Running::start(command(program).envs(self.0.clone()).env("DMLC_ROLE", role))
     }
 
-    fn start(&self, role: &str) -> Running {
+    pub fn start(&self, role: &str) -> Running {
         match role {
             "worker" => self.run(role, &DOCTOR),
             _ => self.run(role, &[SPARSEWIRE, "role", "--threads", "1"]),
@@ -32,7 +32,7 @@ impl Dmlc {
     }
 
     /// Runs these roles to a good end, and returns their output.
-    fn complete(&self, roles: &str) -> String {
+    pub fn complete(&self, roles: &str) -> String {
         let all: Vec<_> = roles.split(' ').map(|role| self.start(role)).collect();
         all.into_iter().map(|each| each.expect_exit(0)).collect()
     }

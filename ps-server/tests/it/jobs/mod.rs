@@ -1,5 +1,6 @@
 //! Jobs, as real processes. Most workers are `sparsewire doctor --job`, which checks a round's sum.
 
+mod coordinator;
 mod launch;
 mod meeting;
 mod nodes;
