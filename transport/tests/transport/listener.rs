@@ -88,24 +88,20 @@ fn channels_that_nobody_accepts_are_bounded() {
 fn a_client_tries_again_after_an_overload_and_after_no_other_refusal() {
     let mock = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let addr = mock.local_addr().unwrap().to_string();
-    let client = std::thread::spawn(move || connect(&addr, &Config::default()));
-    let next = || Raw(mock.accept().unwrap().0);
-    next().send(&raw::frame(raw::OVERLOADED, &[]));
-    // A handshake can also lose its place after the hellos, and its socket may then be closed.
-    for _ in 0..3 {
-        let mut raw = next();
-        let hello = raw.expect(raw::HELLO);
-        raw.send(
-            &[
-                raw::frame(raw::HELLO, &hello),
-                raw::frame(raw::OVERLOADED, &[]),
-            ]
-            .concat(),
-        );
-    }
     let words = "too many pending handshakes: try again";
-    next().send(&raw::frame(raw::REFUSE, words.as_bytes()));
-    let refused = client.join().unwrap();
+    std::thread::spawn(move || {
+        let next = || Raw(mock.accept().unwrap().0);
+        let overloaded = raw::frame(raw::OVERLOADED, &[]);
+        next().send(&overloaded);
+        // A handshake can also lose its place after the hellos, and its socket may then be closed.
+        for _ in 0..3 {
+            let mut raw = next();
+            let hello = raw.expect(raw::HELLO);
+            raw.send(&[raw::frame(raw::HELLO, &hello), overloaded.clone()].concat());
+        }
+        next().send(&raw::frame(raw::REFUSE, words.as_bytes()));
+    });
+    let refused = connect(&addr, &Config::default());
     assert!(refused.as_ref().is_err_and(|error| !error.is_overload()));
     assert_fails(refused, ErrorKind::Refused, words);
 }
