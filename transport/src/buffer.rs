@@ -4,6 +4,12 @@ use zerocopy::IntoBytes;
 
 use crate::{Error, ErrorKind, Result};
 
+/// A buffer that outgrows this reserves [`MAPPED_BYTES`] of address space.
+const LARGE_BYTES: usize = 512 << 10;
+/// glibc gives a block of this size a mapping of its own, which grows without copies and goes back
+/// to the system when it is freed. Smaller ones would leave their holes in the heap.
+const MAPPED_BYTES: usize = 32 << 20;
+
 /// A growable byte buffer that starts on an 8-byte boundary. Reused bytes are not cleared.
 #[derive(Default)]
 pub(crate) struct Buffer {
@@ -46,6 +52,10 @@ impl Buffer {
     #[cold]
     fn allocate(&mut self, bytes: usize) -> Result<()> {
         let words = bytes.div_ceil(8);
+        if bytes > LARGE_BYTES && self.words.capacity() < MAPPED_BYTES / 8 {
+            // Where address space is short, the exact size may still be had.
+            _ = self.words.try_reserve_exact(MAPPED_BYTES / 8 - self.words.len());
+        }
         if self.words.try_reserve(words - self.words.len()).is_err() {
             let message = format!("out of memory for {bytes} bytes of messages");
             return Err(Error::new(ErrorKind::Io, message));
