@@ -250,9 +250,9 @@ impl Saver {
         let (tables, hold) = (operation.tables.as_deref(), operation.hold.lock().clone());
         match (step, hold) {
             _ if !work.has_turn => return Err(out_of_order()),
-            (Step::Stage, None) if operation.purpose == Purpose::Load => {
+            (Step::Stage { keep_modes }, None) if operation.purpose == Purpose::Load => {
                 let checkpoint = self.directory()?.open(&operation.name)?;
-                let staging = engine.stage(checkpoint, tables, set_total, tick)?;
+                let staging = engine.stage(checkpoint, tables, keep_modes, set_total, tick)?;
                 let id = work.staging.insert(staging).id().to_owned();
                 let bytes = progress.get().1;
                 return Ok(json!(Staged { id, bytes }));

@@ -358,15 +358,18 @@ impl Client {
 
     /// Loads a checkpoint that any number of servers saved; see `save`. Its tables are created or
     /// replaced, and every client's handles stay valid. A damaged checkpoint changes nothing.
-    #[pyo3(signature = (name, tables=None, *, progress=None))]
+    ///
+    /// With `keep_modes`, tables that exist keep their `mode` and `reduce`.
+    #[pyo3(signature = (name, tables=None, *, progress=None, keep_modes=false))]
     fn load(
         &self,
         py: Python<'_>,
         name: &str,
         tables: Option<&Bound<'_, PyAny>>,
         progress: Option<Py<PyAny>>,
+        keep_modes: bool,
     ) -> Result<()> {
-        let options = checkpoint_options(tables, progress)?;
+        let options = checkpoint_options(tables, progress)?.keep_modes(keep_modes);
         py.detach(|| self.inner.load_with(name, options))?;
         wait::take_interruption().map_or(Ok(()), |raised| Err(raised.into()))
     }

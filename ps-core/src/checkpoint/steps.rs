@@ -49,8 +49,12 @@ pub enum Step {
     },
     /// Shows that the client is still there.
     Renew,
-    /// Reads and verifies the server's share beside the live tables; replies [`Staged`].
-    Stage,
+    /// Reads and verifies the server's share beside the live tables; replies [`Staged`]. With
+    /// `keep_modes`, those keep their mode and their way of reducing.
+    Stage {
+        #[serde(default)]
+        keep_modes: bool,
+    },
     /// Pauses synchronous tables; replies [`Held`].
     Hold,
     /// Lets the tables of these ids run up to these rounds, and waits until they have.

@@ -32,6 +32,7 @@ const SHORTEST_LEASE: Duration = Duration::from_secs(2);
 #[derive(Clone, Default)]
 pub struct CheckpointOptions {
     tables: Option<Vec<String>>,
+    keep_modes: bool,
     progress: Option<Arc<dyn Fn(u64, u64) + Send + Sync>>,
 }
 
@@ -41,6 +42,12 @@ impl CheckpointOptions {
     pub fn tables(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.tables = Some(names.into_iter().map(Into::into).collect());
         self
+    }
+
+    /// In a load, tables that exist keep their [`mode`](crate::TableOptions::mode) and `reduce`.
+    /// So what a job trained synchronously can go on in one process, and the reverse.
+    pub fn keep_modes(self, keep_modes: bool) -> Self {
+        Self { keep_modes, ..self }
     }
 
     /// Is called on the caller's thread, about ten times a second, with the bytes done and the
@@ -55,6 +62,7 @@ impl fmt::Debug for CheckpointOptions {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("CheckpointOptions")
             .field("tables", &self.tables)
+            .field("keep_modes", &self.keep_modes)
             .finish_non_exhaustive()
     }
 }
@@ -235,7 +243,8 @@ impl<'a> Operation<'a> {
     }
 
     fn load(&self) -> Result<()> {
-        let staged: Vec<Staged> = self.ask(self.all(), |_| Step::Stage, true)?;
+        let keep_modes = self.options.keep_modes;
+        let staged: Vec<Staged> = self.ask(self.all(), |_| Step::Stage { keep_modes }, true)?;
         if let Some(other) = staged.iter().position(|share| share.id != staged[0].id) {
             let servers = self.client.servers();
             return Err(failure(format!(

@@ -97,17 +97,26 @@ impl Engine {
         &self,
         checkpoint: Checkpoint,
         names: Option<&[String]>,
+        keep_modes: bool,
         set_total: &dyn Fn(u64),
         tick: Tick<'_>,
     ) -> Result<Staging> {
         let (place, manifest) = (self.place()?, checkpoint.manifest());
-        let mut entries: Vec<&TableEntry> = manifest.tables.iter().collect();
+        let mut entries = manifest.tables.clone();
         if let Some(names) = names {
             (names.iter()).try_for_each(|name| checkpoint.table(name).map(drop))?;
             entries.retain(|entry| names.contains(&entry.definition.name));
         }
         let blame = |error| checkpoint.blame(error);
-        check_fit(&self.catalog.read(), entries.iter().copied()).map_err(blame)?;
+        let catalog = self.catalog.read();
+        for saved in entries.iter_mut().map(|entry| &mut entry.definition) {
+            if let Some(live) = catalog.open(&saved.name).filter(|_| keep_modes) {
+                saved.options.mode = live.spec.options.mode;
+                saved.options.reduce = live.spec.options.reduce;
+            }
+        }
+        check_fit(&catalog, entries.iter()).map_err(blame)?;
+        drop(catalog);
         let schedule = manifest.schedule.clone().filter(|_| names.is_none());
         let schedule = schedule.map(|schedule| match self.config.registry.schedule(&schedule) {
             Ok(rate) => Ok((schedule, rate)),
@@ -124,15 +133,15 @@ impl Engine {
         }
         let mut tables = Vec::new();
         for entry in entries {
-            let contents = self.allocate_for(entry).map_err(blame).map_err(hint)?;
+            let contents = self.allocate_for(&entry).map_err(blame).map_err(hint)?;
             let mut filler = Filler::new(&entry.definition, place);
             let candidates = contents.candidates.iter();
             let sets = candidates.map(|rows| (RowSet::Candidates, rows));
             for (set, rows) in sets.chain([(RowSet::Rows, &contents.rows)]) {
                 let mut fill = |part: &Part<'_>| filler.fill(rows, part);
-                (checkpoint.read(entry, set, server, tick, &mut fill)).map_err(hint)?;
+                (checkpoint.read(&entry, set, server, tick, &mut fill)).map_err(hint)?;
             }
-            tables.push((entry.clone(), contents));
+            tables.push((entry, contents));
         }
         Ok(Staging {
             checkpoint,
