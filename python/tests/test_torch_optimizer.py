@@ -155,7 +155,7 @@ def test_the_dense_part_can_be_saved_beside_the_servers_checkpoint(tmp_path, rec
         optimizer = sw.torch.Optimizer(model, torch.optim.Adam(model.parameters()))
         train(model, optimizer)
         client.save("rows")
-        with sw.torch._state.without_tables():
+        with sw.torch._state.without_tables(optimizer._backings):
             states = copy.deepcopy([model.state_dict(), optimizer.state_dict()])
         assert list(states[0]) == ["1.weight", "1.bias"]
         train(model, optimizer)
@@ -165,7 +165,7 @@ def test_the_dense_part_can_be_saved_beside_the_servers_checkpoint(tmp_path, rec
         train(model, optimizer)
         client.load("rows")
         optimizer._tables_were_loaded()
-        with sw.torch._state.without_tables():
+        with sw.torch._state.without_tables(optimizer._backings):
             model.load_state_dict(states[0])
             optimizer.load_state_dict(states[1])
         train(model, optimizer)

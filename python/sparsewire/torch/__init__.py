@@ -1,11 +1,10 @@
 """PyTorch modules whose rows live in Sparsewire tables.
 
-    table = client.sparse_table("items", 32, sw.Adagrad(lr=0.05), sw.Normal(), mode="sync")
-    bag = sw.torch.EmbeddingBag(table, mode="sum")
-    optimizer = sw.torch.Optimizer(bag)
+    model = sw.torch.convert(model, client, sw.Adagrad(lr=0.05))  # a table for each embedding
+    optimizer = sw.torch.Optimizer(model, dense=torch.optim.Adam(model.parameters()))
 
-    bag(keys, offsets).square().mean().backward()  # only accumulates
-    optimizer.step()                               # one push a table
+    model(keys).square().mean().backward()  # only accumulates
+    optimizer.step()                        # one push a table
 
 A synchronous table with `reduce="mean"` agrees with `DistributedDataParallel`.
 """
@@ -20,9 +19,12 @@ if importlib.util.find_spec("torch") is None:
     )
 
 from . import _ddp, _guard  # noqa: F401 (they register hooks with PyTorch)
+from ._checkpoint import load, save
+from ._convert import convert
 from ._distributed import init_process_group
 from ._modules import Embedding, EmbeddingBag, EmbeddingCollection
 from ._optimizer import Optimizer
+from ._plain import to_torch
 
 __all__ = [
     "Embedding",
@@ -30,7 +32,11 @@ __all__ = [
     "EmbeddingCollection",
     "LoadPlanner",
     "Optimizer",
+    "convert",
     "init_process_group",
+    "load",
+    "save",
+    "to_torch",
 ]
 
 if TYPE_CHECKING:

@@ -19,7 +19,7 @@ from ._transfer import Integers
 Mode = Literal["sum", "mean", "max"]
 
 
-class Embedding(TableModule):
+class Embedding(TableModule, nn.Embedding):  # type: ignore[misc, override]
     """`torch.nn.Embedding`, with its rows in `table`.
 
     Outputs go to the module's device, or, while that is the CPU, to the input's.
@@ -61,7 +61,7 @@ class Embedding(TableModule):
         return module
 
 
-class EmbeddingBag(TableModule):
+class EmbeddingBag(TableModule, nn.EmbeddingBag):  # type: ignore[misc, override]
     """`torch.nn.EmbeddingBag`, with its rows in `table`. `options` are those of `Embedding`."""
 
     def __init__(

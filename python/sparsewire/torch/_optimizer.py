@@ -208,7 +208,7 @@ class Optimizer(torch.optim.Optimizer):
             weights = group.entries["params"]
             groups.append({**group.entries, "params": list(range(place, place + len(weights)))})
             for weight in weights:
-                if _state.has_tables() and weight.backing.persistent:
+                if _state.is_included(weight.backing) and weight.backing.persistent:
                     state[place] = _state.read_state(weight.backing)
                 else:
                     state[place] = {"on_servers": True}
@@ -246,7 +246,7 @@ class Optimizer(torch.optim.Optimizer):
             for weight in weights:
                 entry = states.get(saved[weight][0], {})
                 self._started.add(weight.backing)
-                if _state.has_tables() and "on_servers" not in entry:
+                if _state.is_included(weight.backing) and "on_servers" not in entry:
                     self._load_table(table_group, weight.backing, entry)
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)

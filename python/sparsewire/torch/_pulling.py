@@ -51,7 +51,8 @@ class PullingModule(nn.Module):
     """A module that pulls from tables."""
 
     def __init__(self) -> None:
-        super().__init__()
+        # Not `super()`: PyTorch's embeddings, which follow in a subclass, would allocate a weight.
+        nn.Module.__init__(self)
         self._prefetched: deque[_Prefetch] = deque(maxlen=_MAX_PREFETCHES)
 
     def _start(self, uses: Sequence[Use]) -> None:

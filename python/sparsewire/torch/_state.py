@@ -1,6 +1,6 @@
 """A table's rows and optimizer state, as state dicts hold them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -17,25 +17,25 @@ _TOO_LARGE = (
     "Checkpoint with sw.torch.save(), for which the servers write the rows, and give the module "
     "persistent=False to leave them out of state dicts"
 )
-_has_tables: ContextVar[bool] = ContextVar("has_tables", default=True)
+_left_out: ContextVar[frozenset[Backing]] = ContextVar("left_out", default=frozenset())
 
 
 @contextmanager
-def without_tables() -> Iterator[None]:
-    """Inside this, state dicts are made and loaded without the tables' rows and their state.
+def without_tables(tables: Iterable[Backing]) -> Iterator[None]:
+    """Inside this, state dicts are made and loaded without these tables' rows and their state.
 
     After the servers have loaded those, call `Optimizer._tables_were_loaded`, and only then load
     the optimizer's state dict, which has the rates that a scheduler had set.
     """
-    token = _has_tables.set(False)
+    token = _left_out.set(frozenset(tables))
     try:
         yield
     finally:
-        _has_tables.reset(token)
+        _left_out.reset(token)
 
 
-def has_tables() -> bool:
-    return _has_tables.get()
+def is_included(backing: Backing) -> bool:
+    return backing not in _left_out.get()
 
 
 def read_rows(backing: Backing) -> dict[str, torch.Tensor]:

@@ -207,7 +207,7 @@ class TableModule(PullingModule):
             self._backing.assign(keys[changed], after.numpy()[changed])
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        has_rows = self.persistent and _state.has_tables()
+        has_rows = self.persistent and _state.is_included(self._backing)
         if has_rows and not keep_vars:
             entries = _state.read_rows(self._backing)
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -236,7 +236,7 @@ class TableModule(PullingModule):
             self._parameters["weight"] = weight
         key = prefix + "weight"
         unexpected_keys += [it for it in unexpected if it not in (key, prefix + "keys")]
-        if not _state.has_tables():
+        if not _state.is_included(self._backing):
             return
         if key in state_dict:
             rows = state_dict[key]

@@ -1,0 +1,265 @@
+"""Moves a model's embeddings to the servers."""
+
+import contextlib
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from .._native import Client, Table
+from ..errors import ArgumentTypeError, ConflictError, Error, InvalidArgumentError
+from ..optim import Initializer, Normal, Optimizer
+from ._classes import class_on
+from ._modules import Embedding, EmbeddingBag
+from ._ranks import Ranks, group_size
+from ._table_module import TableModule
+from ._workers import has_peers
+
+_Model = TypeVar("_Model", bound=nn.Module)
+_Source = nn.Embedding | nn.EmbeddingBag
+Patterns = str | Iterable[str]
+# Values that go to the servers in one request.
+_PIECE_VALUES = 1 << 20
+
+
+@dataclass(eq=False)
+class _Plan:
+    """One weight, and the table that it is to become."""
+
+    weight: nn.Parameter
+    # The modules that have it, by path. The first names the table.
+    modules: dict[str, _Source] = field(default_factory=dict)
+    name: str = ""
+    optimizer: Optimizer | None = None
+    init: Initializer | None = None
+    is_sparse: bool = False
+
+    def create(self, client: Client, mode: Literal["async", "sync"]) -> Table:
+        rows, dim = self.weight.shape
+        if self.is_sparse:
+            return client.sparse_table(self.name, dim, self.optimizer, self.init, mode=mode)
+        return client.bounded_table(self.name, rows, dim, self.optimizer, self.init, mode=mode)
+
+    def fill(self, table: Table) -> None:
+        rows, dim = self.weight.shape
+        step = max(1, _PIECE_VALUES // dim)
+        for start in range(0, 0 if self.weight.is_meta else rows, step):
+            piece = self.weight.detach()[start : start + step]
+            table.assign(np.arange(start, start + len(piece)), piece)
+
+
+def convert(
+    model: _Model,
+    client: Client,
+    optimizer: Optimizer,
+    *,
+    include: Patterns = "*",
+    exclude: Patterns = (),
+    sparse: bool | Patterns = False,
+    optimizers: Mapping[str, Optimizer] | None = None,
+    init: Initializer | None = None,
+    mode: Literal["async", "sync"] | None = None,
+    prefix: str = "",
+    existing: Literal["error", "keep", "replace"] = "error",
+    persistent: bool = True,
+) -> _Model:
+    """Gives each `nn.Embedding` and `nn.EmbeddingBag` of `model` a table, and returns `model`.
+
+    A table is named `prefix` plus its module's path, and starts with rank 0's values. In a job of
+    several workers every rank calls this, and the tables are synchronous and averaged.
+
+    `include`, `exclude`, `sparse` and the keys of `optimizers` are patterns such as "towers.*",
+    which pick modules by their own path or a parent's. A `sparse` table takes any int64 key.
+    `init` is for its new keys, and for the rows of modules on the `meta` device.
+
+    `existing` says what to do about a table that is on the servers already: raise an error, keep
+    its rows, or replace it. If this fails, the model is unchanged.
+    """
+    if not isinstance(model, nn.Module):
+        raise ArgumentTypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    if existing not in ("error", "keep", "replace"):
+        raise InvalidArgumentError(
+            f'existing must be "error", "keep" or "replace", not {existing!r}'
+        )
+    for rule in [optimizer, *(optimizers or {}).values()]:
+        if not isinstance(rule, Optimizer):
+            raise ArgumentTypeError(
+                "a table's optimizer must be one of sparsewire's, such as sw.Adagrad(lr=0.05), "
+                f"not {type(rule).__module__}.{type(rule).__name__}"
+            )
+    plans = _plans_for(model, include, exclude)
+    sparse_plans = plans if sparse is True else _matching(plans, sparse or (), "sparse")
+    for pattern, rule in (optimizers or {}).items():
+        for plan in _matching(plans, pattern, "optimizers"):
+            plan.optimizer = plan.optimizer or rule
+    for plan in plans:
+        plan.name = prefix + next(iter(plan.modules)) or "embedding"
+        plan.optimizer = plan.optimizer or optimizer
+        plan.is_sparse = plan in sparse_plans
+        if plan.is_sparse or plan.weight.is_meta:
+            plan.init = init or _default_init(model, plan)
+        _check(model, plan)
+
+    for plan, table in zip(plans, _make_tables(client, plans, mode, existing), strict=True):
+        _adopt(model, plan, table, persistent)
+    if "torchrec" in sys.modules:
+        from ._torchrec import adopt_collections
+
+        adopt_collections(model)
+    return model
+
+
+def _plans_for(model: nn.Module, include: Patterns, exclude: Patterns) -> list[_Plan]:
+    if any(isinstance(module, DistributedDataParallel) for module in model.modules()):
+        raise InvalidArgumentError("convert the model before DistributedDataParallel wraps it")
+    by_weight: dict[int, _Plan] = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, _Source) and not isinstance(module, TableModule):
+            weight = module._parameters.get("weight")
+            # A computed weight is refused later, unless it is left out.
+            plan = _Plan(nn.Parameter(torch.empty(0)) if weight is None else weight)
+            by_weight.setdefault(id(plan.weight), plan).modules[path] = module
+    plans = list(by_weight.values())
+    if not plans:
+        raise InvalidArgumentError("the model has no nn.Embedding or nn.EmbeddingBag to convert")
+    included, excluded = _matching(plans, include, "include"), _matching(plans, exclude, "exclude")
+    plans = [plan for plan in plans if plan in included and plan not in excluded]
+    if not plans:
+        raise InvalidArgumentError("`include` and `exclude` leave no embedding to convert")
+    return plans
+
+
+def _matching(plans: list[_Plan], patterns: Patterns, option: str) -> list[_Plan]:
+    """Tied modules go together, so a pattern that picks one picks all."""
+    found = []
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        if not isinstance(pattern, str):
+            raise ArgumentTypeError(f"`{option}` takes paths, not a {type(pattern).__name__}")
+        picked = [plan for plan in plans if any(_matches(it, pattern) for it in plan.modules)]
+        if not picked:
+            paths = [path for plan in plans for path in plan.modules]
+            raise InvalidArgumentError(f"`{option}` has {pattern!r}, which matches none of {paths}")
+        found += picked
+    return found
+
+
+def _matches(path: str, pattern: str) -> bool:
+    return path == pattern or fnmatchcase(path, pattern) or fnmatchcase(path, f"{pattern}.*")
+
+
+def _default_init(model: nn.Module, plan: _Plan) -> Initializer:
+    if "torchrec" in sys.modules:
+        from ._torchrec import initializer_of
+
+        if init := initializer_of(model, next(iter(plan.modules))):
+            return init
+    return Normal()
+
+
+def _holders(model: nn.Module, weight: nn.Parameter) -> list[tuple[nn.Module, str]]:
+    """Each module that has `weight` as a parameter, with the name that it has there."""
+    return [
+        (module, name)
+        for module in model.modules()
+        for name, parameter in module._parameters.items()
+        if parameter is weight
+    ]
+
+
+def _check(model: nn.Module, plan: _Plan) -> None:
+    path = next(iter(plan.modules))
+    problem = None
+    if "weight" not in plan.modules[path]._parameters:
+        problem = "its weight is computed, as by a parametrization or pruning"
+    elif type(plan.weight) is not nn.Parameter:
+        problem = f"its weight is a {type(plan.weight).__name__}"
+    elif plan.weight.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        problem = f"its weight is {plan.weight.dtype}, and a table holds float32. Call float()"
+    elif plan.weight._backward_hooks or plan.weight._post_accumulate_grad_hooks:
+        problem = "its weight has hooks. Register them on the module's output"
+    elif plan.is_sparse and not all(
+        isinstance(module, _Source) for module, _ in _holders(model, plan.weight)
+    ):
+        problem = "another layer shares its weight, so it cannot be sparse"
+    if problem:
+        raise InvalidArgumentError(
+            f"cannot convert {path!r}: {problem}. To keep it in PyTorch, pass exclude=[{path!r}]"
+        )
+
+
+def _make_tables(
+    client: Client, plans: list[_Plan], mode: Literal["async", "sync"] | None, existing: str
+) -> list[Table]:
+    if mode is None and not has_peers(client) and group_size() > 1:
+        raise InvalidArgumentError(
+            f"torch.distributed has {group_size()} ranks, and this client is not a worker among as "
+            "many, so their gradients cannot be averaged. Call sw.connect() without an address "
+            'under a launcher, or give it rank= and workers=; or pass mode="async"'
+        )
+    chosen = mode or ("sync" if has_peers(client) else "async")
+
+    def create() -> None:
+        present = {spec["name"] for spec in client.list_tables()}
+        taken = [plan.name for plan in plans if plan.name in present]
+        if taken and existing == "error":
+            raise ConflictError(
+                f"the servers have the tables {taken} already. Pass prefix= to give this model "
+                'tables of its own, existing="keep" to go on with their rows, or '
+                'existing="replace" to start again from this model\'s'
+            )
+        made = []
+        try:
+            for plan in plans:
+                if plan.name in present and existing == "keep":
+                    _check_kept(client.open_table(plan.name), plan, chosen)
+                    continue
+                if plan.name in present:
+                    client.drop_table(plan.name)
+                made.append(plan.create(client, chosen))
+                plan.fill(made[-1])
+        except BaseException:
+            with contextlib.suppress(Error):
+                for table in made:
+                    client.drop_table(table.name)
+            raise
+
+    Ranks(client).on_first(create)
+    return [client.open_table(plan.name) for plan in plans]
+
+
+def _check_kept(table: Table, plan: _Plan, mode: str) -> None:
+    rows, dim = plan.weight.shape
+    # A lone reader can use a job's synchronous table.
+    is_usable = table.mode == mode or not has_peers(table.client)
+    if (table.rows, table.dim) != (None if plan.is_sparse else rows, dim) or not is_usable:
+        kind = "sparse" if plan.is_sparse else f"bounded, {rows} rows"
+        raise ConflictError(f"cannot keep {table!r}: the model needs {kind}, dim {dim}, {mode}")
+
+
+def _adopt(model: nn.Module, plan: _Plan, table: Table, persistent: bool) -> None:
+    """Turns the plan's modules into Sparsewire's, and ties every other holder to their weight."""
+    holders = _holders(model, plan.weight)
+    for source in dict.fromkeys(plan.modules.values()):
+        options: dict[str, Any] = TableModule._imported_options(source, table)
+        if plan.weight.is_meta:
+            options["device"] = None
+        ours: TableModule
+        if isinstance(source, nn.EmbeddingBag):
+            options.update(mode=source.mode, include_last_offset=source.include_last_offset)
+            ours = EmbeddingBag(table, persistent=persistent, **options)
+        else:
+            ours = Embedding(table, persistent=persistent, **options)
+        del source.num_embeddings
+        source.__class__ = class_on(type(source), type(ours))
+        vars(source).update({k: v for k, v in vars(ours).items() if k not in vars(source)})
+        source.weight = ours.weight
+        if not plan.weight.is_meta:
+            ours._backing.note_written(np.arange(len(plan.weight)))
+    for module, name in holders:
+        module._parameters[name] = ours.weight
