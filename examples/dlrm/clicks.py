@@ -1,19 +1,13 @@
 """Click logs with 13 counts and 26 categories a sample: Criteo's files, or made-up ones."""
 
-import csv
-import itertools
 import math
 from pathlib import Path
 from typing import NamedTuple
 
+import criteo
 import numpy as np
 import torch
-
-COUNTS = [f"I{number}" for number in range(1, 14)]
-CATEGORIES = [f"C{number}" for number in range(1, 27)]
-COLUMNS = ["Label", *COUNTS, *CATEGORIES]
-# Criteo's categories have 32 bits, and a table takes any 64-bit key.
-MISSING = -1
+from criteo import CATEGORIES, COUNTS
 
 
 class Samples(NamedTuple):
@@ -33,30 +27,8 @@ def _samples(labels: np.ndarray, counts: np.ndarray, keys: np.ndarray) -> Sample
 
 
 def read(path: Path) -> Samples:
-    """Reads Kaggle's form, with commas and a header, or the native one, with tabs and none."""
-    labels, counts, keys = [], [], []
-    with path.open(newline="", encoding="utf-8-sig") as file:
-        first = file.readline()
-        rows = csv.reader(itertools.chain([first], file), delimiter="\t" if "\t" in first else ",")
-        header = next(rows) if "label" in first.lower() else COLUMNS
-        names = [name.strip().lower() for name in header]
-        if absent := [name for name in COLUMNS if name.lower() not in names]:
-            raise ValueError(f"{path}: the header has no column {absent[0]}")
-        places = [names.index(name.lower()) for name in COLUMNS]
-        for row in filter(None, rows):
-            try:
-                if len(row) != len(header):
-                    raise ValueError(f"expected {len(header)} fields, found {len(row)}")
-                label, *cells = (row[place].strip() for place in places)
-                if label not in ("0", "1"):
-                    raise ValueError(f"the label must be 0 or 1, not {label!r}")
-                labels.append(int(label))
-                counts.append([float(cell or math.nan) for cell in cells[: len(COUNTS)]])
-                keys.append([int(cell, 16) if cell else MISSING for cell in cells[len(COUNTS) :]])
-            except ValueError as error:
-                raise ValueError(f"{path}:{rows.line_num}: {error}") from None
-    if not labels:
-        raise ValueError(f"{path} has no samples")
+    """Reads one of Criteo's files. An error gives the file, the line and the cause."""
+    labels, counts, keys = zip(*criteo.rows(path), strict=True)
     return _samples(np.array(labels), np.array(counts), np.array(keys))
 
 

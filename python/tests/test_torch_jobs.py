@@ -90,14 +90,14 @@ def test_the_dlrm_learns_criteo(train: Train, request: pytest.FixtureRequest) ->
 
 
 def test_both_criteo_forms_read_alike_and_a_bad_line_is_named(tmp_path: Path) -> None:
-    clicks = importlib.import_module("clicks")
+    clicks, criteo = map(importlib.import_module, ["clicks", "criteo"])
     cells = ["1", "", "-1", *["6"] * 11, "ff", *[""] * 25]
     native, kaggle = tmp_path / "native.tsv", tmp_path / "kaggle.csv"
     native.write_text("\t".join(cells))
-    kaggle.write_text(f"Id,{','.join(clicks.COLUMNS)}\r\n9,{','.join(cells)}\r\n")
+    kaggle.write_text(f"Id,{','.join(criteo.COLUMNS)}\r\n9,{','.join(cells)}\r\n")
     for samples in (clicks.read(native), clicks.read(kaggle)):
         assert samples.labels.tolist() == [1]
-        assert samples.keys[0, :2].tolist() == [255, clicks.MISSING]
+        assert samples.keys[0, :2].tolist() == [255, criteo.MISSING]
         assert samples.numbers[0, [0, 1, 2, 13, 14]].tolist() == pytest.approx(
             [0, 0, 1.94591, 1, 0]
         )

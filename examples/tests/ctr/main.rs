@@ -2,4 +2,5 @@
 
 mod files;
 mod program;
+mod published;
 mod readers;

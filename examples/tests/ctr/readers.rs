@@ -62,6 +62,8 @@ fn the_way_a_file_was_saved_changes_nothing() {
         for variant in [
             format!("\u{feff}{clean}"),
             clean.replace('\n', "\r\n"),
+            clean.replace('\n', "\r"),
+            format!("Clicks of the week\n\n{clean}"),
             format!("\n \n{}", clean.replace('\n', "\n\r\n")),
             clean.trim_end_matches('\n').to_owned(),
             clean.to_uppercase(),
@@ -161,8 +163,8 @@ fn a_bad_line_is_an_error_with_file_line_and_cause() {
         ),
         ("1 3:1 4:1 3:1".into(), "data:1: index 3 appears twice"),
         (
-            "1 3:1\r0 4:1".into(),
-            "data:1: lines end in a carriage return alone",
+            "1 3:1\r\r\n0 4:1\r2 4:1".into(),
+            "data:4: the label must be",
         ),
         (
             "hello world".into(),
@@ -187,12 +189,12 @@ fn a_bad_line_is_an_error_with_file_line_and_cause() {
         ),
         (
             kaggle(1).replace("0a1b2c31", "1.2E+07").into(),
-            "data:2: C1 must be empty or up to 8",
+            "data:2: C1 is `1.2E+07`, a category that a spreadsheet has rounded",
         ),
         (kaggle(0).into(), "data has no samples"),
         (b"1 1:1\n0 \xe9:1".into(), "data:2: the line is not UTF-8"),
-        (b"\x1f\x8b\x08\0".into(), "data:1: the file is compressed"),
-        (utf16, "data:1: the file is UTF-16"),
+        (b"\xfd7zXZ\0".into(), "data is compressed with xz or zstd"),
+        (utf16, "data:1: the line is not UTF-8"),
     ];
     for (bytes, want) in cases {
         // A worker also checks the lines of the others.

@@ -26,7 +26,7 @@ use crate::worker::Report;
 #[derive(Parser)]
 #[command(name = "ctr", version)]
 struct Args {
-    /// Samples to train on: LIBSVM, or Criteo in its Kaggle or native form
+    /// Samples to train on: LIBSVM, or Criteo in its Kaggle or native form, plain or in gzip or bzip2
     #[arg(long, value_name = "FILE", requires = "test")]
     train: Option<PathBuf>,
     /// Held-out samples, in the same format

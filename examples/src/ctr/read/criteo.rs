@@ -1,11 +1,13 @@
 //! Criteo's click logs: Kaggle's form, with commas and a header, and the native one, with tabs.
 //!
 //! Every field becomes one category. Its key has the field's number above bit 40, and below it the
-//! category, the integer's bucket, or a mark for an empty field.
+//! category's number, a hash of its word, the integer's bucket, or a mark for an empty field.
 
 use anyhow::{Result, bail, ensure};
+use unicode_normalization::UnicodeNormalization;
+use xxhash_rust::xxh3::xxh3_64;
 
-use super::quote;
+use super::{is_label, quote};
 use crate::ctr::Feature;
 
 pub(super) const SEPARATORS: [char; 4] = ['\t', ',', ';', '|'];
@@ -14,6 +16,10 @@ const INTEGERS: usize = 13;
 /// The label, the integers and 26 categories.
 const FIELDS: usize = 1 + INTEGERS + 26;
 const MISSING: u64 = 1 << 32;
+/// The keys of words, which no number and no empty field has.
+const WORDS: std::ops::Range<u64> = MISSING + 1..1 << 40;
+/// What spreadsheets, databases and data frames write for an empty field.
+const GAPS: [&str; 8] = ["", "NA", "N/A", "#N/A", "<NA>", "NaN", "NULL", "\\N"];
 
 /// Where a file has its fields.
 pub(super) struct Columns {
@@ -25,12 +31,9 @@ pub(super) struct Columns {
 }
 
 impl Columns {
-    /// The layout that a file's first line shows.
-    pub(super) fn of(line: &str) -> Result<Self> {
-        let separator = SEPARATORS
-            .into_iter()
-            .max_by_key(|&c| line.matches(c).count());
-        let Some(separator) = separator.filter(|&c| line.contains(c)) else {
+    /// The layout that a file's header or first sample shows.
+    pub(super) fn of(line: &str, declared: Option<char>) -> Result<Self> {
+        let Some(separator) = separator_of(line, declared) else {
             bail!(
                 "{} is neither LIBSVM (label index:value ...) nor Criteo ({FIELDS} fields between \
                  tabs or commas)",
@@ -38,16 +41,10 @@ impl Columns {
             );
         };
         let cells: Vec<_> = cells(line, separator).map(str::to_owned).collect();
-        let names: Vec<_> = (0..FIELDS).map(name).collect();
-        let field_of = |cell: &String| {
-            names
-                .iter()
-                .position(|name| name.eq_ignore_ascii_case(cell))
-        };
-        let fields: Vec<_> = cells.iter().map(field_of).collect();
-        // A category such as `c1` is no header yet.
-        if fields.iter().flatten().any(|&field| field <= INTEGERS) {
-            for (field, name) in names.iter().enumerate() {
+        let fields: Vec<_> = cells.iter().map(|cell| field_named(cell)).collect();
+        if is_header(line, separator) {
+            for field in 0..FIELDS {
+                let name = name(field);
                 match fields.iter().filter(|&&found| found == Some(field)).count() {
                     0 => bail!("the header has no column `{name}`"),
                     1 => {}
@@ -61,7 +58,7 @@ impl Columns {
             });
         }
         ensure!(
-            cells.len() == FIELDS || lost_trailing_tabs(line, separator),
+            cells.len() == FIELDS || differs_in_trailing_tabs(line, separator),
             "expected {FIELDS} fields (a label, 13 integers and 26 categories) or a header that \
              names them Label, I1..I13 and C1..C26, but found {} fields",
             cells.len()
@@ -73,6 +70,14 @@ impl Columns {
         })
     }
 
+    pub(super) fn has_header(&self) -> bool {
+        self.header.is_some()
+    }
+
+    pub(super) fn filled_cells(&self, line: &str) -> usize {
+        filled_cells(line, self.separator)
+    }
+
     /// Appends the line's features and returns its label, or nothing if the line is the header,
     /// which files that were joined have more than once.
     pub(super) fn parse<'a>(
@@ -82,11 +87,12 @@ impl Columns {
     ) -> Result<Option<&'a str>> {
         let cells = || cells(line, self.separator);
         let (found, expected) = (cells().count(), self.fields.len());
-        let trimmed = || self.header.is_none() && lost_trailing_tabs(line, self.separator);
-        ensure!(
-            found == expected || trimmed(),
-            "expected {expected} fields, but found {found}"
-        );
+        let is_ragged = || self.header.is_none() && differs_in_trailing_tabs(line, self.separator);
+        if found != expected && !is_ragged() {
+            let has_open_quote = line.matches('"').count() % 2 == 1;
+            ensure!(!has_open_quote, "a quote is not closed on this line");
+            bail!("expected {expected} fields, but found {found}");
+        }
         if let Some(header) = &self.header
             && cells()
                 .zip(header)
@@ -110,9 +116,33 @@ impl Columns {
     }
 }
 
-/// Whether a line has enough cells to be meant as a sample.
-pub(super) fn is_row(line: &str) -> bool {
-    line.matches(SEPARATORS).count() > INTEGERS
+/// Whether a line is meant as a header or a sample. A spreadsheet pads a title with empty cells.
+pub(super) fn is_header_or_row(line: &str, declared: Option<char>) -> bool {
+    let Some(separator) = separator_of(line, declared) else {
+        return false;
+    };
+    let first = cells(line, separator).next().unwrap_or_default();
+    let is_long = cells(line, separator).count() > 1 + INTEGERS;
+    is_header(line, separator)
+        || filled_cells(line, separator) > INTEGERS
+        || is_long && (is_label(first) || is_gap(first) && !first.is_empty())
+}
+
+/// A title may have a word such as `label`, and a category may be called `c1`.
+fn is_header(line: &str, separator: char) -> bool {
+    let fields = cells(line, separator).filter_map(field_named);
+    fields.filter(|&field| field <= INTEGERS).count() >= 3
+}
+
+fn separator_of(line: &str, declared: Option<char>) -> Option<char> {
+    let candidates = SEPARATORS.into_iter().chain(declared);
+    let separator = candidates.max_by_key(|&c| cells(line, c).count())?;
+    line.contains(separator).then_some(separator)
+}
+
+fn filled_cells(line: &str, separator: char) -> usize {
+    let cells = cells(line, separator);
+    cells.filter(|cell| !cell.is_empty()).count()
 }
 
 /// Splits at separators outside quotes, and drops the quotes and the spaces around a cell.
@@ -126,14 +156,19 @@ fn cells(line: &str, separator: char) -> impl Iterator<Item = &str> {
         .map(|cell| cell.trim_matches(|c: char| c == '"' || c.is_whitespace()))
 }
 
-/// Whether a native line is short only of empty categories at its end. Copies of the data set
-/// that went through a tool which trims lines are common. A line cut in a field does not pass.
-fn lost_trailing_tabs(line: &str, separator: char) -> bool {
-    separator == '\t'
-        && (INTEGERS + 2..FIELDS).contains(&cells(line, separator).count())
-        && cells(line, separator)
-            .last()
-            .is_some_and(|category| category.len() == 8)
+/// Whether a native line has spare empty cells at its end, or lacks empty categories there. Copies
+/// of the data set that went through a tool which trims lines are common. A line that is cut in one
+/// of Criteo's categories, which all have 8 digits, does not pass.
+fn differs_in_trailing_tabs(line: &str, separator: char) -> bool {
+    let cells: Vec<_> = cells(line, separator).collect();
+    if let Some(spare) = cells.get(FIELDS..) {
+        return spare.iter().all(|cell| cell.is_empty());
+    }
+    let Some([others @ .., last]) = cells.get(1 + INTEGERS..) else {
+        return false;
+    };
+    let has_words = others.iter().any(|cell| !matches!(cell.len(), 0 | 8));
+    line.matches('"').count().is_multiple_of(2) && (last.len() == 8 || has_words)
 }
 
 fn name(field: usize) -> String {
@@ -144,31 +179,41 @@ fn name(field: usize) -> String {
     }
 }
 
+fn field_named(cell: &str) -> Option<usize> {
+    (0..FIELDS).find(|&field| name(field).eq_ignore_ascii_case(cell))
+}
+
+fn is_gap(cell: &str) -> bool {
+    GAPS.iter().any(|gap| gap.eq_ignore_ascii_case(cell))
+}
+
 fn category(field: usize, cell: &str) -> Result<u64> {
-    if cell.is_empty() {
+    if is_gap(cell) {
         return Ok(MISSING);
     }
-    let (category, wanted) = if field <= INTEGERS {
+    if field <= INTEGERS {
         // A data frame with gaps writes its integers as `5.0`.
-        let integer = cell
-            .parse::<f64>()
-            .ok()
-            .filter(|number| number.fract() == 0.0);
-        (integer.map(bucket), "a whole number")
-    } else {
-        (
-            u32::from_str_radix(cell, 16).ok(),
-            "up to 8 hexadecimal digits",
-        )
-    };
-    match category {
-        Some(category) => Ok(category.into()),
-        None => bail!(
-            "{} must be empty or {wanted}, not {}",
-            name(field),
-            quote(cell)
-        ),
+        return match cell.parse::<f64>() {
+            Ok(number) if number.fract() == 0.0 => Ok(bucket(number).into()),
+            _ => bail!(
+                "{} must be empty or a whole number, not {}",
+                name(field),
+                quote(cell)
+            ),
+        };
     }
+    if let Ok(number) = u32::from_str_radix(cell, 16) {
+        return Ok(number.into());
+    }
+    // That is what a spreadsheet makes of a category such as `12e45678`, and digits are lost.
+    ensure!(
+        !(cell.contains("E+") && cell.replace(',', ".").parse::<f64>().is_ok()),
+        "{} is {}, a category that a spreadsheet has rounded: import the column as text",
+        name(field),
+        quote(cell)
+    );
+    let word: String = cell.nfc().collect();
+    Ok(WORDS.start + xxh3_64(word.as_bytes()) % (WORDS.end - WORDS.start))
 }
 
 /// Integers up to 2 stand for themselves, and larger ones share buckets by their squared log.

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail};
 
-use super::quote;
+use super::{is_label, quote};
 use crate::ctr::Feature;
 use crate::ctr::model::BIAS_KEY;
 
@@ -14,6 +14,18 @@ pub(super) fn recognises(line: &str) -> bool {
         .is_some_and(|label| label.parse::<f32>().is_ok());
     let rest: Vec<_> = words.collect();
     rest.iter().any(|word| word.contains(':')) || is_number && rest.is_empty()
+}
+
+/// Whether a line starts as only a sample does: with a label, and then a feature or nothing.
+pub(super) fn is_sample(line: &str) -> bool {
+    words(line).next().is_some_and(is_label) && (has_feature(line) || words(line).count() == 1)
+}
+
+/// Whether any word is of the form `index:value`.
+pub(super) fn has_feature(line: &str) -> bool {
+    words(line)
+        .filter_map(|word| word.split_once(':'))
+        .any(|(index, value)| index.parse::<u64>().is_ok() && value.parse::<f32>().is_ok())
 }
 
 /// Appends the line's features in order of index, and returns its label.

@@ -2,25 +2,26 @@
 
 mod criteo;
 mod libsvm;
+mod lines;
+mod preamble;
 
 use std::fmt;
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read};
+use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
+use self::lines::Lines;
+use self::preamble::Preamble;
 use super::{Feature, Samples, Share};
-
-/// A longer line is an error, which bounds the memory that a file of another kind can take.
-const MAX_LINE_BYTES: u64 = 64 << 20;
 
 /// A kind of file. The two kinds number their features differently.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
     /// `label index:value ...`
     Libsvm,
-    /// A label, 13 integers and 26 hexadecimal categories, with a header or without.
+    /// A label, 13 integers and 26 categories, with a header or without.
     Criteo,
 }
 
@@ -37,7 +38,7 @@ impl fmt::Display for Format {
 pub fn file(path: &Path, share: Share) -> Result<(Samples, Format)> {
     let name = path.display().to_string();
     let file = File::open(path).with_context(|| format!("cannot open {name}"))?;
-    stream(BufReader::new(file), &name, share)
+    stream(file, &name, share)
 }
 
 /// Like [`file()`], from any source. Errors call it `name`.
@@ -49,77 +50,84 @@ pub fn file(path: &Path, share: Share) -> Result<(Samples, Format)> {
 /// assert_eq!((samples.labels(), format), (&[true, false][..], read::Format::Libsvm));
 /// # anyhow::Ok(())
 /// ```
-pub fn stream(mut source: impl BufRead, name: &str, share: Share) -> Result<(Samples, Format)> {
-    let mut reader = Reader::default();
+pub fn stream(source: impl Read, name: &str, share: Share) -> Result<(Samples, Format)> {
+    let mut lines = Lines::new(source, name)?;
+    let (mut preamble, mut reader) = (Preamble::default(), None);
     let (mut samples, mut seen) = (Samples::default(), 0);
-    let mut bytes = Vec::new();
-    for number in 1u64.. {
-        bytes.clear();
-        let read = source
-            .by_ref()
-            .take(MAX_LINE_BYTES + 1)
-            .read_until(b'\n', &mut bytes);
-        if read.with_context(|| format!("cannot read {name}"))? == 0 {
-            break;
+    let at = |(number, cause): Fault| anyhow!("{name}:{number}: {cause}");
+    while let Some((number, line)) = lines.next()? {
+        if is_comment(line, reader.as_ref()) || line.chars().all(is_padding) {
+            continue;
         }
-        let label = reader
-            .line(&bytes)
-            .map_err(|cause| anyhow!("{name}:{number}: {cause}"))?;
-        if let Some(clicked) = label {
+        let reader = match &mut reader {
+            Some(reader) => reader,
+            None if preamble.take(number, line) => continue,
+            None => reader.insert(Reader::below(&preamble, number, line).map_err(at)?),
+        };
+        if let Some(clicked) = reader.line(line).map_err(|cause| at((number, cause)))? {
             if share.has(seen) {
                 samples.push(clicked, &reader.features);
             }
             seen += 1;
         }
     }
-    ensure!(seen > 0, "{name} has no samples");
-    Ok(match reader.layout {
-        Some(Layout::Criteo(_)) => (samples, Format::Criteo),
-        _ => (samples, Format::Libsvm),
-    })
+    match (reader.map(|reader| reader.layout), preamble.titles.first()) {
+        (Some(Layout::Libsvm), _) if seen > 0 => Ok((samples, Format::Libsvm)),
+        (Some(Layout::Criteo(_)), _) if seen > 0 => Ok((samples, Format::Criteo)),
+        (None, Some((number, line))) => Err(at((*number, why_no_sample(line, &preamble)))),
+        _ => bail!("{name} has no samples"),
+    }
 }
+
+/// A line's number, and what is wrong with it.
+type Fault = (u64, anyhow::Error);
 
 enum Layout {
     Libsvm,
     Criteo(criteo::Columns),
 }
 
-#[derive(Default)]
 struct Reader {
-    /// Known from the first line with content.
-    layout: Option<Layout>,
+    layout: Layout,
     /// Which of 0 and -1 this file uses for no click.
     negative_label: Option<f32>,
     features: Vec<Feature>,
 }
 
 impl Reader {
-    /// The label of the sample on this line, if there is one. It leaves the features in `self`.
-    fn line(&mut self, bytes: &[u8]) -> Result<Option<bool>> {
-        let line = text(bytes)?;
-        if self.is_comment(line) || line.chars().all(is_padding) {
-            return Ok(None);
-        }
-        self.features.clear();
-        let label = match &self.layout {
-            Some(Layout::Libsvm) => Some(libsvm::parse(line, &mut self.features)?),
-            Some(Layout::Criteo(columns)) => columns.parse(line, &mut self.features)?,
-            None => {
-                self.layout = Some(if libsvm::recognises(line) {
-                    Layout::Libsvm
-                } else {
-                    Layout::Criteo(criteo::Columns::of(line)?)
-                });
-                return self.line(bytes);
-            }
+    /// For a file that starts with this header or sample.
+    fn new(line: &str, separator: Option<char>) -> Result<Self> {
+        let layout = if libsvm::recognises(line) && !criteo::is_header_or_row(line, separator) {
+            Layout::Libsvm
+        } else {
+            Layout::Criteo(criteo::Columns::of(line, separator)?)
         };
-        label.map(|label| self.label(label)).transpose()
+        Ok(Self {
+            layout,
+            negative_label: None,
+            features: Vec::new(),
+        })
     }
 
-    /// A Criteo row that starts with a spreadsheet's `#N/A` is an error, not a comment.
-    fn is_comment(&self, line: &str) -> bool {
-        line.trim_start().starts_with('#')
-            && (matches!(self.layout, Some(Layout::Libsvm)) || !criteo::is_row(line))
+    /// Like [`new`](Self::new), and it checks that no sample is lost in the preamble.
+    fn below(preamble: &Preamble, number: u64, line: &str) -> Result<Self, Fault> {
+        let reader = Self::new(line, preamble.separator).map_err(|cause| (number, cause))?;
+        let Some((number, line)) = preamble.doubtful(&reader.layout) else {
+            return Ok(reader);
+        };
+        let cause = why_no_sample(line, preamble);
+        let remedy = "If the line is a title, start it with #";
+        Err((*number, anyhow!("{cause}. {remedy}")))
+    }
+
+    /// The label of the sample on this line, if there is one. It leaves the features in `self`.
+    fn line(&mut self, line: &str) -> Result<Option<bool>> {
+        self.features.clear();
+        let label = match &self.layout {
+            Layout::Libsvm => Some(libsvm::parse(line, &mut self.features)?),
+            Layout::Criteo(columns) => columns.parse(line, &mut self.features)?,
+        };
+        label.map(|label| self.label(label)).transpose()
     }
 
     fn label(&mut self, text: &str) -> Result<bool> {
@@ -143,32 +151,22 @@ fn is_padding(c: char) -> bool {
     c.is_whitespace() || c == '"' || criteo::SEPARATORS.contains(&c)
 }
 
-/// A line without its byte-order mark and its end.
-fn text(bytes: &[u8]) -> Result<&str> {
-    match bytes {
-        [0x1f, 0x8b, ..]
-        | [b'B', b'Z', b'h', ..]
-        | [b'P', b'K', 3, 4, ..]
-        | [0xfd, b'7', b'z', ..] => {
-            bail!("the file is compressed: unpack it first")
-        }
-        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] | [_, 0, _, 0, ..] => {
-            bail!("the file is UTF-16: save it as UTF-8")
-        }
-        _ => ensure!(
-            bytes.len() as u64 <= MAX_LINE_BYTES,
-            "the line is longer than 64 MiB"
-        ),
+fn is_label(text: &str) -> bool {
+    matches!(text.parse::<f32>(), Ok(-1.0 | 0.0 | 1.0))
+}
+
+/// A Criteo row that starts with a spreadsheet's `#N/A` is an error, not a comment.
+fn is_comment(line: &str, reader: Option<&Reader>) -> bool {
+    let is_libsvm = reader.is_some_and(|reader| matches!(reader.layout, Layout::Libsvm));
+    line.trim_start().starts_with('#') && (is_libsvm || !criteo::is_header_or_row(line, None))
+}
+
+/// What is wrong with a line of the preamble, taken as a file's first sample.
+fn why_no_sample(line: &str, preamble: &Preamble) -> anyhow::Error {
+    match Reader::new(line, preamble.separator).and_then(|mut reader| reader.line(line)) {
+        Err(cause) => cause,
+        Ok(_) => anyhow!("{} is not a sample", quote(line)),
     }
-    let line = str::from_utf8(bytes).map_err(|_| anyhow!("the line is not UTF-8 text"))?;
-    let line = line
-        .trim_start_matches('\u{feff}')
-        .trim_end_matches(['\n', '\r', '\x1a']);
-    ensure!(
-        !line.contains('\r'),
-        "lines end in a carriage return alone: save with LF or CRLF"
-    );
-    Ok(line)
 }
 
 /// The start of a piece of input, for an error.
