@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::{FileExt, MetadataExt};
+use std::time::Instant;
 
 use rustix::fs::{FallocateFlags, MemfdFlags};
 use sparsewire::store::{KernelFeatures, Plan, Pool, PoolView, ReadError, Rows, Segment};
@@ -285,4 +286,21 @@ fn where_death_would_not_show_clients_must_ask_the_server() {
         Err(ReadError::Busy)
     );
     assert_eq!(read(&rows, &[1]), [ABSENT]);
+}
+
+#[test]
+fn memory_that_is_being_allocated_ahead_is_not_refused() {
+    let rows_of = |kib: u64| layout(256, 0, Some(kib));
+    for _ in 0..40 {
+        // Of the two steps of 2 MiB that the charge leaves, the pool starts with the first.
+        let pool = Pool::new(32 * MIB).unwrap();
+        let _charge = pool.charge(28 * MIB).unwrap();
+        let _first = Rows::new(&pool, rows_of(1900), 1).unwrap();
+        // So little is left that the pool's thread takes the second, which counts from its start.
+        let start = Instant::now();
+        while pool.allocated_bytes() < 32 * MIB {
+            assert!(start.elapsed().as_secs() < 60, "nothing is allocated ahead");
+        }
+        Rows::new(&pool, rows_of(1024), 1).unwrap();
+    }
 }
