@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
 use sparsewire_transport::fork::Origin;
+use sparsewire_transport::goodbye::{self, Goodbye};
 
 use crate::host::{Host, Service};
 use crate::remote::{Greeting, Remote};
@@ -98,7 +99,17 @@ impl Drop for Owner {
             // Threads that this process lacks may have been changing it.
             std::mem::forget(self.0.clone());
         }
-        self.shut_down(std::thread::panicking().then(|| "a thread panicked".into()));
+        let is_connected = matches!(&self.route, Route::Remote(remote) if !remote.has_ended());
+        if self.is_inherited() || !is_connected || std::thread::panicking() {
+            return self.shut_down(std::thread::panicking().then(|| "a thread panicked".into()));
+        }
+        // The process may be on its way to a failing exit.
+        let endpoint = self.share();
+        let say = move |clean: bool| {
+            endpoint.shut_down((!clean).then(|| "its process failed".into()));
+            Ok(())
+        };
+        Goodbye::new(&[], say).postpone(goodbye::DELAY);
     }
 }
 

@@ -112,6 +112,10 @@ impl Remote {
         result
     }
 
+    pub fn has_ended(&self) -> bool {
+        self.ended.get().is_some()
+    }
+
     /// Leaves the host. With a `fault`, it takes this for a death.
     pub fn shut_down(&self, fault: Option<String>) {
         if let Some(fault) = fault {

@@ -146,6 +146,7 @@ impl Drop for Server {
             // The threads do not run in a forked child, and their state is not to be touched.
             return std::mem::forget(std::mem::take(&mut self.threads));
         }
+        sparsewire_transport::goodbye::hasten_for(&self.address);
         self.saver.close(self.timeout);
         self.acceptor = None;
         self.threads.iter().for_each(|(bell, _)| bell.stop());

@@ -82,7 +82,7 @@ class _Lease:
     """Keeps a connection open for as long as any `Queue` refers to this."""
 
     def __init__(self, handle: QueueHandle) -> None:
-        _lifetime.watch(self, handle.leave)
+        handle.leave_with(self)
 
 
 def _check_callable(name: str, value: object) -> None:
@@ -404,7 +404,7 @@ class StageClient:
         self._address = address
         patience = self._timeout if connect_timeout is None else connect_timeout
         self._handle = StageClientHandle(address, config, patience)
-        _lifetime.watch(self, self._handle.leave)
+        self._handle.leave_with(self)
 
     @property
     def transport(self) -> str:

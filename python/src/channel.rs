@@ -179,10 +179,9 @@ impl Channel {
             origin: Origin::current(),
         };
         let (slot, this) = (this.slot.clone(), Bound::new(py, this)?);
-        lifetime::watch(&this, move |clean| {
+        lifetime::watch_connection(&this, move |clean| {
             // No one is left to hear that the peer went first.
             _ = end(&slot, clean, timeout.min(PARTING_LIMIT));
-            Ok(())
         })?;
         Ok(this)
     }

@@ -6,12 +6,14 @@ use std::time::Duration;
 use pyo3::prelude::*;
 use pyo3::types::PyList;
 use sparsewire::{ClientConfig, ErrorKind};
+use sparsewire_transport::goodbye::Goodbye;
 
 use crate::array::Output;
 use crate::batch::{Gradient, Selection};
 use crate::dense::DenseTensor;
 use crate::error::{Failure, Result};
 use crate::future::{Future, Pending};
+use crate::lifetime::End;
 use crate::settings::{self, checkpoint_options, table_options, to_python, unsigned};
 use crate::table::Table;
 use crate::{lifetime, server, wait};
@@ -82,29 +84,57 @@ impl Client {
         let inner = wait::on_thread(py, connect, |late| _ = late.inspect(|it| it.abort()))??;
         let theirs = inner.clone();
         let client = Bound::new(py, Self { inner })?;
-        lifetime::watch(&client, move |clean| leave(&theirs, clean))?;
+        watch(&client, theirs)?;
         Ok(client)
     }
 }
 
-/// Ends a client that its program has not closed.
-pub fn leave(client: &sparsewire::Client, clean: bool) -> Result<()> {
+/// Sees to the end of a client that its program does not close.
+fn watch(owner: &Bound<'_, PyAny>, client: sparsewire::Client) -> Result<()> {
+    if client.rank().is_none() {
+        return lifetime::watch(owner, move |end| leave(&client, end != End::Failed));
+    }
+    let theirs = client.clone();
+    let goodbye = Goodbye::new(client.servers(), move |clean| {
+        leave(&theirs, clean).map_err(|failure| failure.message())
+    });
+    lifetime::watch(owner, move |end| {
+        let delivered = match end {
+            End::Failed => Ok(()),
+            _ => wait::within(PARTING_LIMIT, || client.deliver()),
+        };
+        match delivered {
+            Err(error) if error.kind() == ErrorKind::Closed => {
+                goodbye.say(false);
+                Ok(())
+            }
+            _ => {
+                end.schedule(goodbye);
+                delivered.map_err(|error| explain_parting(&client, error))
+            }
+        }
+    })
+}
+
+fn leave(client: &sparsewire::Client, clean: bool) -> Result<()> {
     if !clean {
         client.abort();
         return Ok(());
     }
-    wait::within(PARTING_LIMIT, || client.close()).map_err(|error| match error.kind() {
-        ErrorKind::Interrupted => wait::take_interruption().map_or_else(
-            || {
-                let servers = client.servers().join(", ");
-                let message =
-                    format!("no answer to the goodbye from {servers} in {PARTING_LIMIT:?}");
-                Failure::new("TimedOutError", message)
-            },
-            Failure::from,
-        ),
-        _ => error.into(),
-    })
+    wait::within(PARTING_LIMIT, || client.close()).map_err(|error| explain_parting(client, error))
+}
+
+/// Tells the end of [`PARTING_LIMIT`] from a signal.
+fn explain_parting(client: &sparsewire::Client, error: sparsewire::Error) -> Failure {
+    if error.kind() != ErrorKind::Interrupted {
+        return error.into();
+    }
+    if let Some(raised) = wait::take_interruption() {
+        return raised.into();
+    }
+    let servers = client.servers().join(", ");
+    let message = format!("no answer to the goodbye from {servers} in {PARTING_LIMIT:?}");
+    Failure::new("TimedOutError", message)
 }
 
 #[pymethods]

@@ -49,6 +49,14 @@ impl Failure {
         )
     }
 
+    /// Its text, which needs no interpreter.
+    pub fn message(self) -> String {
+        match self {
+            Self::Python(_) => "a signal's handler raised an exception".into(),
+            Self::Ours(details) => details.message,
+        }
+    }
+
     /// The use of `what` after `close()`.
     pub fn closed(what: &str) -> Self {
         Self::new("ClosedError", format!("the {what} is closed"))

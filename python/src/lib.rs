@@ -45,5 +45,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(settings::parse_mxnet, module)?)?;
     module.add_function(wrap_pyfunction!(server::role, module)?)?;
     module.add_function(wrap_pyfunction!(server::run_server, module)?)?;
+    lifetime::register(module)?;
     pipeline::register(module)
 }

@@ -3,7 +3,6 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
-
 use std::time::Duration;
 
 use parking_lot::RwLock;
@@ -11,8 +10,10 @@ use pyo3::prelude::*;
 use sparsewire::{Error, ErrorKind};
 use sparsewire_server::ServerConfig;
 use sparsewire_transport::fork::Origin;
+use sparsewire_transport::goodbye::{self, Goodbye};
 
 use crate::error::{Failure, Result, check_origin};
+use crate::lifetime::End;
 use crate::settings::{self, to_python, unsigned};
 use crate::{lifetime, wait};
 
@@ -20,8 +21,8 @@ use crate::{lifetime, wait};
 ///
 /// `listen` is `host:port` or `unix:PATH`; port 0 picks a free one, which `address` then shows.
 /// Other users and hosts need a `token`, or `insecure=True`. Synchronous tables and barriers wait for
-/// `workers` workers. `Client.save` writes under `checkpoint_dir`. `memory_limit` is in bytes.
-/// `grace` is the seconds that a client whose connection broke has to resume.
+/// `workers` workers. `Client.save` writes under `checkpoint_dir`. `memory_limit` is in bytes, or
+/// text such as "1GiB". `grace` is the seconds that a client whose connection broke has to resume.
 /// `command_handler(head, body)` answers `KVStore.send_command`. It is a context manager.
 #[pyclass(frozen, weakref, module = "sparsewire")]
 pub struct Server {
@@ -58,7 +59,7 @@ impl Server {
         workers: Option<i128>,
         checkpoint_dir: Option<PathBuf>,
         threads: Option<i128>,
-        memory_limit: Option<i128>,
+        memory_limit: Option<&Bound<'py, PyAny>>,
         transport: Option<&Bound<'py, PyAny>>,
         token: Option<String>,
         insecure: bool,
@@ -67,7 +68,8 @@ impl Server {
         command_handler: Option<Bound<'py, PyAny>>,
     ) -> Result<Bound<'py, Self>> {
         let transport = settings::transport_config(transport, token, timeout)?.insecure(insecure);
-        let mut config = configure(checkpoint_dir, threads, memory_limit, command_handler)?
+        let handler = Handler::new(command_handler)?;
+        let mut config = configure(checkpoint_dir, threads, memory_limit, handler.clone())?
             .listen(listen)
             .transport(transport);
         if let Some(workers) = workers {
@@ -76,7 +78,13 @@ impl Server {
         if let Some(seconds) = grace {
             config = config.grace(settings::deadline("grace", seconds)?);
         }
-        let server = py.detach(|| sparsewire_server::Server::start(&config))?;
+        let server = py.detach(|| {
+            // A collected server may still have the address.
+            if !listen.ends_with(":0") {
+                goodbye::hasten_all();
+            }
+            sparsewire_server::Server::start(&config)
+        })?;
         let address = server.address().to_owned();
         let inner = Arc::new(RwLock::new(Some(server)));
         let (theirs, origin) = (inner.clone(), Origin::current());
@@ -88,8 +96,21 @@ impl Server {
                 origin,
             },
         )?;
-        lifetime::watch(&server, move |_| {
+        let stop = Goodbye::new(&[], move |_| {
             drop(theirs.write().take());
+            Ok(())
+        });
+        let address = server.get().address.clone();
+        lifetime::watch(&server, move |end| {
+            if let Some(handler) = &handler {
+                handler.retire();
+            }
+            // It outlives the goodbyes of this process's own workers.
+            match end {
+                _ if !goodbye::is_owed_to(&address) => stop.say(true),
+                End::Collected => stop.postpone(2 * goodbye::DELAY),
+                End::Exiting | End::Failed => stop.postpone_to_exit(),
+            }
             Ok(())
         })?;
         Ok(server)
@@ -163,10 +184,11 @@ pub fn run_server(
     py: Python<'_>,
     checkpoint_dir: Option<PathBuf>,
     threads: Option<i128>,
-    memory_limit: Option<i128>,
+    memory_limit: Option<&Bound<'_, PyAny>>,
     command_handler: Option<Bound<'_, PyAny>>,
 ) -> Result<()> {
-    let config = configure(checkpoint_dir, threads, memory_limit, command_handler)?;
+    let handler = Handler::new(command_handler)?;
+    let config = configure(checkpoint_dir, threads, memory_limit, handler)?;
     let config = config.transport(settings::transport_config(None, None, None)?);
     Ok(wait::on_thread(
         py,
@@ -179,8 +201,8 @@ pub fn run_server(
 fn configure(
     checkpoint_dir: Option<PathBuf>,
     threads: Option<i128>,
-    memory_limit: Option<i128>,
-    command_handler: Option<Bound<'_, PyAny>>,
+    memory_limit: Option<&Bound<'_, PyAny>>,
+    handler: Option<Arc<Handler>>,
 ) -> Result<ServerConfig> {
     let mut config = ServerConfig::from_env()?;
     if let Some(directory) = checkpoint_dir {
@@ -189,30 +211,73 @@ fn configure(
     if let Some(threads) = threads {
         config = config.threads(unsigned("threads", threads)?);
     }
-    if let Some(bytes) = memory_limit {
-        config = config.memory_limit_bytes(unsigned("memory_limit", bytes)?);
+    if let Some(limit) = memory_limit {
+        config = config.memory_limit_bytes(size_bytes("memory_limit", limit)?);
     }
-    if let Some(handler) = command_handler {
-        if !handler.is_callable() {
-            return Err(Failure::wrong_type("command_handler", "callable", &handler));
-        }
-        let handler = handler.unbind();
+    if let Some(handler) = handler {
         config = config.command_handler(move |head, body| {
-            let call = |py: Python<'_>| {
-                let reply = handler.call1(py, (head, body));
-                let reply = reply.and_then(|reply| reply.extract::<Option<String>>(py));
-                reply
-                    .map(Option::unwrap_or_default)
-                    .map_err(|error| error.to_string())
-            };
-            let reply = Python::try_attach(call).unwrap_or_else(|| Err("Python is exiting".into()));
-            reply.map_err(|cause| {
-                Error::new(
-                    ErrorKind::Other,
-                    format!("the command handler failed: {cause}"),
-                )
+            handler.call(head, body).map_err(|cause| {
+                let message = format!("the command handler failed: {cause}");
+                Error::new(ErrorKind::Other, message)
             })
         });
     }
     Ok(config)
+}
+
+/// A size: a number of bytes, or text in the form that the command's flags take.
+fn size_bytes(name: &str, size: &Bound<'_, PyAny>) -> Result<u64> {
+    if let Ok(text) = size.extract::<String>() {
+        return sparsewire_server::cli::parse_bytes(&text)
+            .map_err(|cause| Failure::invalid(format!("{name}: {cause}")));
+    }
+    let wrong = |_| Failure::wrong_type(name, "an integer or a string such as \"1GiB\"", size);
+    unsigned(name, size.extract().map_err(wrong)?)
+}
+
+/// A command handler in Python.
+struct Handler {
+    function: Py<PyAny>,
+    /// Read for as long as a call lasts.
+    is_retired: RwLock<bool>,
+}
+
+impl Handler {
+    fn new(function: Option<Bound<'_, PyAny>>) -> Result<Option<Arc<Self>>> {
+        let Some(function) = function else {
+            return Ok(None);
+        };
+        if !function.is_callable() {
+            return Err(Failure::wrong_type(
+                "command_handler",
+                "callable",
+                &function,
+            ));
+        }
+        Ok(Some(Arc::new(Self {
+            function: function.unbind(),
+            is_retired: RwLock::new(false),
+        })))
+    }
+
+    fn call(&self, head: i32, body: &str) -> Result<String, String> {
+        let is_retired = self.is_retired.read();
+        if *is_retired {
+            return Err("the server is stopping".into());
+        }
+        let call = |py: Python<'_>| {
+            let reply = self.function.call1(py, (head, body));
+            let reply = reply.and_then(|reply| reply.extract::<Option<String>>(py));
+            reply
+                .map(Option::unwrap_or_default)
+                .map_err(|error| error.to_string())
+        };
+        Python::try_attach(call).unwrap_or_else(|| Err("Python is exiting".into()))
+    }
+
+    /// Waits for the calls under way, and refuses later ones. A call that the interpreter's end
+    /// overtook would never return, and its server could then not stop.
+    fn retire(&self) {
+        *self.is_retired.write() = true;
+    }
 }

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -136,62 +135,6 @@ def test_a_forked_child_does_not_hide_its_parents_death() -> None:
         parent.kill()
         with pytest.raises(sw.WorkerDiedError):
             server.wait_for_workers(PATIENCE_S)
-
-
-WORKER = """
-import multiprocessing, sys, sparsewire as sw
-
-def local(end):
-    table = sw.connect(sys.argv[1], rank=0).sparse_table("t", 1, sw.SGD(lr=1))
-    table.push_async([1], [[1]])
-    exec(end)
-    return table
-
-def kept(end):
-    global table
-    table = local(end)
-
-def block(end):
-    with local("").client:
-        exec(end)
-
-def child(method, target, end):
-    process = multiprocessing.get_context(method).Process(target=target, args=(end,))
-    process.start()
-    process.join()
-
-if __name__ == "__main__":
-    exec(sys.argv[2])
-"""
-
-
-@pytest.mark.parametrize(
-    ("main", "status", "is_clean"),
-    [
-        ("local('')", 0, True),
-        ("kept('')", 0, True),
-        ("local('1 / 0')", 1, False),
-        ("kept(''); 1 / 0", 1, False),
-        ("block('sys.exit()')", 0, True),
-        ("block('sys.exit(3)')", 3, False),
-        ("child('fork', kept, '')", 0, True),
-        ("child('fork', local, '1 / 0')", 0, False),
-        ("child('spawn', local, 'sys.exit(1)')", 0, False),
-    ],
-)
-def test_a_normal_exit_is_a_clean_leave_and_an_exception_is_not(
-    tmp_path: Path, main: str, status: int, is_clean: bool
-) -> None:
-    (tmp_path / "worker.py").write_text(WORKER)
-    with sw.Server(workers=1, grace=0.1) as server:
-        run(sys.executable, tmp_path / "worker.py", server.address, main, status=status)
-        if is_clean:
-            assert server.wait_for_workers(PATIENCE_S)
-            assert sw.connect(server.address).open_table("t").pull(1) == -1
-        else:
-            with pytest.raises(sw.WorkerDiedError) as caught:
-                server.wait_for_workers(PATIENCE_S)
-            assert caught.value.ranks == [0]
 
 
 def test_exit_does_not_hang_on_a_stopped_server_or_a_waiting_thread() -> None:

@@ -28,6 +28,8 @@ mod error;
 pub mod fork;
 #[doc(hidden)]
 pub mod fuzz;
+#[doc(hidden)]
+pub mod goodbye;
 mod handshake;
 mod listener;
 mod liveness;

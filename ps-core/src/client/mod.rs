@@ -16,6 +16,7 @@ mod exchange;
 mod link;
 mod mapped;
 mod order;
+mod parting;
 mod pull;
 mod push;
 mod recycle;
@@ -47,7 +48,9 @@ use crate::{Error, Optimizer, Result, Schedule, ServerStats, TableKind, TableOpt
 ///
 /// A broken connection heals by itself, and a push that is acknowledged has been applied exactly
 /// once. Dropping the last handle, tables included, is a clean leave, unless the thread is
-/// panicking. The [crate's page](crate) has an example.
+/// panicking or the process exits with a failing status within a second. The other workers wait
+/// for that second, which [`close`](Self::close) spares them. The [crate's page](crate) has an
+/// example.
 #[derive(Clone)]
 pub struct Client {
     session: Arc<Session>,
@@ -56,7 +59,7 @@ pub struct Client {
 impl Client {
     /// Connects to every server in `config`.
     pub fn connect(config: &ClientConfig) -> Result<Self> {
-        let session = Arc::new(Session::connect(config)?);
+        let session = Arc::new(parting::join(config)?);
         Ok(Self { session })
     }
 

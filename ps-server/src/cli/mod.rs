@@ -13,6 +13,9 @@ use std::ffi::OsString;
 use clap::{Parser, Subcommand};
 use tracing::level_filters::LevelFilter;
 
+#[doc(hidden)]
+pub use self::size::parse_bytes;
+
 /// A low-latency parameter server over shared memory, RDMA and TCP.
 #[derive(Parser)]
 #[command(name = "sparsewire", version)]

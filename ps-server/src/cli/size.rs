@@ -1,7 +1,7 @@
-//! Sizes on the command line.
+//! Sizes, as flags and Python's arguments give them.
 
 /// Parses `4096`, `64KiB`, `1.5G` or `8GB`. A bare letter is a binary unit, as in Slurm.
-pub(crate) fn parse_bytes(text: &str) -> Result<u64, String> {
+pub fn parse_bytes(text: &str) -> Result<u64, String> {
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
     let unit = unit.trim().to_ascii_lowercase();
     let scale = match unit.as_bytes() {

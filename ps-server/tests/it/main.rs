@@ -12,6 +12,7 @@ mod deadlock;
 mod dense;
 mod doctor;
 mod endurance;
+mod exits;
 mod faults;
 mod gradients;
 mod in_guest;

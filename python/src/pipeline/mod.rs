@@ -10,6 +10,9 @@ use sparsewire_pipeline::{self as pipeline, CallbackError, ErrorKind};
 use crate::error::{Failure, Result};
 use crate::{settings, wait};
 
+/// The cause of death that a host is told when its client's process fails.
+const PROCESS_FAILED: &str = "it raised an exception or exited with a failing status";
+
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<PipelineConfig>()?;
     module.add_class::<queue::QueueHandle>()?;

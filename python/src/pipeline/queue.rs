@@ -4,8 +4,9 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use sparsewire_pipeline::Queue;
 
-use super::{PipelineConfig, call_back, tensors, waiting};
+use super::{PROCESS_FAILED, PipelineConfig, call_back, tensors, waiting};
 use crate::error::Result;
+use crate::lifetime;
 use crate::settings::unsigned;
 use crate::wait::seconds;
 
@@ -115,6 +116,21 @@ impl QueueHandle {
     fn reset(&self, py: Python<'_>, timeout: f64) -> Result<()> {
         let timeout = seconds("timeout", timeout)?;
         waiting(py, || self.0.reset(timeout))
+    }
+
+    /// Leaves when `owner` is collected or the process exits.
+    fn leave_with(this: Py<Self>, owner: &Bound<'_, PyAny>) -> Result<()> {
+        if this.get().0.transport().is_some() {
+            return lifetime::watch_connection(owner, move |clean| match clean {
+                true => this.get().0.disconnect(),
+                false => this.get().0.abort(PROCESS_FAILED),
+            });
+        }
+        // A host's end is the same to its clients, whatever the cause.
+        lifetime::watch(owner, move |_| {
+            this.get().0.disconnect();
+            Ok(())
+        })
     }
 
     fn leave(&self, py: Python<'_>, clean: bool) {

@@ -4,8 +4,9 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use sparsewire_pipeline::{Stage, StageClient};
 
-use super::{PipelineConfig, call_back, tensors, waiting};
+use super::{PROCESS_FAILED, PipelineConfig, call_back, tensors, waiting};
 use crate::error::Result;
+use crate::lifetime;
 use crate::settings::unsigned;
 use crate::wait::seconds;
 
@@ -141,6 +142,14 @@ impl StageClientHandle {
 
     fn stop(&self, py: Python<'_>) -> Result<()> {
         waiting(py, || self.0.stop())
+    }
+
+    /// Leaves when `owner` is collected or the process exits.
+    fn leave_with(this: Py<Self>, owner: &Bound<'_, PyAny>) -> Result<()> {
+        lifetime::watch_connection(owner, move |clean| match clean {
+            true => this.get().0.disconnect(),
+            false => this.get().0.abort(PROCESS_FAILED),
+        })
     }
 
     fn leave(&self, py: Python<'_>, clean: bool) {
