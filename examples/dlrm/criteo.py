@@ -199,6 +199,8 @@ def _differs_in_trailing_tabs(cells: list[str]) -> bool:
     if len(cells) > len(COLUMNS):
         return not any(cells[len(COLUMNS) :])
     lengths = [len(cell) for cell in cells[1 + len(COUNTS) :]]
+    while lengths[-1:] == [0]:
+        lengths.pop()
     return lengths[-1:] == [8] or not set(lengths[:-1]) <= {0, 8}
 
 

@@ -88,6 +88,8 @@ def test_words_tell_categories_apart_as_numbers_do(read):
     assert read(worded.replace("ü", "u\u0308")) == rows
     trimmed = NATIVE.replace("68fd1e64", "red")
     assert read(trimmed.replace("\t\n", "\n")) == read(trimmed)
+    short = NATIVE.replace("68fd1e64\t\n", "\t\n")
+    assert read(short.replace("\t\n", "\n")) == read(short)
     assert -(2**63) <= min(keys) < max(keys) < -1
 
 

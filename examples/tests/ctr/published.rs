@@ -160,6 +160,8 @@ fn words_are_the_same_in_both_unicode_forms_and_on_ragged_lines() {
     ] {
         assert_eq!(samples(&variant), samples(&clean), "{variant}");
     }
+    let short = native(6).replace("68fd1e64\t\n", "\t\n");
+    assert_eq!(samples(short.replace("\t\n", "\n")), samples(&short));
     let broken = clean.replacen("caf", "\"two\nlines", 1);
-    assert!(error(native(1) + &broken).starts_with("data:2: a quote is not closed"));
+    assert!(error(broken).starts_with("data:1: a quote is not closed"));
 }

@@ -58,7 +58,9 @@ impl Columns {
             });
         }
         ensure!(
-            cells.len() == FIELDS || differs_in_trailing_tabs(line, separator),
+            cells.len() == FIELDS
+                || has_open_quote(line)
+                || differs_in_trailing_tabs(line, separator),
             "expected {FIELDS} fields (a label, 13 integers and 26 categories) or a header that \
              names them Label, I1..I13 and C1..C26, but found {} fields",
             cells.len()
@@ -89,8 +91,7 @@ impl Columns {
         let (found, expected) = (cells().count(), self.fields.len());
         let is_ragged = || self.header.is_none() && differs_in_trailing_tabs(line, self.separator);
         if found != expected && !is_ragged() {
-            let has_open_quote = line.matches('"').count() % 2 == 1;
-            ensure!(!has_open_quote, "a quote is not closed on this line");
+            ensure!(!has_open_quote(line), "a quote is not closed on this line");
             bail!("expected {expected} fields, but found {found}");
         }
         if let Some(header) = &self.header
@@ -160,15 +161,21 @@ fn cells(line: &str, separator: char) -> impl Iterator<Item = &str> {
 /// of the data set that went through a tool which trims lines are common. A line that is cut in one
 /// of Criteo's categories, which all have 8 digits, does not pass.
 fn differs_in_trailing_tabs(line: &str, separator: char) -> bool {
-    let cells: Vec<_> = cells(line, separator).collect();
-    if let Some(spare) = cells.get(FIELDS..) {
-        return spare.iter().all(|cell| cell.is_empty());
+    let mut cells: Vec<_> = cells(line, separator).collect();
+    let is_long = cells.len() > FIELDS;
+    while cells.pop_if(|cell| cell.is_empty()).is_some() {}
+    if is_long {
+        return cells.len() <= FIELDS;
     }
     let Some([others @ .., last]) = cells.get(1 + INTEGERS..) else {
         return false;
     };
     let has_words = others.iter().any(|cell| !matches!(cell.len(), 0 | 8));
-    line.matches('"').count().is_multiple_of(2) && (last.len() == 8 || has_words)
+    !has_open_quote(line) && (last.len() == 8 || has_words)
+}
+
+fn has_open_quote(line: &str) -> bool {
+    line.matches('"').count() % 2 == 1
 }
 
 fn name(field: usize) -> String {
