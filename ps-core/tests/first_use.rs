@@ -12,9 +12,6 @@ use std::time::{Duration, Instant};
 use sparsewire::optim::Registry;
 use sparsewire::{Init, Optimizer};
 
-const TRIALS: u32 = 200;
-/// The first use starts up to this long after the fork is called, which takes about as long.
-const MAX_LAG_US: u64 = 200;
 const PATIENCE_S: u32 = 30;
 
 /// Runs `work` in a child, and returns whether that ended in time and with success.
@@ -35,30 +32,60 @@ fn in_child(patience_s: u32, work: impl FnOnce() -> bool) -> bool {
     status == 0
 }
 
-/// Whether a child can call `first_use`, when it is forked `lag` before another thread does.
-fn survives_a_fork(first_use: fn(), lag: Duration) -> bool {
-    let (is_ready, is_forking) = (AtomicBool::new(false), AtomicBool::new(false));
-    let wait_for = |flag: &AtomicBool| {
-        while !flag.load(SeqCst) {
+static IS_PAUSED: AtomicBool = AtomicBool::new(false);
+static HAS_FORKED: AtomicBool = AtomicBool::new(false);
+
+/// Holds its thread until the fork. That may need a lock which the thread has, so not for ever.
+extern "C" fn pause(_signal: libc::c_int) {
+    IS_PAUSED.store(true, SeqCst);
+    let start = Instant::now();
+    while !HAS_FORKED.load(SeqCst) && start.elapsed() < Duration::from_millis(20) {
+        thread::yield_now();
+    }
+}
+
+/// Has [`pause`] interrupt this thread after `delay_ns`.
+fn pause_after(delay_ns: u32) {
+    // SAFETY: zeros are valid in these C structures, and the handler is async-signal-safe.
+    unsafe {
+        libc::signal(libc::SIGUSR1, pause as *const () as libc::sighandler_t);
+        let mut event: libc::sigevent = std::mem::zeroed();
+        event.sigev_notify = libc::SIGEV_THREAD_ID;
+        event.sigev_notify_thread_id = libc::gettid();
+        event.sigev_signo = libc::SIGUSR1;
+        let (mut timer, mut time): (libc::timer_t, libc::itimerspec) = std::mem::zeroed();
+        time.it_value.tv_nsec = delay_ns.into();
+        assert_eq!(
+            libc::timer_create(libc::CLOCK_MONOTONIC, &mut event, &mut timer),
+            0
+        );
+        assert_eq!(
+            libc::timer_settime(timer, 0, &time, std::ptr::null_mut()),
+            0
+        );
+    }
+}
+
+/// Whether a child can call `first_use`, when it is forked `delay_ns` into another thread's call.
+fn survives_a_fork(first_use: fn(), delay_ns: u32) -> bool {
+    let wait_for_pause = || {
+        while !IS_PAUSED.load(SeqCst) {
             thread::yield_now();
         }
     };
     thread::scope(|scope| {
         scope.spawn(|| {
-            // A thread's first allocation would wait for the fork.
-            black_box(Box::new(0));
-            is_ready.store(true, SeqCst);
-            wait_for(&is_forking);
-            let start = Instant::now();
-            while start.elapsed() < lag {}
+            pause_after(delay_ns);
             first_use();
+            wait_for_pause();
         });
-        wait_for(&is_ready);
-        is_forking.store(true, SeqCst);
-        in_child(PATIENCE_S, || {
+        wait_for_pause();
+        let survived = in_child(PATIENCE_S, || {
             first_use();
             true
-        })
+        });
+        HAS_FORKED.store(true, SeqCst);
+        survived
     })
 }
 
@@ -72,16 +99,15 @@ fn fill_the_quantile_table() {
 
 #[test]
 fn a_child_does_not_wait_for_its_parents_first_use() {
-    let mut rng = fastrand::Rng::with_seed(1);
     for (name, first_use) in [
         ("the instruction set", choose_the_instruction_set as fn()),
         ("the quantile table", fill_the_quantile_table),
     ] {
-        for trial in 0..TRIALS {
-            let lag = Duration::from_micros(rng.u64(0..MAX_LAG_US));
+        // From 1 µs to 1 ms, in steps of 2%.
+        for delay_ns in (0..350).map(|step| (1e3 * 1.02f64.powi(step)) as u32) {
             assert!(
-                in_child(2 * PATIENCE_S, || survives_a_fork(first_use, lag)),
-                "trial {trial}: a child waited for {name}"
+                in_child(2 * PATIENCE_S, || survives_a_fork(first_use, delay_ns)),
+                "a child that was forked after {delay_ns} ns waited for {name}"
             );
         }
     }
