@@ -168,4 +168,6 @@ def _plain_class(module: TableModule) -> type[nn.Module]:
         )
     if module.table.rows is not None:
         return own or theirs
-    return class_on(own or theirs, HashedEmbeddingBag if is_bag else HashedEmbedding)
+    hashed = HashedEmbeddingBag if is_bag else HashedEmbedding
+    kind: type[nn.Module] = class_on(own or theirs, hashed)
+    return kind
