@@ -149,10 +149,10 @@ def clipping_by_a_number_read_on_one_rank_is_refused(client: sw.Client) -> None:
 
 def a_copy_is_not_trained_as_if_it_were_shared(client: sw.Client) -> None:
     (model, _), _ = pair(client, "copied")
-    model = DistributedDataParallel(copy.deepcopy(model.module))
-    model(torch.tensor([1])).sum().backward()
-    with pytest.raises(sw.Error, match="tables of its own in each process"):
-        sw.torch.Optimizer(model).step()
+    for twin in (DistributedDataParallel(copy.deepcopy(model.module)), copy.deepcopy(model)):
+        twin(torch.tensor([1])).sum().backward()
+        with pytest.raises(sw.Error, match="tables of its own in each process"):
+            sw.torch.Optimizer(twin).step()
 
 
 def a_compiled_model_trains(client: sw.Client) -> None:

@@ -53,7 +53,7 @@ def test_lightning_accelerate_and_distributed_checkpoints(
 ) -> None:
     monkeypatch.setenv("SPARSEWIRE_PORT", str(free_port()))
     output = run(*torchrun(), Path(__file__).with_name("tools_worker.py"), tmp_path).stdout
-    assert output.count("rank 0 passed") == output.count("rank 1 passed") == 8
+    assert output.count("rank 0 passed") == output.count("rank 1 passed") == 9
 
 
 def test_the_dlrm_resumes_with_another_number_of_processes(

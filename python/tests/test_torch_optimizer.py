@@ -109,7 +109,11 @@ def test_hooks_groups_and_state(client):
 
     plain = torch.optim.Adagrad(theirs.parameters(), lr=0.1)
     train(theirs, plain, steps=1)
-    assert_close(optimizer.state[model[0].weight]["sum"], plain.state[theirs[0].weight]["sum"])
+    assert list(optimizer.state[model[0].weight]) == ["step", "sum"]
+    optimizer.state[model[0].weight]["sum"].mul_(2)
+    assert_close(
+        optimizer.state_dict()["state"][2]["sum"], 2 * plain.state[theirs[0].weight]["sum"]
+    )
     optimizer.state.clear()
     assert not optimizer.state
     assert not optimizer.state_dict()["state"][2]["sum"].any()
@@ -136,6 +140,29 @@ def test_a_plain_models_checkpoint_resumes_here(client):
     state["state"][2]["sum"] = state["state"][2].pop("exp_avg")
     with pytest.raises(sw.Error, match=r"it has \['exp_avg_sq', 'sum'\]"):
         optimizer.load_state_dict(state)
+
+
+def test_a_plain_checkpoint_is_not_taken_for_ours_of_the_same_sizes(client):
+    def optimizer(model, *rates):
+        groups = [{"params": it.weight, "lr": lr} for it, lr in zip(model, rates, strict=True)]
+        return torch.optim.SGD(groups)
+
+    ours, theirs = twins(client, sw.SGD())
+    loaded = sw.torch.Optimizer(ours, optimizer(ours, 0, 0))
+    loaded.load_state_dict(optimizer(theirs, 1, 2).state_dict())
+    assert [group["lr"] for group in loaded.param_groups] == [2, 1]
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adagrad", "Adam", "AdamW", "RMSprop", "Adadelta"])
+def test_the_checkpoint_of_a_table_alone_resumes_in_pytorch(client, name):
+    ours, theirs = (model[0] for model in twins(client, getattr(sw, name)(lr=0.1)))
+    optimizer, plain = sw.torch.Optimizer(ours), getattr(torch.optim, name)(theirs.parameters())
+    train(ours, optimizer)
+    theirs.load_state_dict(ours.state_dict())
+    plain.load_state_dict(optimizer.state_dict())
+    train(ours, optimizer)
+    train(theirs, plain)
+    assert_alike(ours, theirs)
 
 
 def test_a_state_dict_without_tables_loads(client):
@@ -302,6 +329,20 @@ def test_clipping_is_exact_without_torch_distributed(workers, reduce, by_optimiz
     norm = math.hypot(row, 4)
     assert on_both(workers, work) == [pytest.approx([norm, 0, -row / norm, -4 / norm])] * 2
     assert len(workers[0].open_table("sparsewire.exchange")) == 2
+
+
+def test_logging_never_waits_and_a_logged_norm_does_not_clip_later(workers):
+    # The other worker does nothing, so a wait for it would fail.
+    (module, optimizer), average = counter(workers[0]), 0
+    for _ in range(200):
+        optimizer.zero_grad()
+        module(torch.arange(4)).sum().backward()
+        norm = nn.utils.get_total_norm([module.weight.grad])
+        average = 0.5 * average + 0.5 * norm
+    assert f"{average:.1f} {(norm * torch.ones(2)).tolist()}" == "2.0 [2.0, 2.0]"
+    assert module.weight.grad.abs().max() == 1
+    with pytest.raises(sw.Error, match="norm of an earlier gradient"):
+        module.weight.grad.div_(average)
 
 
 def test_a_nan_on_one_worker_does_not_stall_the_rounds(workers):

@@ -129,6 +129,59 @@ def test_the_gradient_can_be_changed(pair, change):
     assert_close(ours.weight.grad.norm(), theirs.weight.grad.to_dense().norm())
 
 
+def test_a_gradient_that_is_kept_outlives_zero_grad(pair):
+    for module in pair:
+        kept = []
+        for keys in (KEYS, KEYS - 1):
+            module.zero_grad()
+            module(keys).square().sum().backward()
+            assert module.weight.grad is module.weight.grad
+            kept.append(module.weight.grad)
+        module.weight.grad = kept[0].mul_(3) - kept[1]
+    assert_close(*(module.weight.grad.clone() for module in pair))
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_hooks_see_each_backward_passes_gradient(pair, compiles):
+    seen = [[], []]
+    for module, notes in zip(pair, seen, strict=True):
+        weight = module.weight
+        weight.register_hook(notes.append)
+        masking = weight.register_hook(lambda grad: grad * (torch.arange(ROWS) != 4)[:, None])
+        weight.register_post_accumulate_grad_hook(lambda it, to=notes: to.append(it.grad.clone()))
+        forward = torch.compile(module, fullgraph=True, backend="aot_eager") if compiles else module
+        for _ in range(2):
+            (forward(KEYS) * forward(KEYS - 1)).sum().backward()
+            masking.remove()
+    assert len(seen[0]) == 4
+    assert_close([it.clone() for it in seen[0]], seen[1])
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_autograd_gives_only_the_gradients_that_are_asked_for(pair, table, compiles):
+    ours, theirs = pair
+    other = sw.torch.Embedding(table)
+    model = sw.torch.EmbeddingCollection({"ours": ours, "other": other})
+    forward = torch.compile(model, fullgraph=True, backend="aot_eager") if compiles else model
+    scale = torch.tensor(2.0, requires_grad=True)
+
+    def loss():
+        return scale * sum(
+            it.square().sum() for it in forward({"ours": KEYS, "other": KEYS}).values()
+        )
+
+    grads = torch.autograd.grad(loss(), [scale, ours.weight])
+    assert ours.weight.grad is other.weight.grad is None
+    loss().backward(inputs=ours.weight)
+    assert other.weight.grad is scale.grad is None
+    (2 * theirs(KEYS).square().sum()).backward()
+    assert_close([grads[1].clone(), ours.weight.grad.clone()], [theirs.weight.grad] * 2)
+    assert_close(grads[0], loss() / 2)
+    assert torch.autograd.grad(scale * 1, ours.weight, allow_unused=True) == (None,)
+    with pytest.raises(RuntimeError, match="allow_unused"):
+        torch.autograd.grad(scale * 1, ours.weight)
+
+
 def test_a_sparse_tables_weight_is_its_stored_rows_and_takes_keys(table):
     module = sw.torch.Embedding(table)
     assert module.weight.shape == (0, 4)
@@ -153,8 +206,7 @@ def test_a_sparse_tables_weight_is_its_stored_rows_and_takes_keys(table):
         (lambda m: m.weight.data.T.mul_(2), "initializer such as sw.Normal"),
         (lambda m: nn.functional.embedding(KEYS * 0, m.weight), "call the module"),
         (lambda m: m.weight[:2], r"weight\[keys\]"),
-        (lambda m: m.weight.register_hook(print), "on the module's output"),
-        (lambda m: torch.autograd.grad(m(KEYS).sum(), m.weight), "read weight.grad"),
+        (lambda m: torch.autograd.grad(m(KEYS).sum(), m.weight, create_graph=True), "output"),
         (lambda m: ForkingPickler.dumps(m.share_memory()), r"sw\.connect"),
         (lambda m: setattr(m, "weight", nn.Parameter(torch.ones(1, 4))), "import_weights"),
         (lambda m: setattr(m.weight, "data", torch.ones(9, 4)), "import_weights"),
@@ -321,6 +373,7 @@ def test_a_copy_is_private_and_goes_when_it_is_collected(client, table):
     expected = module(everything)
     train(module, everything)
     assert all(torch.equal(it(everything), expected) for it in copies)
+    assert copies[0].state_dict()["keys"].tolist() == [1, 4, 7]
     train(copies[1], everything)
     assert torch.equal(copies[1](everything), module(everything))
     assert [it["name"] for it in client.list_tables()] == ["items"]

@@ -17,7 +17,7 @@ import torch.distributed.checkpoint as dcp
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.utilities import grad_norm
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
@@ -135,7 +135,9 @@ def with_accelerate(client, directory, precision):
     return accelerator.unwrap_model(parallel, keep_fp32_wrapper=False)
 
 
-def with_distributed_checkpoint(client, directory, has_sparse):
+def with_distributed_checkpoint(client, directory, kind):
+    has_sparse = "sparse" in kind
+    options = StateDictOptions(flatten_optimizer_state_dict="flat" in kind)
     for part, batches in enumerate(DATA.view(2, 4, 2, 4, 4)):
         model = Model(client, part, has_sparse)
         if part and has_sparse and client is not None:
@@ -143,7 +145,11 @@ def with_distributed_checkpoint(client, directory, has_sparse):
         parallel, (optimizer, _) = DistributedDataParallel(model), model.optimizer()
         if part:
             state = dict(
-                zip(["model", "optimizer"], get_state_dict(parallel, optimizer), strict=True)
+                zip(
+                    ["model", "optimizer"],
+                    get_state_dict(parallel, optimizer, options=options),
+                    strict=True,
+                )
             )
             planner = sw.torch.LoadPlanner() if has_sparse else None
             dcp.load(state, checkpoint_id=directory / "dcp", planner=planner)
@@ -152,6 +158,7 @@ def with_distributed_checkpoint(client, directory, has_sparse):
                 optimizer,
                 model_state_dict=state["model"],
                 optim_state_dict=state["optimizer"],
+                options=options,
             )
         for keys in batches[:, dist.get_rank()]:
             optimizer.zero_grad()
@@ -159,14 +166,18 @@ def with_distributed_checkpoint(client, directory, has_sparse):
             optimizer.step()
         if not part:
             state = dict(
-                zip(["model", "optimizer"], get_state_dict(parallel, optimizer), strict=True)
+                zip(
+                    ["model", "optimizer"],
+                    get_state_dict(parallel, optimizer, options=options),
+                    strict=True,
+                )
             )
             dcp.save(state, checkpoint_id=directory / "dcp")
     return model
 
 
 RUNS = [
-    *((with_distributed_checkpoint, it) for it in (False, True)),
+    *((with_distributed_checkpoint, it) for it in ("bounded", "sparse", "flat sparse")),
     *((with_lightning, it) for it in ("32-true", "bf16-mixed", "16-mixed")),
     *((with_accelerate, it) for it in ("no", "bf16", "fp16")),
 ]

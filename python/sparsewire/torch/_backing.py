@@ -1,15 +1,16 @@
 """What stands behind a module's `weight`: the table, and this process's dealings with it."""
 
+import contextlib
+import copy
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from .._native import Table
-from ..errors import InvalidArgumentError, LimitExceededError
+from ..errors import ClosedError, InvalidArgumentError, LimitExceededError, NotFoundError
 from ._gradient import Gradient
 from ._private import PrivateTable
 from ._transfer import Floats, Integers
@@ -48,6 +49,9 @@ class Backing:
         # Whether state dicts hold the rows and their optimizer state.
         self.persistent = True
         self.gradient = Gradient(self.dim)
+        self.is_detached = False
+        # Whether hooks on the weight have to see a gradient before it is accumulated.
+        self.has_hooks = False
         # Steps and writes by this process, which tell a reader that its rows are old.
         self.steps = self.writes = 0
         self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
@@ -69,12 +73,19 @@ class Backing:
     def __repr__(self) -> str:
         return f"table {self.table.name!r}"
 
+    def with_gradient(self, gradient: Gradient) -> "Backing":
+        """For the stand-in of a gradient that is not the weight's, and so is no one else's."""
+        other = copy.copy(self)
+        other.gradient, other.is_detached = gradient, True
+        return other
+
     def peers(self) -> Peers | None:
         """The workers whose gradients make one step with this one's, if there are any."""
         replicas, client = self.replicas, self.table.client
+        if self.is_detached:
+            return None
         if replicas is not None and not replicas.are_workers_of(client):
-            # A rank that has run out of batches would not answer.
-            return None if replicas.is_joining else InGroup(replicas.group)
+            return InGroup(replicas.group) if replicas.would_all_answer() else None
         if self._job is None and (self.is_sync or replicas is not None) and has_peers(client):
             self._job = on_servers(client)
         return self._job
@@ -89,7 +100,6 @@ class Backing:
         """The rows of a bounded table, or those that a sparse one has stored."""
         if self.rows is not None:
             return self.rows
-        self._align()
         self.table.flush()
         return len(self.table)
 
@@ -109,15 +119,17 @@ class Backing:
         batches = [keys.view(np.int64) for keys, _ in self.table.scan()]
         return np.unique(np.concatenate([np.empty(0, np.int64), *batches]))
 
-    def _align(self) -> None:
+    def align(self) -> None:
         """Gives a sparse copy the keys that its original has gained, at their initial values.
 
         The two weights then have the same shape and order, as an average of them needs.
         """
         original = None if self.original is None else self.original()
-        if original is not None:
-            missing = np.setdiff1d(original.stored_keys(), self.stored_keys(), assume_unique=True)
-            self.assign(missing, self.read(missing))
+        if original is not None and self.rows is None:
+            # The copy outlives the job.
+            with contextlib.suppress(ClosedError, NotFoundError):
+                missing = np.setdiff1d(original.stored_keys(), self.stored_keys())
+                self.assign(missing, self.read(missing))
 
     def _pieces(self, count: int) -> Iterator[slice]:
         step = max(1, _PIECE_VALUES // self.dim)
@@ -141,7 +153,7 @@ class Backing:
             else:
                 self.table.assign(keys[piece], rows[piece], state=state[piece])
 
-    @contextmanager
+    @contextlib.contextmanager
     def writing(self, kind: Write) -> Iterator[bool]:
         """See `written_once`."""
         lent, self.lent = self.lent, None

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ..errors import InvalidArgumentError
 from ._backing import Backing
 from ._gradient import Part, can_push, merge, sum_by_key
 from ._stand_in import GoesFirst, StandIn, name_of, plainly
@@ -25,6 +26,14 @@ _SCALING = {
     "divide", "divide_", "true_divide", "__truediv__", "__itruediv__", "__idiv__", "_foreach_mul",
     "_foreach_mul_", "_foreach_div", "_foreach_div_",
 }  # fmt: skip
+
+
+def only_a_share(backing: Backing, what: str) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"{what} would differ between ranks, because each holds only its own share of the "
+        f"gradient of {backing}. Call optimizer.clip_grad_norm_(), or torch.nn.utils' "
+        "clip_grad_norm_() or clip_grad_value_(), which take all ranks into account"
+    )
 
 
 def _norm(values: Any, order: float) -> float:
@@ -82,6 +91,7 @@ def clamp(backing: Backing, low: float | None, high: float | None) -> None:
     """Bounds each value of a table's gradient over all workers."""
     share, peers = _share([backing]), backing.peers()
     rows = share[2]
+    backing.gradient.changes += 1
     if peers is None:
         torch.from_numpy(rows).clamp_(low, high)
         return
@@ -97,7 +107,12 @@ class _Leaf:
     backing: Backing
     order: float
     like: torch.Tensor
+    # The gradient's count of changes when the norm was taken.
+    changes: int
     exact: torch.Tensor | None = None
+
+    def is_lost(self) -> bool:
+        return self.exact is None and self.changes != self.backing.gradient.changes
 
 
 @dataclass(eq=False)
@@ -127,7 +142,7 @@ class Norm(GoesFirst):
 
     @staticmethod
     def of(local: torch.Tensor, backing: Backing, order: float) -> "Norm":
-        return Norm._wrap(local, _Leaf(backing, order, local))
+        return Norm._wrap(local, _Leaf(backing, order, local, backing.gradient.changes))
 
     @staticmethod
     def _wrap(local: torch.Tensor, node: _Leaf | _Call) -> "Norm":
@@ -138,11 +153,9 @@ class Norm(GoesFirst):
     def _leaves(self) -> dict[_Leaf, None]:
         return self._node.leaves if isinstance(self._node, _Call) else {self._node: None}
 
-    def _is_settled(self) -> bool:
-        return all(leaf.exact is not None for leaf in self._leaves())
-
     def _value(self) -> torch.Tensor:
-        if self._is_settled() and self._leaves():
+        leaves = self._leaves()
+        if leaves and all(leaf.exact is not None for leaf in leaves):
             self._local.copy_(_exact(self._node))
             self._node = _Call(None, None, {}, self._local)
         return self._local
@@ -153,19 +166,25 @@ class Norm(GoesFirst):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._value().clone().__reduce_ex__(protocol)
 
+    def __format__(self, spec: str) -> str:
+        return format(self._value(), spec)
+
     @classmethod
     def __torch_function__(
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        name, arguments = name_of(func), (tuple(args), kwargs or {})
+        arguments = tuple(args), kwargs or {}
         tensors = [it for it in tree_leaves(arguments) if isinstance(it, torch.Tensor)]
         norms = [it for it in tensors if isinstance(it, Norm)]
         if not norms:
             with plainly():
                 return func(*args, **arguments[1])
         leaves = {leaf: None for norm in norms for leaf in norm._leaves() if leaf.exact is None}
+        lost = next((leaf for leaf in leaves if leaf.is_lost()), None)
         others = [it for it in tensors if not isinstance(it, Norm)]
-        if name in _SCALING and any(isinstance(it, StandIn) or it.dim() for it in others):
+        if leaves and _scales_a_gradient(name_of(func), args, others, next(iter(leaves))):
+            if lost is not None:
+                raise only_a_share(lost.backing, "scaling by the norm of an earlier gradient")
             _settle(list(leaves))
             leaves = {}
         plain_args, plain_kwargs = tree_map_only(Norm, Norm._value, arguments)
@@ -173,11 +192,28 @@ class Norm(GoesFirst):
         is_target = bool(args) and isinstance(args[0], Norm) and result is args[0]._local
         if not leaves or type(result) is not torch.Tensor or any(result is it for it in others):
             return args[0] if is_target else result
-        recipe = tree_map_only(Norm, lambda it: it._node, arguments)
+        # What cannot be made again needs no history, which a running average would pile up.
+        node = lost or _Call(func, tree_map_only(Norm, lambda it: it._node, arguments), leaves)
         if is_target:
-            args[0]._node = _Call(func, recipe, leaves)
+            args[0]._node = node
             return args[0]
-        return Norm._wrap(result, _Call(func, recipe, leaves))
+        return Norm._wrap(result, node)
+
+
+def _scales_a_gradient(
+    name: str, args: Sequence[Any], others: list[torch.Tensor], leaf: _Leaf
+) -> bool:
+    """`others` are the operands that are no norms."""
+    if name not in _SCALING or not others:
+        return False
+    is_in_place = name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
+    target = args[0][0] if isinstance(args[0], list | tuple) else args[0]
+    if any(isinstance(it, StandIn) for it in others):
+        return True
+    if is_in_place and not isinstance(target, Norm) and target.dim():
+        return True
+    grads = (it.grad for owner in leaf.backing.optimizers for it in owner._dense_parameters())
+    return any(grad is it for grad in grads for it in others)
 
 
 def _settle(leaves: list[_Leaf]) -> None:

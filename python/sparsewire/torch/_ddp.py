@@ -1,5 +1,6 @@
 """Tables under DistributedDataParallel, which averages the rest of the model's gradients."""
 
+import weakref
 from typing import Any
 
 import torch.distributed as dist
@@ -15,18 +16,27 @@ from ._workers import has_peers
 class Replicas:
     """The processes that hold one model each, and take every step together."""
 
-    def __init__(self, group: "dist.ProcessGroup | None") -> None:
+    def __init__(self, model: DistributedDataParallel, group: "dist.ProcessGroup | None") -> None:
+        self._model = weakref.ref(model)
         self.group = group
         self.size = dist.get_world_size(group)
-        # Inside `join()`, where ranks may run out of batches.
-        self.is_joining = False
+        # Between the making of a `join()` and its end.
+        self.has_join = False
         self.divides_by_size = True
 
     def are_workers_of(self, client: Client) -> bool:
         return has_peers(client) and client.num_workers == self.size
 
+    def _is_joining(self) -> bool:
+        model = self._model()
+        return self.has_join and model is not None and model._join_config.enable
+
+    def would_all_answer(self) -> bool:
+        """Whether a collective of our own is safe: not if a rank may have run out of batches."""
+        return dist.is_initialized() and not self._is_joining()
+
     def divisor(self, present: int) -> int:
-        return self.size if self.is_joining and self.divides_by_size else present
+        return self.size if self.divides_by_size and self._is_joining() else present
 
 
 class _Join(JoinHook):
@@ -44,28 +54,40 @@ class _Join(JoinHook):
         self._inner.main_hook()
 
     def post_hook(self, is_last_joiner: bool) -> None:
-        self._replicas.is_joining = False
+        self._replicas.has_join = False
         for client in self._clients:
             client.barrier()
         self._inner.post_hook(is_last_joiner)
 
 
-class _JoinHookFactory:
-    """Takes the place of one model's `join_hook`. Unlike a closure, it can be pickled with it."""
+class _Link:
+    """Ties tables to a parallel model, in the place of its `join_hook`.
 
-    def __init__(self, model: DistributedDataParallel) -> None:
-        self._model = model
+    A copy of the model gets a copy of this, which ties the copied tables.
+    """
+
+    def __init__(
+        self,
+        model: DistributedDataParallel,
+        weights: list[Weight],
+        group: "dist.ProcessGroup | None" = None,
+    ) -> None:
+        self._model, self._weights = weakref.ref(model), weights
+        self._replicas = Replicas(model, group)
+        for weight in weights:
+            weight.backing.replicas = self._replicas
+
+    def __reduce__(self) -> Any:
+        # Only a model in the default group can be copied.
+        return _Link, (self._model(), self._weights)
 
     def __call__(self, **options: Any) -> JoinHook:
-        model = self._model
-        hook: JoinHook = type(model).join_hook(model, **options)
-        backings = [it.backing for it in model.parameters() if isinstance(it, Weight)]
-        replicas = next((it.replicas for it in backings if it.replicas is not None), None)
-        if replicas is None:
-            return hook
-        replicas.is_joining = True
+        model, replicas = self._model(), self._replicas
+        assert model is not None
+        replicas.has_join = True
         replicas.divides_by_size = options.get("divide_by_initial_world_size", True)
-        clients = dict.fromkeys(it.table.client for it in backings)
+        clients = dict.fromkeys(weight.backing.table.client for weight in self._weights)
+        hook = type(model).join_hook(model, **options)
         return _Join(hook, replicas, [it for it in clients if replicas.are_workers_of(it)])
 
 
@@ -83,11 +105,9 @@ def _on_wrapping(parent: nn.Module, name: str, model: nn.Module | None) -> None:
     # others leaves it the stand-ins, which are one number each.
     if any(parameter.requires_grad for parameter in others):
         ignored.update(weights, (f".{path}" for path in weights))
-    replicas = Replicas(parent.process_group)
-    if replicas.size > 1:
-        for weight in weights.values():
-            weight.backing.replicas = replicas
-        parent.join_hook = _JoinHookFactory(parent)  # type: ignore[method-assign]
+    if dist.get_world_size(parent.process_group) > 1:
+        link = _Link(parent, list(weights.values()), parent.process_group)
+        parent.join_hook = link  # type: ignore[method-assign]
 
 
 nn.modules.module.register_module_module_registration_hook(_on_wrapping)

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import weakref
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch.distributed as dist
 
 from ..errors import InvalidArgumentError
 from ._backing import Backing
-from ._clipping import Norm, clamp
+from ._clipping import Norm, clamp, only_a_share
 from ._gradient import Part, sum_by_key
 from ._stand_in import Copy, Handler, StandIn, name_of
 from ._transfer import CPU, Integers
@@ -35,7 +36,7 @@ def has_gradient(backing: Backing) -> bool:
     return any(optimizer._has_gradients() for optimizer in backing.optimizers)
 
 
-def set_gradient(backing: Backing, value: torch.Tensor | None) -> None:
+def set_gradient(backing: Backing, value: torch.Tensor | None, in_place: bool = False) -> None:
     if isinstance(value, Grad) and value.backing is backing:
         return
     if value is None:
@@ -55,8 +56,8 @@ def set_gradient(backing: Backing, value: torch.Tensor | None) -> None:
     if rows.shape[1:] != (backing.dim,):
         raise InvalidArgumentError(f"expected a gradient with {backing.dim} columns for {backing}")
     if len(keys) and backing.gradient.was_read:
-        raise _only_a_share(backing, "assigning to the gradient")
-    backing.gradient.clear()
+        raise only_a_share(backing, "assigning to the gradient")
+    backing.gradient.zero() if in_place else backing.gradient.clear()
     backing.gradient.replace(keys, rows)
 
 
@@ -74,14 +75,6 @@ def _dense_gradient(backing: Backing, value: torch.Tensor) -> tuple[Any, Any]:
     return places if keys is None else keys[places], matrix[places]
 
 
-def _only_a_share(backing: Backing, what: str) -> InvalidArgumentError:
-    return InvalidArgumentError(
-        f"{what} would differ between ranks, because each holds only its own share of the "
-        f"gradient of {backing}. Call optimizer.clip_grad_norm_(), or torch.nn.utils' "
-        "clip_grad_norm_() or clip_grad_value_(), which take all ranks into account"
-    )
-
-
 def _itself(_func: Any, grad: Any, *_args: Any, **_kwargs: Any) -> Any:
     return grad if isinstance(grad, Grad) else NotImplemented
 
@@ -95,7 +88,7 @@ def _scale(func: Any, grad: Any, factor: Any = None, **options: Any) -> Any:
     if not isinstance(grad, Grad) or options:
         return NotImplemented
     if grad.backing.gradient.was_read:
-        raise _only_a_share(grad.backing, "scaling a gradient by what was read from it")
+        raise only_a_share(grad.backing, "scaling a gradient by what was read from it")
     if isinstance(factor, torch.Tensor) and factor.numel() != 1:
         return NotImplemented
     value = torch.tensor(float(factor), dtype=torch.float64, device=CPU)
@@ -124,7 +117,7 @@ def _norm(func: Any, grad: Any, *args: Any, **options: Any) -> Any:
     backing = grad.backing
     rows = backing.gradient.summed()[1]
     values = torch.from_numpy(rows if len(rows) else np.zeros((1, 1), np.float32))
-    local = func(values, *args, **options).to(backing.device, options.get("dtype") or backing.dtype)
+    local = func(values, *args, **options).to(backing.device, options.get("dtype") or grad.dtype)
     if backing.peers() is None:
         return local
     backing.gradient.was_read = True
@@ -202,7 +195,7 @@ class Grad(StandIn):
         **dict.fromkeys(["norm", "linalg_norm", "linalg_vector_norm"], _norm),
         **dict.fromkeys(["coalesce", "indices", "values", "_indices", "_values"], _as_sparse),
         "_nnz": _as_sparse,
-        "data=": lambda _func, grad, value: set_gradient(grad.backing, value),
+        "data=": lambda _func, grad, value: set_gradient(grad.backing, value, in_place=True),
         "zero_": _zero,
         "all_reduce": _all_reduce,
         "_amp_foreach_non_finite_check_and_unscale_": _unscale,
@@ -210,9 +203,14 @@ class Grad(StandIn):
 
     @staticmethod
     def of(backing: Backing) -> "Grad":
-        grad = torch.full((1,), math.nan, device=backing.device, dtype=backing.dtype)
-        grad = grad.as_subclass(Grad)
-        grad.backing = backing
+        # The rows are float32, and a GradScaler refuses a gradient that it takes for float16.
+        dtype = torch.float32 if backing.dtype is torch.float16 else backing.dtype
+        held = backing.gradient.stand_in
+        grad: Grad | None = None if held is None else held()
+        if grad is None or (grad.device, grad.dtype) != (backing.device, dtype):
+            grad = torch.full((1,), math.nan, device=backing.device, dtype=dtype).as_subclass(Grad)
+            grad.backing = backing
+            backing.gradient.stand_in = weakref.ref(grad)
         return grad
 
     def _count(self) -> int:
@@ -238,8 +236,9 @@ class Grad(StandIn):
     def _store(self, copy: Copy, operation: str) -> None:
         backing, gradient = self.backing, self.backing.gradient
         if backing.peers() is not None and operation not in _LINEAR:
-            raise _only_a_share(backing, f"`{operation}`")
+            raise only_a_share(backing, f"`{operation}`")
         gradient.was_read = False
+        gradient.changes += 1
         keys, rows = gradient.summed()
         changed = copy.tensor.float().numpy(force=True)
         # A lazy optimizer steps the keys that have a gradient, so the others must not gain one.

@@ -1,8 +1,9 @@
 """The gradient that backward passes have left for a table, in this process."""
 
+import dataclasses
+import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ _MAX_GROWTH = 1 << 22
 _MAX_VALUE = 1e17
 
 
-@dataclass(slots=True, eq=False)
+@dataclasses.dataclass(slots=True, eq=False)
 class Part:
     """One row of gradient for each key or, with offsets, for each bag."""
 
@@ -89,8 +90,12 @@ class Gradient:
         self._spare: Floats | None = None
         # The ends of the copies from a GPU into the parts.
         self._arrivals: list[torch.cuda.Event] = []
-        # Parts that wait for `commit`, and the backward pass that they are from.
-        self._aside: list[tuple[int, Part, torch.cuda.Event | None]] = []
+        # Parts that wait for `take_aside`, and the backward pass that they are from.
+        self._aside: list[tuple[int, Part, tuple[torch.cuda.Event, ...]]] = []
+        # What `weight.grad` has given out.
+        self.stand_in: weakref.ref[Any] | None = None
+        # Tells a norm that it is of an earlier gradient.
+        self.changes = 0
         # False is `grad is None`. A gradient of zeros exists, and has no parts.
         self.exists = False
         # A step has pushed it, and backward has added nothing since.
@@ -117,46 +122,74 @@ class Gradient:
         part.rows = spare
         self.add(part)
 
-    def add(self, part: Part, arrival: "torch.cuda.Event | None" = None) -> None:
-        """Adds a part whose rows nothing else uses. They are complete at `arrival`."""
+    def add(self, part: Part, *arrivals: "torch.cuda.Event") -> None:
+        """Adds a part whose rows nothing else uses. They are complete after `arrivals`."""
         if self.is_spent:
             self.clear()
-        if arrival is not None:
-            self._arrivals.append(arrival)
+        self._arrivals += arrivals
         self._parts.append(part)
         self._values += part.rows.size
         self.exists, self.is_pushed, self.is_unscaled, self._is_summed = True, False, False, False
         self.is_news = True
+        self.changes += 1
         count = len(self._parts)
         if count > 2 and (
             count > _MAX_PARTS or self._values > 2 * self._summed_values + _MAX_GROWTH
         ):
             self.summed()
 
-    def set_aside(self, backward: int, part: Part, arrival: "torch.cuda.Event | None") -> None:
-        """Holds a part that nothing else uses, until `commit` or another backward pass."""
-        self._aside = [*(it for it in self._aside if it[0] == backward), (backward, part, arrival)]
+    def set_aside(self, backward: int, part: Part, *arrivals: "torch.cuda.Event") -> None:
+        """Holds a part that nothing else uses, until `take_aside` or another backward pass."""
+        self._aside = [*(it for it in self._aside if it[0] == backward), (backward, part, arrivals)]
 
-    def commit(self, backward: int) -> None:
-        aside, self._aside = self._aside, []
-        for source, part, arrival in aside:
+    def take_aside(self, backward: int) -> "Gradient":
+        """What that backward pass has set aside."""
+        taken, aside, self._aside = Gradient(self._dim), self._aside, []
+        for source, part, arrivals in aside:
             if source == backward:
-                self.add(part, arrival)
+                taken.add(part, *arrivals)
+        return taken
+
+    def copy(self) -> "Gradient":
+        other = Gradient(self._dim)
+        for part in self.parts():
+            other.add_copy(dataclasses.replace(part))
+        return other
+
+    def absorb(self, other: "Gradient") -> None:
+        """Adds a gradient that nothing else uses."""
+        for part in other._parts:
+            self.add(part, *other._arrivals)
 
     def clear(self) -> None:
+        """Makes `grad` None. Whoever still holds the old one keeps its values, as in PyTorch."""
+        if self.stand_in is not None:
+            holder, self.stand_in = self.stand_in(), None
+            if holder is not None:
+                holder.backing = holder.backing.with_gradient(self._take())
+        self.zero()
+        self.exists = False
+
+    def _take(self) -> "Gradient":
+        taken = Gradient(self._dim)
+        taken._parts, taken._arrivals, taken._is_summed = (
+            self._parts,
+            self._arrivals,
+            self._is_summed,
+        )
+        taken.exists, self._parts = True, []
+        return taken
+
+    def zero(self) -> None:
         if self._parts and not self._arrivals:
             self._spare = self._parts[0].rows
+        self.changes += 1
         self._parts, self._arrivals, self._values, self._summed_values = [], [], 0, 0
-        self.exists = self.is_pushed = self.is_spent = self.is_unscaled = self.was_read = False
+        self.is_pushed = self.is_spent = self.is_unscaled = self.was_read = False
 
     def end_step(self, keep: bool) -> None:
         self.is_pushed, self.is_spent, self.was_read = True, not keep, False
         self.is_news, self.idle_steps = False, 0
-
-    def zero(self) -> None:
-        exists = self.exists
-        self.clear()
-        self.exists = exists
 
     def replace(self, keys: Integers, rows: Floats) -> None:
         """Becomes `rows`, for distinct keys in rising order."""
@@ -178,6 +211,7 @@ class Gradient:
         return part.keys, part.rows
 
     def scale(self, factor: float) -> None:
+        self.changes += 1
         for part in self.parts():
             torch.from_numpy(part.rows).mul_(factor)
 

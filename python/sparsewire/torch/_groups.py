@@ -75,7 +75,8 @@ class TableGroup:
     """Tables with equal optimizers, and the entry of `param_groups` that steers them."""
 
     def __init__(self, rule: Optimizer | None, weights: list[Weight]) -> None:
-        self.entries: dict[str, Any] = Entries(params=weights)
+        # `tables` tells our own state dicts from those of a plain model.
+        self.entries: dict[str, Any] = Entries(params=weights, tables=True)
         by_table: dict[tuple[int, str], list[Backing]] = {}
         for weight in weights:
             table = weight.backing.table

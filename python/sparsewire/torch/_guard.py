@@ -27,16 +27,18 @@ _held: "weakref.WeakKeyDictionary[torch.optim.Optimizer, list[Backing]]" = (
 )
 
 
-def _pushes(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether it is ours, or wraps ours and shows its groups."""
-    return any(isinstance(group, Entries) for group in optimizer.param_groups)
+def _concerns_us(optimizer: torch.optim.Optimizer) -> bool:
+    if torch.compiler.is_compiling() or not all_backings:
+        return False
+    # Ours has such groups, and so has a wrapper around it.
+    return not any(isinstance(group, Entries) for group in optimizer.param_groups)
 
 
 def _take_weights(optimizer: torch.optim.Optimizer) -> None:
     """Leaves an empty parameter in each weight's place, so that state dicts keep their layout."""
     for group in optimizer.param_groups:
         for place, weight in enumerate(group["params"]):
-            if isinstance(weight, Weight):
+            if type(weight) is Weight:
                 _held.setdefault(optimizer, []).append(weight.backing)
                 blank = nn.Parameter(torch.empty(0, device=weight.backing.device), False)
                 group["params"][place] = blank
@@ -54,13 +56,13 @@ def _check_held(optimizer: torch.optim.Optimizer) -> None:
 
 
 def _before_step(optimizer: torch.optim.Optimizer, _args: Any, _kwargs: Any) -> None:
-    if all_backings and not _pushes(optimizer):
+    if _concerns_us(optimizer):
         _take_weights(optimizer)
         _check_held(optimizer)
 
 
 def _after_step(optimizer: torch.optim.Optimizer, _args: Any, _kwargs: Any) -> None:
-    if not all_backings or _pushes(optimizer):
+    if not _concerns_us(optimizer):
         return
     # A closure may have run backward meanwhile.
     _check_held(optimizer)

@@ -14,6 +14,9 @@ from ._backing import Backing
 from ._gradient import Part
 from ._transfer import CPU, Floats, Integers
 
+# The number of the backward pass that is running.
+this_backward = torch._C._current_graph_task_id
+
 
 @dataclass(slots=True, eq=False)
 class Lookup:
@@ -96,13 +99,14 @@ def pull(lookups: Sequence[Lookup], pulled: Sequence[Floats] | None = None) -> l
 
 
 def accumulate(
-    lookups: Sequence[Lookup], grads: Sequence[torch.Tensor | None], backward: int | None = None
+    lookups: Sequence[Lookup], grads: Sequence[torch.Tensor | None], sets_aside: bool = False
 ) -> None:
-    """Adds the gradients of the results to those of the tables, or sets them aside for the
-    `backward` pass of that number."""
+    """Adds the gradients of the results to those of the tables, or sets them aside until autograd
+    comes to each weight."""
     remote: dict[torch.device, list[tuple[Lookup, torch.Tensor]]] = {}
     for lookup, grad in zip(lookups, grads, strict=True):
-        if grad is None:
+        backing = lookup.backing
+        if grad is None or not backing.trainable:
             continue
         if _transfer.is_remote(lookup.device):
             remote.setdefault(lookup.device, []).append((lookup, grad))
@@ -111,17 +115,18 @@ def accumulate(
         rows = grad.numpy() if is_plain else grad.float().numpy(force=True)
         if rows.ndim != 2:
             rows = rows.reshape(-1, rows.shape[-1])
-        if backward is None:
-            lookup.backing.gradient.add_copy(lookup.part(rows))
+        if sets_aside or backing.has_hooks:
+            backing.gradient.set_aside(this_backward(), lookup.part(rows.copy()))
         else:
-            lookup.backing.gradient.set_aside(backward, lookup.part(rows.copy()), None)
+            backing.gradient.add_copy(lookup.part(rows))
     for pairs in remote.values():
-        arrays, arrival = _transfer.download([grad for _, grad in pairs])
+        arrays, arrivals = _transfer.download([grad for _, grad in pairs])
         for (lookup, _), rows in zip(pairs, arrays, strict=True):
-            if backward is None:
-                lookup.backing.gradient.add(lookup.part(rows), arrival)
+            gradient = lookup.backing.gradient
+            if sets_aside or lookup.backing.has_hooks:
+                gradient.set_aside(this_backward(), lookup.part(rows), *arrivals)
             else:
-                lookup.backing.gradient.set_aside(backward, lookup.part(rows), arrival)
+                gradient.add(lookup.part(rows), *arrivals)
 
 
 class _Rows(torch.autograd.Function):

@@ -71,12 +71,14 @@ class _Commit(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, weight: "Weight") -> torch.Tensor:
-        ctx.gradient = weight.backing.gradient
+        ctx.backing = weakref.ref(weight.backing)
         return torch.zeros(1, device=weight.backing.device, dtype=weight.backing.dtype)
 
     @staticmethod
     def backward(ctx: Any, _grad: torch.Tensor) -> None:
-        ctx.gradient.commit(torch._C._current_graph_task_id())
+        backing = ctx.backing()
+        if backing is not None and not backing.has_hooks:
+            backing.gradient.absorb(backing.gradient.take_aside(_lookup.this_backward()))
 
 
 def anchor_for(weight: "Weight") -> torch.Tensor:
@@ -185,7 +187,7 @@ def _accumulate(
 ) -> list[torch.Tensor]:
     """Adds to the tables' gradients. Its results are the anchors', which keep it in a graph."""
     lookups = plan(_uses(handles, inputs, forms), renormalize=False)
-    _lookup.accumulate(lookups, grads, torch._C._current_graph_task_id() if sets_aside else None)
+    _lookup.accumulate(lookups, grads, sets_aside)
     with plainly():
         return [anchor.new_zeros(1) for anchor in anchors]
 

@@ -15,6 +15,7 @@ from . import _state
 from ._backing import Backing
 from ._clipping import table_norms
 from ._groups import TableGroup
+from ._state_view import State
 from ._step import Stepper
 from ._weight import Weight
 
@@ -54,7 +55,7 @@ class Optimizer(torch.optim.Optimizer):
         weights = weights_of(model)
         if not weights:
             raise InvalidArgumentError("the model has no modules from sparsewire.torch")
-        if isinstance(dense, Optimizer) or not isinstance(dense, torch.optim.Optimizer | None):
+        if isinstance(dense, Optimizer) or not (dense is None or hasattr(dense, "param_groups")):
             raise ArgumentTypeError(
                 f"dense must be one of torch.optim's optimizers, not {type(dense).__qualname__}"
             )
@@ -81,7 +82,7 @@ class Optimizer(torch.optim.Optimizer):
         self._given = [] if dense is None else [list(it["params"]) for it in dense.param_groups]
         if dense is not None:
             self._take_over(dense)
-        first = {k: v for k, v in self._groups[0].entries.items() if k != "params"}
+        first = {k: v for k, v in self._groups[0].entries.items() if k not in ("params", "tables")}
         has_dense = len(self.param_groups) > len(self._groups)
         # The base class's constructor would keep groups and state of its own.
         super().__setstate__({"defaults": dense.defaults if dense and has_dense else first})
@@ -122,11 +123,11 @@ class Optimizer(torch.optim.Optimizer):
 
     @property  # type: ignore[override]
     def state(self) -> MutableMapping[torch.Tensor, Any]:
-        return _State(self)
+        return State(self)
 
     @state.setter
     def state(self, state: MutableMapping[torch.Tensor, Any]) -> None:
-        if not isinstance(state, _State):
+        if not isinstance(state, State):
             self.state.clear()
             self.state.update(state)
 
@@ -211,7 +212,7 @@ class Optimizer(torch.optim.Optimizer):
                 if _state.is_included(weight.backing) and weight.backing.persistent:
                     state[place] = _state.read_state(weight.backing)
                 else:
-                    state[place] = {"on_servers": True}
+                    state[place] = {_state.ON_SERVERS: True}
                 place += 1
         result = {"state": state, "param_groups": groups}
         for post_hook in self._optimizer_state_dict_post_hooks.values():
@@ -246,7 +247,7 @@ class Optimizer(torch.optim.Optimizer):
             for weight in weights:
                 entry = states.get(saved[weight][0], {})
                 self._started.add(weight.backing)
-                if _state.is_included(weight.backing) and "on_servers" not in entry:
+                if _state.is_included(weight.backing) and _state.ON_SERVERS not in entry:
                     self._load_table(table_group, weight.backing, entry)
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
@@ -262,7 +263,8 @@ class Optimizer(torch.optim.Optimizer):
         sizes = [len(group["params"]) for group in saved]
         dense = [] if self.dense is None else [it["params"] for it in self.dense.param_groups]
         own = [group["params"] for group in self.param_groups]
-        for layout in (own, self._given, dense):
+        is_own = any("tables" in group for group in saved)
+        for layout in [own] if is_own else [self._given, dense, own]:
             if [len(parameters) for parameters in layout] == sizes:
                 return layout
         raise InvalidArgumentError(
@@ -338,66 +340,13 @@ class _ZeroGrad:
     def __init__(
         self, dense: torch.optim.Optimizer, backings: list[Backing], held: set[Backing]
     ) -> None:
-        self._dense, self._backings, self._held = weakref.proxy(dense), backings, held
-        self._inner = type(dense).zero_grad
+        self._dense, self._backings, self._held = weakref.ref(dense), backings, held
 
     def __call__(self, set_to_none: bool = True) -> None:
         for backing in self._backings:
             gradient = backing.gradient
             if gradient.exists and (gradient.is_pushed or backing in self._held):
                 gradient.clear() if set_to_none else gradient.zero()
-        self._inner(self._dense, set_to_none)
-
-
-class _TableState(dict[str, Any]):
-    """Empty, so that code which goes through all of an optimizer's state fetches nothing."""
-
-    def __init__(self, backing: Backing) -> None:
-        self._backing = backing
-
-    def __missing__(self, name: str) -> torch.Tensor:
-        return _state.read_state(self._backing)[name]
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        _state.write_state(self._backing, {**_state.read_state(self._backing), name: value})
-
-
-class _State(MutableMapping[torch.Tensor, Any]):
-    """`optimizer.state`: that of `dense`, and the tables' once they have been stepped."""
-
-    def __init__(self, optimizer: Optimizer) -> None:
-        self._optimizer = optimizer
-        self._dense: Any = {} if optimizer.dense is None else optimizer.dense.state
-
-    def __iter__(self) -> Iterator[torch.Tensor]:
-        weights = (it for group in self._optimizer._groups for it in group.entries["params"])
-        return iter(
-            [*self._dense, *(it for it in weights if it.backing in self._optimizer._started)]
-        )
-
-    def __len__(self) -> int:
-        return len(self._dense) + len(self._optimizer._started)
-
-    def __contains__(self, key: object) -> bool:
-        return (
-            key.backing in self._optimizer._started
-            if isinstance(key, Weight)
-            else key in self._dense
-        )
-
-    def __getitem__(self, key: torch.Tensor) -> Any:
-        return _TableState(key.backing) if isinstance(key, Weight) else self._dense[key]
-
-    def __setitem__(self, key: torch.Tensor, value: Any) -> None:
-        if not isinstance(key, Weight):
-            self._dense[key] = value
-        elif not isinstance(value, _TableState):
-            _state.write_state(key.backing, value)
-            self._optimizer._started.add(key.backing)
-
-    def __delitem__(self, key: torch.Tensor) -> None:
-        if isinstance(key, Weight):
-            _state.write_state(key.backing, {})
-            self._optimizer._started.discard(key.backing)
-        else:
-            del self._dense[key]
+        dense = self._dense()
+        if dense is not None:
+            type(dense).zero_grad(dense, set_to_none)

@@ -6,7 +6,7 @@ it has changed there.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 import torch
@@ -39,6 +39,8 @@ _LIKE = {
 }
 # Beyond this many values, `full_like` repeats one number. Adagrad's constructor calls it.
 _MAX_FULL_VALUES = 1 << 20
+# What averages of models are made with.
+_AVERAGING = ("add", "sub", "mul", "div", "lerp", "copy_")
 # These take a row's position for its key.
 _BY_POSITION = ("embedding", "index", "gather", "scatter", "take", "select", "narrow", "linear")
 
@@ -53,10 +55,21 @@ def name_of(func: Any) -> str:
     return name
 
 
-class Copy:
-    """Some rows of a stand-in's matrix, in an ordinary tensor."""
+class Source(Protocol):
+    """A matrix that is kept elsewhere."""
 
-    def __init__(self, source: "StandIn", keys: Integers, whole: bool) -> None:
+    def _fetch(self, keys: Integers) -> torch.Tensor: ...
+
+    def _store(self, copy: "Copy", operation: str) -> None: ...
+
+    def _age(self) -> object:
+        """A value that changes with the matrix."""
+
+
+class Copy:
+    """Some rows of such a matrix, in an ordinary tensor."""
+
+    def __init__(self, source: Source, keys: Integers, whole: bool) -> None:
         self.source, self.keys, self.whole = source, keys, whole
         # An inference tensor would not count its changes.
         wants_grad = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
@@ -75,7 +88,8 @@ class Copy:
             self._version = self.tensor._version
             if self.tensor.requires_grad and torch.is_grad_enabled():
                 raise RuntimeError(
-                    "a leaf Variable that requires grad is being used in an in-place operation."
+                    "the weight is a leaf Variable that requires grad: change it in place only "
+                    "under torch.no_grad()"
                 )
             self.source._store(self, operation)
             self._age = self.source._age()
@@ -107,7 +121,6 @@ class StandIn(torch.Tensor):
         raise NotImplementedError
 
     def _age(self) -> object:
-        """A value that changes with the matrix."""
         raise NotImplementedError
 
     @property
@@ -243,6 +256,8 @@ def run_on_copies(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
 
 def _whole(source: StandIn, operation: str) -> Copy:
     backing = source.backing
+    if any(word in operation for word in _AVERAGING):
+        backing.align()
     backing.check_size(
         f"`{operation}`",
         "Look keys up through the module, and give the table an initializer such as sw.Normal",

@@ -17,6 +17,8 @@ _TOO_LARGE = (
     "Checkpoint with sw.torch.save(), for which the servers write the rows, and give the module "
     "persistent=False to leave them out of state dicts"
 )
+# The one key of a table's entry in an optimizer's state dict, if that leaves its state out.
+ON_SERVERS = "on_servers"
 _left_out: ContextVar[frozenset[Backing]] = ContextVar("left_out", default=frozenset())
 
 
@@ -80,7 +82,7 @@ def write_rows(backing: Backing, weight: Any, keys: Any) -> None:
     backing.write("rows", _keys_for(backing, keys, len(rows)), rows)
 
 
-def _layout(backing: Backing, rule: Optimizer | None, length: int) -> dict[str, int]:
+def _layout(rule: Optimizer | None, length: int) -> dict[str, int]:
     """The width of each vector of a row's state, in order, under PyTorch's name for it."""
     params = {} if rule is None else rule.params
     rmsprop = ["square_avg"] + ["grad_avg"] * bool(params.get("centered"))
@@ -118,7 +120,7 @@ def read_state(backing: Backing) -> dict[str, torch.Tensor]:
         backing.check_size("optimizer.state_dict()", _TOO_LARGE)
         keys, state = _scan_state(backing, stats["state_len"])
         start = 0
-        for name, width in _layout(backing, table.optimizer(), stats["state_len"]).items():
+        for name, width in _layout(table.optimizer(), stats["state_len"]).items():
             entry[name] = torch.from_numpy(state[:, start : start + width].copy())
             start += width
         if backing.rows is None:
@@ -126,8 +128,17 @@ def read_state(backing: Backing) -> dict[str, torch.Tensor]:
     return entry
 
 
+def names_in_state(backing: Backing) -> list[str]:
+    """The keys of the table's entry in an optimizer's state dict."""
+    if not backing.persistent:
+        return [ON_SERVERS]
+    table = backing.table
+    names = list(_layout(table.optimizer(), table.stats()[0]["state_len"]))
+    return ["step", *names, *(["keys"] if names and backing.rows is None else [])]
+
+
 def _fresh_state(backing: Backing, rule: Optimizer | None, count: int, length: int) -> Floats:
-    layout, state = _layout(backing, rule, length), np.zeros((count, length), np.float32)
+    layout, state = _layout(rule, length), np.zeros((count, length), np.float32)
     if count and "state" in layout:
         raise InvalidArgumentError(
             f"only the servers know how the optimizer of {backing} starts: restore it with "
@@ -143,7 +154,7 @@ def write_state(backing: Backing, entry: Mapping[str, Any]) -> None:
     """Loads what `read_state` gave, or PyTorch's own entry. An empty one resets the state."""
     table = backing.table
     rule, length = table.optimizer(), table.stats()[0]["state_len"]
-    layout = _layout(backing, rule, length)
+    layout = _layout(rule, length)
     keys, state = np.empty(0, np.int64), np.empty((0, length), np.float32)
     saved = {name for name, value in entry.items() if value is not None} - {"step", "keys"}
     try:

@@ -40,10 +40,12 @@ class Stepper:
             if backing.replicas is not None:
                 replicated.append(backing)
         share = self._agree(replicated) if replicated else 1.0
-        futures = self._push(rates, share, waits=dense is None)
-        for backing in self._backings:
-            backing.steps += 1
-            backing.gradient.end_step(dense is not None)
+        try:
+            futures = self._push(rates, share, waits=dense is None)
+        finally:
+            for backing in self._backings:
+                backing.steps += 1
+                backing.gradient.end_step(dense is not None)
         if dense is not None:
             # The servers work while the dense part steps.
             dense.step()

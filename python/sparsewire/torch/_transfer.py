@@ -46,18 +46,18 @@ def upload(
     return [piece.view(shape).data for piece, shape in zip(pieces, shapes, strict=True)]
 
 
-def download(tensors: Sequence[torch.Tensor]) -> tuple[list[Floats], "torch.cuda.Event | None"]:
+def download(tensors: Sequence[torch.Tensor]) -> tuple[list[Floats], "list[torch.cuda.Event]"]:
     """Starts to copy tensors of one device to the host, as matrices.
 
-    They may be read once the event has happened, or at once if there is none.
+    They may be read once the events have happened.
     """
     device = tensors[0].device
     flat = torch.cat([tensor.detach().reshape(-1) for tensor in tensors]).float()
     block = host_block(len(flat), device)
     block.copy_(flat, non_blocking=device.type == "cuda")
-    arrival = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+    arrivals = [torch.cuda.current_stream(device).record_event()] if device.type == "cuda" else []
     shapes = [(math.prod(tensor.shape[:-1]), tensor.shape[-1]) for tensor in tensors]
-    return cut(block.numpy(), shapes), arrival
+    return cut(block.numpy(), shapes), arrivals
 
 
 def integers_on_host(values: Sequence[Any]) -> list[Any]:

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
 from .._native import Table
 from ..errors import InvalidArgumentError
 from ..optim import Optimizer
+from . import _autograd
 from ._backing import Backing
 from ._grad import Grad, has_gradient, set_gradient
 from ._lookup import Lookup, attach
@@ -87,16 +87,6 @@ def _broadcast(_func: Any, weight: "Rows", **options: Any) -> Any:
     return dist.broadcast(torch.zeros(1, device=weight.backing.device), **options)
 
 
-def _backward(func: Any, *args: Any, inputs: Any = None, **options: Any) -> Any:
-    """`backward(inputs=...)`, which needs the weight's own place in the graph."""
-    if inputs is None:
-        return NotImplemented
-    with plainly():
-        edges = tree_map_only(Weight, torch.autograd.graph.get_gradient_edge, inputs)
-    is_one = isinstance(inputs, torch.Tensor)
-    return func(*args, inputs=[edges] if is_one else edges, **options)
-
-
 def _refuse(remedy: str) -> Handler:
     def handler(func: Any, *_args: Any, **_kwargs: Any) -> None:
         raise InvalidArgumentError(f"`{name_of(func)}` cannot work on a table's weight: {remedy}")
@@ -115,18 +105,16 @@ class Rows(StandIn):
         **dict.fromkeys(["requires_grad_", "requires_grad="], _set_requires_grad),
         **dict.fromkeys(["to", "type", "cpu", "cuda", "float", "double", "half"], _convert),
         **dict.fromkeys(["bfloat16", "contiguous"], _convert),
-        **dict.fromkeys(
-            ["register_hook", "register_post_accumulate_grad_hook"],
-            _refuse("register the hook on the module's output, or change weight.grad in place"),
-        ),
+        "register_hook": _autograd.register_hook,
+        "register_post_accumulate_grad_hook": _autograd.register_hook,
         **dict.fromkeys(
             ["resize_", "resize_as_", "set_", "t_", "transpose_", "squeeze_", "unsqueeze_"],
             _refuse("make another table, and call import_weights()"),
         ),
         "data=": _set_data,
         "broadcast": _broadcast,
-        "grad": _refuse("call backward(), and read weight.grad"),
-        "backward": _backward,
+        "grad": _autograd.grad,
+        "backward": _autograd.backward,
         "share_memory_": lambda _func, weight: weight,
         "all_reduce": _refuse("all ranks share its rows, so leave it out"),
     }
@@ -177,7 +165,7 @@ class Weight(Rows, nn.Parameter):
             weight = torch.Tensor._make_subclass(cls, number, backing.trainable)
         weight.backing = backing
         backing.device = number.device
-        backing.weight = weakref.ref(weight)
+        backing.weight, backing.has_hooks = weakref.ref(weight), False
         _tied[id(backing.table.client), backing.table.name, backing.trainable] = weight
         return weight
 

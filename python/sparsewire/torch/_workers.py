@@ -9,7 +9,8 @@ import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 
-from .._native import Client
+from .._native import Client, Table
+from ..errors import NotFoundError
 from ..optim import Replace
 from ._transfer import CPU, Floats, Integers
 
@@ -50,16 +51,25 @@ class _OnServers(Peers):
     """Needs no `torch.distributed`, and leaves out the workers that have finished their rounds."""
 
     def __init__(self, client: Client) -> None:
-        self._table = client.sparse_table(
-            _EXCHANGE, _WIDTH + 1, Replace(), mode="sync", reduce="sum"
-        )
-        if any(server["failure"] for server in self._table.stats()):
-            self._table.clear()
+        self._table = self._open(client)
         self._rank, self._workers = client.rank or 0, client.num_workers or 1
         self._leftovers: NDArray[np.uint64] | None = None
 
+    @staticmethod
+    def _open(client: Client) -> Table:
+        table = client.sparse_table(_EXCHANGE, _WIDTH + 1, Replace(), mode="sync", reduce="sum")
+        if any(server["failure"] for server in table.stats()):
+            # A worker of an earlier run died. No checkpoint has this table, to mend it.
+            table.clear()
+        return table
+
     def _round(self, keys: NDArray[np.uint64], rows: Floats) -> Floats:
-        self._table.push(keys, rows)
+        try:
+            self._table.push(keys, rows)
+        except NotFoundError:
+            # The servers were restarted.
+            self._table = self._open(self._table.client)
+            self._table.push(keys, rows)
         return self._table.pull(keys)
 
     def gather(self, values: Sequence[float]) -> NDArray[np.float64]:

@@ -9,6 +9,7 @@ negative.
 """
 
 import time
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -29,6 +30,8 @@ _COUNTERS = "sparsewire.writes"
 # whether they will: it waits this long, and after a wait in vain not again for a while.
 _GRACE_S = 2.0
 _ALONE_S = 30.0
+# After this long, another rank says what it is waiting for.
+_WARNING_S = 30.0
 _alone_until: "weakref.WeakKeyDictionary[Client, float]" = weakref.WeakKeyDictionary()
 
 
@@ -85,13 +88,18 @@ def _wait_for_rank_0(table: Table, kind: Write, rank: int) -> None:
     if counter.read().item() >= 0:
         counter.add(-1)
     timeout_s = table.client.round_timeout
-    if not counter.wait_until(lambda it: (it >= 0).all(), timeout_s):
-        raise TimedOutError(
-            f"rank {rank} waited {timeout_s:g} s for rank 0 to write table {table.name!r} too. "
-            "Load or change a weight on every rank, or on rank 0 alone; to write from another "
-            "rank, call module.import_weights()",
-            ranks=[0],
-        )
+    message = (
+        "rank {} has waited {:g} s for rank 0 to write table {!r} too. Load or change a weight on "
+        "every rank, or on rank 0 alone; to write from another rank, call module.import_weights()"
+    )
+    if timeout_s > _WARNING_S and not counter.wait_until(_none_waits, _WARNING_S):
+        warnings.warn(message.format(rank, _WARNING_S, table.name), stacklevel=2)
+    if not counter.wait_until(_none_waits, timeout_s):
+        raise TimedOutError(message.format(rank, timeout_s, table.name), ranks=[0])
+
+
+def _none_waits(counts: Floats) -> np.bool_:
+    return (counts >= 0).all()
 
 
 def forget_writes(table: Table) -> None:
