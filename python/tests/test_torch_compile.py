@@ -8,11 +8,12 @@ import pytest
 import torch
 from habits import MODULES, ROWS, Case, Model
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import sparsewire as sw
 
-pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit")
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit", "ignore::torch.jit.TracerWarning")
 
 
 @pytest.fixture(autouse=True)
@@ -115,6 +116,35 @@ def test_one_compilation_serves_many_modules_and_follows_freezing(client):
     assert len(graphs) == 1
     assert look_up(module, torch.tensor([5])).requires_grad
     assert not look_up(module.requires_grad_(False), torch.tensor([5])).requires_grad
+
+
+def test_a_compiled_step_may_use_the_weight_and_clip(client):
+    theirs = nn.Embedding(ROWS, 3)
+    ours = sw.torch.Embedding.from_torch(theirs, client.bounded_table("t", ROWS, 3, sw.SGD(lr=1)))
+
+    def step(module, optimizer, keys):
+        optimizer.zero_grad()
+        (module(keys) @ module.weight.T / module.weight.shape[0]).sin().sum().backward()
+        nn.utils.clip_grad_norm_(module.parameters(), 0.1)
+        optimizer.step()
+
+    compiled = torch.compile(step, backend="eager")
+    optimizers = sw.torch.Optimizer(ours), torch.optim.SGD(theirs.parameters(), lr=1)
+    for keys in torch.randint(ROWS, (3, 4)):
+        compiled(ours, optimizers[0], keys)
+        step(theirs, optimizers[1], keys)
+    assert_close(ours.export_weights(), theirs.weight)
+
+
+def test_a_recording_holds_neither_keys_nor_rows(table):
+    class Tied(sw.torch.Embedding):
+        def forward(self, keys):
+            return super().forward(keys) @ self.weight[keys].T
+
+    module, keys = sw.torch.Embedding(table), torch.tensor([1, 2])
+    assert torch.equal(make_fx(module)(keys)(keys + 5), module(keys + 5))
+    with pytest.raises(sw.Error, match="a trace would keep"):
+        torch.jit.trace(Tied(table), keys)
 
 
 def test_a_saved_trace_does_not_read_some_other_table(table, monkeypatch):

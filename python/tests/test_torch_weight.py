@@ -69,11 +69,14 @@ USES = [
     lambda w: w.data.__setitem__(torch.arange(ROWS) > 5, 2.0),
     lambda w: torch.mul(w.data, 2, out=w.data),
     lambda w: setattr(w, "data", nn.functional.normalize(w.data)),
+    lambda w: (torch.Tensor(w.data), torch.autograd.Variable(w.data), w.new_tensor(w.data)),
+    lambda w: safetensors.torch.load(safetensors.torch.save({"w": w.data})),
     swap_and_restore,
     a_view_follows,
 ]
 
 
+@pytest.mark.filterwarnings("ignore:To copy construct")
 @pytest.mark.parametrize("use", USES)
 def test_the_weight_reads_and_writes_as_pytorchs(pair, use):
     results = []
@@ -211,6 +214,8 @@ def test_a_sparse_tables_weight_is_its_stored_rows_and_takes_keys(table):
         (lambda m: setattr(m, "weight", nn.Parameter(torch.ones(1, 4))), "import_weights"),
         (lambda m: setattr(m.weight, "data", torch.ones(9, 4)), "import_weights"),
         (lambda m: nn.Parameter(m.weight.data), "clone"),
+        (lambda m: torch.vmap(m)(KEYS), "to_torch"),
+        (lambda m: torch.fx.symbolic_trace(m), "to_torch"),
         (lambda m: torch.func.functional_call(m, {"weight": torch.ones(9, 4)}, KEYS), "to_torch"),
     ],
 )
@@ -230,6 +235,16 @@ def test_the_weight_is_not_changed_behind_autograds_back_or_numpys(pair):
     with pytest.raises(ValueError, match="read-only"):
         pair[0].weight.detach().numpy()[0] = 0
     assert torch.equal(pair[0].export_weights(), before)
+
+
+def test_a_gradient_from_a_custom_function_is_not_dropped(pair):
+    class Twice(torch.autograd.Function):
+        forward = backward = staticmethod(lambda _, tensor: tensor * 2)
+
+    with pytest.raises(RuntimeError, match="invalid gradient"):
+        Twice.apply(pair[0].weight).sum().backward()
+    Twice.apply(pair[0].weight.clone()).sum().backward()
+    assert pair[0].weight.grad.unique().tolist() == [2]
 
 
 def test_attributes_are_pytorchs(client, table):

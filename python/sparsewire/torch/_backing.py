@@ -56,6 +56,8 @@ class Backing:
         self.steps = self.writes = 0
         self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self.replicas: Replicas | None = None
+        # Whether DistributedDataParallel has the empty stand-in among its parameters.
+        self.is_ddp_parameter = False
         # Padding keys, with the initial value that reads as zeros for as long as a row has it.
         self.padding: dict[int, Floats] = {}
         # For a copy: what keeps its table, and the original.

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..errors import InvalidArgumentError
 from ._backing import Backing
+from ._eager import never_compiled
 from ._gradient import Part, can_push, merge, sum_by_key
 from ._stand_in import GoesFirst, StandIn, name_of, plainly
 from ._transfer import Floats
@@ -170,6 +171,7 @@ class Norm(GoesFirst):
         return format(self._value(), spec)
 
     @classmethod
+    @never_compiled
     def __torch_function__(
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:

@@ -102,9 +102,12 @@ def _on_wrapping(parent: nn.Module, name: str, model: nn.Module | None) -> None:
     ignored = parent.parameters_to_ignore
     others = (it for path, it in parameters.items() if path not in weights and path not in ignored)
     # The servers combine the tables' gradients. But DDP needs a parameter, so a model that has no
-    # others leaves it the stand-ins, which are one number each.
+    # others leaves it the stand-ins, which are empty.
     if any(parameter.requires_grad for parameter in others):
         ignored.update(weights, (f".{path}" for path in weights))
+    else:
+        for weight in weights.values():
+            weight.backing.is_ddp_parameter = True
     if dist.get_world_size(parent.process_group) > 1:
         link = _Link(parent, list(weights.values()), parent.process_group)
         parent.join_hook = link  # type: ignore[method-assign]

@@ -1,7 +1,6 @@
 """The stand-in that `weight.grad` gives."""
 
 import copy
-import math
 import weakref
 from typing import Any, ClassVar
 
@@ -12,6 +11,7 @@ import torch.distributed as dist
 from ..errors import InvalidArgumentError
 from ._backing import Backing
 from ._clipping import Norm, clamp, only_a_share
+from ._eager import never_compiled
 from ._gradient import Part, sum_by_key
 from ._stand_in import Copy, Handler, StandIn, name_of
 from ._transfer import CPU, Integers
@@ -23,6 +23,7 @@ _LINEAR = frozenset(
 )
 
 
+@never_compiled
 def has_gradient(backing: Backing) -> bool:
     """Whether `weight.grad` is not None.
 
@@ -36,6 +37,7 @@ def has_gradient(backing: Backing) -> bool:
     return any(optimizer._has_gradients() for optimizer in backing.optimizers)
 
 
+@never_compiled
 def set_gradient(backing: Backing, value: torch.Tensor | None, in_place: bool = False) -> None:
     if isinstance(value, Grad) and value.backing is backing:
         return
@@ -202,16 +204,19 @@ class Grad(StandIn):
     }
 
     @staticmethod
+    @never_compiled
     def of(backing: Backing) -> "Grad":
-        # The rows are float32, and a GradScaler refuses a gradient that it takes for float16.
-        dtype = torch.float32 if backing.dtype is torch.float16 else backing.dtype
         held = backing.gradient.stand_in
         grad: Grad | None = None if held is None else held()
-        if grad is None or (grad.device, grad.dtype) != (backing.device, dtype):
-            grad = torch.full((1,), math.nan, device=backing.device, dtype=dtype).as_subclass(Grad)
-            grad.backing = backing
+        if grad is None:
+            grad = Grad._make(backing)
             backing.gradient.stand_in = weakref.ref(grad)
         return grad
+
+    @property
+    def dtype(self) -> torch.dtype:  # type: ignore[override]
+        # The rows are float32, and a GradScaler refuses a gradient that it takes for float16.
+        return torch.float32 if self.backing.dtype is torch.float16 else self.backing.dtype
 
     def _count(self) -> int:
         return len(self._keys()) if self.backing.rows is None else self.backing.rows

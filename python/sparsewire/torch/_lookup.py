@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from .._native import Bags, Table
 from . import _transfer
 from ._backing import Backing
+from ._eager import never_compiled
 from ._gradient import Part
 from ._transfer import CPU, Floats, Integers
 
@@ -98,6 +99,7 @@ def pull(lookups: Sequence[Lookup], pulled: Sequence[Floats] | None = None) -> l
     return [tensor.to(it.backing.dtype) for tensor, it in zip(tensors, lookups, strict=True)]
 
 
+@never_compiled
 def accumulate(
     lookups: Sequence[Lookup], grads: Sequence[torch.Tensor | None], sets_aside: bool = False
 ) -> None:

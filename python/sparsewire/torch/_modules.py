@@ -11,8 +11,9 @@ from .._arrays import as_floats
 from .._native import Table
 from ..errors import ArgumentTypeError, InvalidArgumentError, NotFoundError
 from ._lookup import Lookup
-from ._ops import is_tracing
+from ._ops import is_recorded
 from ._pulling import PullingModule, Use
+from ._stand_in import is_tracing
 from ._table_module import TableModule, copy_integers
 from ._transfer import Integers
 
@@ -94,7 +95,7 @@ class EmbeddingBag(TableModule, nn.EmbeddingBag):  # type: ignore[misc, override
             return Use(self, True, (input, offsets, weights))
 
         # These gradients need the rows themselves, or the keys' counts.
-        if not (torch.compiler.is_compiling() or is_tracing()):
+        if not is_recorded():
             keys = copy_integers(input, "input")
             starts = self._bag_starts(keys, offsets, weights)
             _check_offsets(starts, keys.size)

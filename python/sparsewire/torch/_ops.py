@@ -6,7 +6,7 @@ Eager code does the same work without them, since an operator costs more than a 
 import itertools
 import secrets
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,7 +14,7 @@ import torch
 from ..errors import InvalidArgumentError
 from . import _lookup, _transfer
 from ._lookup import Lookup
-from ._stand_in import plainly
+from ._stand_in import is_tracing, plainly
 from ._transfer import CPU
 
 if TYPE_CHECKING:
@@ -29,7 +29,11 @@ _call_numbers = itertools.count()
 # A lookup's form: 0 for keys, else the number of a pooled lookup's inputs, and whether the offsets
 # have a last one.
 _ROWS, _LAST_OFFSET = 0, 4
-is_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
+
+
+def is_recorded() -> bool:
+    """Whether a compiler, a tracer or a dispatch mode watches, and has to see an operator."""
+    return torch.compiler.is_compiling() or is_tracing() or torch._C._len_torch_dispatch_stack() > 0
 
 
 def plan(uses: Sequence["Use"], renormalize: bool = True) -> list[Lookup]:
@@ -107,8 +111,7 @@ def look_up(uses: Sequence["Use"]) -> list[torch.Tensor]:
         forms.append((len(tensors) if is_pooled else _ROWS) + _LAST_OFFSET * has_last)
         dims.append(module.embedding_dim)
     if is_traced:
-        with plainly():
-            results: list[torch.Tensor] = _look_up(anchors, handles, inputs, forms, dims, False)
+        results: list[torch.Tensor] = _look_up(anchors, handles, inputs, forms, dims, False)
         return results
     trainable = [use.module._backing.trainable for use in uses]
     anchors = [it if learns else it.detach() for it, learns in zip(anchors, trainable, strict=True)]
@@ -188,8 +191,8 @@ def _accumulate(
     """Adds to the tables' gradients. Its results are the anchors', which keep it in a graph."""
     lookups = plan(_uses(handles, inputs, forms), renormalize=False)
     _lookup.accumulate(lookups, grads, sets_aside)
-    with plainly():
-        return [anchor.new_zeros(1) for anchor in anchors]
+    # A trace's anchors are the weights themselves, which are empty.
+    return [anchor.new_zeros(1 if sets_aside else 0) for anchor in anchors]
 
 
 @_accumulate.register_fake
@@ -200,9 +203,8 @@ def _(grads: list[torch.Tensor], anchors: list[torch.Tensor], *_rest: Any) -> li
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None:
     anchors, handles, tensors, ctx.forms, _, ctx.sets_aside = inputs
     ctx.set_materialize_grads(False)
-    with plainly():
-        ctx.learns = [anchor.requires_grad for anchor in anchors]
-        ctx.save_for_backward(*anchors, *handles, *tensors)
+    ctx.learns = [anchor.requires_grad for anchor in anchors]
+    ctx.save_for_backward(*anchors, *handles, *tensors)
 
 
 def _backward(ctx: Any, grads: list[torch.Tensor | None]) -> tuple[Any, ...]:
@@ -212,14 +214,13 @@ def _backward(ctx: Any, grads: list[torch.Tensor | None]) -> tuple[Any, ...]:
     results: dict[int, torch.Tensor] = {}
     if used:
         values = _inputs_of(inputs, ctx.forms)
-        with plainly():
-            zeros = _accumulate(
-                *([some[at] for at in used] for some in (grads, anchors, handles)),
-                [value for at in used for value in values[at]],
-                [ctx.forms[at] for at in used],
-                ctx.sets_aside,
-                next(_call_numbers),
-            )
+        zeros = _accumulate(
+            *([some[at] for at in used] for some in (grads, anchors, handles)),
+            [value for at in used for value in values[at]],
+            [ctx.forms[at] for at in used],
+            ctx.sets_aside,
+            next(_call_numbers),
+        )
         results = dict(zip(used, zeros, strict=True))
     for_anchors = [results.get(at) for at in range(count)]
     return for_anchors, [None] * count, [None] * len(inputs), None, None, None

@@ -14,6 +14,7 @@ from ..errors import ArgumentTypeError, InvalidArgumentError, NotFiniteError
 from . import _state
 from ._backing import Backing
 from ._clipping import table_norms
+from ._eager import never_compiled
 from ._groups import TableGroup
 from ._state_view import State
 from ._step import Stepper
@@ -159,6 +160,7 @@ class Optimizer(torch.optim.Optimizer):
         self._stepper.step(self.dense)
         return loss
 
+    @never_compiled
     def zero_grad(self, set_to_none: bool = True) -> None:
         for backing in self._backings:
             if set_to_none:
@@ -169,6 +171,7 @@ class Optimizer(torch.optim.Optimizer):
             self.dense.zero_grad(set_to_none)
 
     @torch.no_grad()
+    @never_compiled
     def clip_grad_norm_(
         self, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
     ) -> torch.Tensor:
@@ -197,6 +200,7 @@ class Optimizer(torch.optim.Optimizer):
                 backing.gradient.scale(value)
         return total
 
+    @never_compiled
     def state_dict(self) -> StateDict:
         """PyTorch's form, with a snapshot of the state of each table that is `persistent`."""
         for pre_hook in self._optimizer_state_dict_pre_hooks.values():
@@ -220,6 +224,7 @@ class Optimizer(torch.optim.Optimizer):
             result = result if changed is None else changed
         return result
 
+    @never_compiled
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Restores what `state_dict` gave, or what `dense` gave for a model without tables."""
         state_dict = dict(state_dict)

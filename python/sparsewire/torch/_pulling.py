@@ -11,6 +11,7 @@ from torch import nn
 from .._native import Future
 from ..errors import InvalidArgumentError
 from . import _ops
+from ._eager import never_compiled
 from ._lookup import Lookup, attach, pull
 from ._transfer import Floats
 
@@ -55,6 +56,7 @@ class PullingModule(nn.Module):
         nn.Module.__init__(self)
         self._prefetched: deque[_Prefetch] = deque(maxlen=_MAX_PREFETCHES)
 
+    @never_compiled
     def _start(self, uses: Sequence[Use]) -> None:
         if uses:
             lookups = _ops.plan(uses)
@@ -77,8 +79,10 @@ class PullingModule(nn.Module):
     def _pull(self, uses: Sequence[Use]) -> list[torch.Tensor]:
         if not uses:
             return []
-        if torch.compiler.is_compiling() or _ops.is_tracing():
+        if _ops.is_recorded():
             tensors = _ops.look_up(uses)
+        elif torch._C._are_functorch_transforms_active():
+            raise _ops.cannot_stand_alone("a function under torch.func")
         else:
             weights = [use.module._parameters.get("weight") for use in uses]
             lookups = _ops.plan(uses)

@@ -1,36 +1,40 @@
 """Tensors that stand for a matrix which is not in this process.
 
-A stand-in's own memory is one number, which is all that PyTorch's C++ code sees of it. In Python
+A stand-in is an empty tensor to PyTorch's C++ code, such as DistributedDataParallel's. In Python
 it has the matrix's shape. An operation on it fetches the rows, runs on the copy, and stores what
 it has changed there.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Protocol
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, ClassVar, Protocol, TypeVar
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..errors import InvalidArgumentError
 from ._backing import Backing
+from ._eager import never_compiled
 from ._transfer import Integers
 
 Handler = Callable[..., Any]
-# Inside this, a stand-in is its one number.
-plainly = torch._C.DisableTorchFunctionSubclass
+_Self = TypeVar("_Self", bound="StandIn")
 
-# What the one number answers as the matrix would.
+# What the empty tensor answers as the matrix would.
 _SAME = {
-    "device", "dtype", "layout", "requires_grad", "is_leaf", "grad_fn", "retains_grad", "is_cpu",
-    "is_cuda", "is_meta", "is_mps", "is_xpu", "is_xla", "is_sparse", "is_sparse_csr",
-    "is_quantized", "is_mkldnn", "is_nested", "is_complex", "is_inference", "is_floating_point",
-    "is_contiguous", "is_conj", "is_neg", "is_signed", "is_pinned", "is_shared", "element_size",
-    "itemsize", "get_device", "__hash__", "__dir__", "_version", "_base", "_is_view", "_cdata",
+    "layout", "requires_grad", "is_leaf", "grad_fn", "retains_grad", "is_cpu", "is_cuda",
+    "is_meta", "is_mps", "is_xpu", "is_xla", "is_sparse", "is_sparse_csr", "is_quantized",
+    "is_mkldnn", "is_nested", "is_complex", "is_inference", "is_floating_point", "is_contiguous",
+    "is_conj", "is_neg", "is_signed", "is_pinned", "is_shared", "element_size", "itemsize",
+    "get_device", "__hash__", "__dir__", "_version", "_base", "_is_view", "_cdata",
     "_backward_hooks", "output_nr", "_post_accumulate_grad_hooks", "name", "names", "grad_dtype",
-    "data_ptr", "untyped_storage", "storage_offset", "_has_compatible_shallow_copy_type",
-    "new_empty", "new_zeros", "new_ones", "new_full", "new_tensor",
+    "storage_offset", "_has_compatible_shallow_copy_type",
 }  # fmt: skip
+# These give out memory, which has to outlast the call.
+_MEMORY = ("data_ptr", "untyped_storage", "storage")
+# How constructors such as `torch.tensor` read their argument, without `__torch_function__`.
+_CONSTRUCTING = ("detach", "alias", "clone", "_to_copy")
 _LIKE = {
     "empty_like": torch.empty,
     "zeros_like": torch.zeros,
@@ -43,6 +47,15 @@ _MAX_FULL_VALUES = 1 << 20
 _AVERAGING = ("add", "sub", "mul", "div", "lerp", "copy_")
 # These take a row's position for its key.
 _BY_POSITION = ("embedding", "index", "gather", "scatter", "take", "select", "narrow", "linear")
+
+is_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
+
+
+@contextmanager
+def plainly() -> Iterator[None]:
+    """Inside this, a stand-in is the empty tensor."""
+    with torch._C.DisableTorchFunctionSubclass(), torch._C._DisableTorchDispatch():
+        yield
 
 
 def name_of(func: Any) -> str:
@@ -71,6 +84,11 @@ class Copy:
 
     def __init__(self, source: Source, keys: Integers, whole: bool) -> None:
         self.source, self.keys, self.whole = source, keys, whole
+        if is_tracing():
+            raise InvalidArgumentError(
+                "a trace would keep the values that a table's weight has now: call the module to "
+                "read rows, or trace a plain model from module.to_torch()"
+            )
         # An inference tensor would not count its changes.
         wants_grad = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
         with torch.inference_mode(False), torch.set_grad_enabled(wants_grad):
@@ -106,6 +124,16 @@ class StandIn(torch.Tensor):
     # Functions by name that a subclass does in its own way. One may return NotImplemented.
     _handlers: ClassVar[dict[str, Handler]] = {}
 
+    _memory: Copy | None = None
+
+    @classmethod
+    def _make(cls: type[_Self], backing: Backing, requires_grad: bool = False) -> _Self:
+        with torch.inference_mode(False), plainly():
+            empty = torch.empty(0, device=backing.device, dtype=backing.dtype)
+            stand_in = torch.Tensor._make_subclass(cls, empty, requires_grad)
+        stand_in.backing = backing
+        return stand_in
+
     def _count(self) -> int:
         """The matrix's rows."""
         raise NotImplementedError
@@ -126,6 +154,15 @@ class StandIn(torch.Tensor):
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
         return torch.Size((self._count(), self.backing.dim))
+
+    # As properties, these two can be read by `torch.compile`.
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return self.backing.device
+
+    @property
+    def dtype(self) -> torch.dtype:  # type: ignore[override]
+        return self.backing.dtype
 
     @property
     def ndim(self) -> int:  # type: ignore[override]
@@ -158,13 +195,21 @@ class StandIn(torch.Tensor):
         return repr(self)
 
     @classmethod
+    @never_compiled
     def __torch_function__(
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         name, kwargs = name_of(func), kwargs or {}
-        if name in _SAME:
+        if name in _SAME or getattr(func, "namespace", None) == "sparsewire":
             with plainly():
                 return func(*args, **kwargs)
+        if name.startswith("new_") and isinstance(args[0], StandIn):
+            like = torch.empty(0, device=args[0].device, dtype=args[0].dtype)
+            return func(like, *args[1:], **kwargs)
+        if name in _MEMORY:
+            args[0]._memory = args[0]._memory or _whole(args[0], name)
+            args[0]._memory.refresh()
+            return func(args[0]._memory.tensor)
         if any(issubclass(it, GoesFirst) for it in types):
             return NotImplemented
         if name.startswith("_foreach_"):
@@ -182,6 +227,27 @@ class StandIn(torch.Tensor):
             args = (*_narrow(args[0], args[1]), *args[2:])
         return run_on_copies(func, args, kwargs)
 
+    @classmethod
+    @never_compiled
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        """Catches what C++ code does with a stand-in."""
+        stand_ins = [it for it in tree_leaves((args, kwargs)) if isinstance(it, StandIn)]
+        name = func.overloadpacket.__name__
+        if name in _CONSTRUCTING:
+            with torch.no_grad():
+                return func(_whole(args[0], name).tensor, *args[1:], **kwargs or {})
+        # A tracer tells the uses of a shared parameter apart by such views.
+        is_harmless = func.namespace == "sparsewire" or (name == "view" and args[1] == [0])
+        if is_harmless or all(it.backing.is_ddp_parameter for it in stand_ins):
+            with plainly():
+                return func(*args, **kwargs or {})
+        raise InvalidArgumentError(
+            f"compiled code calls `{func}` on {stand_ins[0].backing}, whose rows are on the "
+            "servers: give it a clone(), or call the module"
+        )
+
 
 class View(torch.Tensor):
     """A view of a `Copy`, such as `weight.data[3]`. It follows the matrix, and writes to it."""
@@ -196,6 +262,7 @@ class View(torch.Tensor):
         return view
 
     @classmethod
+    @never_compiled
     def __torch_function__(
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:

@@ -7,6 +7,7 @@ import torch
 from .._native import Client, Future
 from ..errors import InvalidArgumentError, NotFiniteError
 from ._backing import Backing
+from ._eager import never_compiled
 from ._gradient import merge
 from ._groups import TableGroup
 
@@ -27,6 +28,7 @@ class Stepper:
             self._backings += backings
         self._groups.append(group)
 
+    @never_compiled
     def step(self, dense: torch.optim.Optimizer | None) -> None:
         rates = [group.rate() for group in self._groups]
         for group in self._groups:

@@ -25,6 +25,8 @@ _Self = TypeVar("_Self", bound="TableModule")
 def copy_integers(value: Any, name: str) -> Integers:
     if isinstance(value, torch.Tensor) and value.dtype is torch.int64:
         return (value if value.is_cpu else value.cpu()).numpy().copy()
+    if isinstance(value, torch.fx.Proxy):
+        raise _ops.cannot_stand_alone("a symbolic trace")
     return as_integers(value, name).view(np.int64).copy()
 
 

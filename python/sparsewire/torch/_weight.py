@@ -26,9 +26,7 @@ _SAVE_INSTEAD = "Keep a checkpoint with sw.torch.save() instead"
 
 
 def _detach(_func: Any, weight: "Rows") -> "Rows":
-    with plainly():
-        rows = torch.Tensor.detach(weight).as_subclass(Rows)
-    rows.backing = weight.backing
+    rows = Rows._make(weight.backing)
     rows.backing.aliases[id(rows)] = rows
     return rows
 
@@ -160,11 +158,8 @@ class Weight(Rows, nn.Parameter):
     """The parameter that stands for a table. Its `grad` stands for what backward has left."""
 
     def __new__(cls, backing: Backing) -> "Weight":
-        with torch.inference_mode(False):
-            number = torch.zeros(1, device=backing.device, dtype=backing.dtype)
-            weight = torch.Tensor._make_subclass(cls, number, backing.trainable)
-        weight.backing = backing
-        backing.device = number.device
+        backing.device = torch.empty(0, device=backing.device).device
+        weight = cls._make(backing, backing.trainable)
         backing.weight, backing.has_hooks = weakref.ref(weight), False
         _tied[id(backing.table.client), backing.table.name, backing.trainable] = weight
         return weight
@@ -189,15 +184,16 @@ class Weight(Rows, nn.Parameter):
         latest = backing.weight()
         weight = latest if isinstance(latest, Weight) else self
         with torch.no_grad():
-            number = convert(torch.zeros(1, device=backing.device, dtype=backing.dtype))
-        if (number.device, number.dtype) == (backing.device, backing.dtype):
+            probe = convert(torch.empty(0, device=backing.device, dtype=backing.dtype))
+        if (probe.device, probe.dtype) == (backing.device, backing.dtype):
             return weight
-        backing.device, backing.dtype = number.device, number.dtype
+        backing.device, backing.dtype = probe.device, probe.dtype
+        empty = Rows._make(backing)
         with plainly():
-            if not torch._has_compatible_shallow_copy_type(weight, number):
-                return Weight(backing)
-            weight.data = number
-        return weight
+            is_compatible = torch._has_compatible_shallow_copy_type(weight, empty)
+            if is_compatible:
+                weight.data = empty
+        return weight if is_compatible else Weight(backing)
 
     @property
     def grad(self) -> torch.Tensor | None:
