@@ -47,14 +47,14 @@ def programs_give_pytorchs_results(client: sw.Client) -> None:
         habits.compare(habits.Case(module, is_sparse, seed), client, length=25)
 
 
-def pair(client: sw.Client, name: str, dense: bool = True, mode: str = "sync", **options):
+def pair(client, name, dense=True, mode="sync", wrap=DistributedDataParallel, **options):
     """A model with a table and a plain one, each under DDP and with its optimizer."""
     torch.manual_seed(0)
     theirs = nn.Sequential(nn.Embedding(8, 40), nn.Linear(40, 1) if dense else nn.Tanh())
     table = client.bounded_table(name, 8, 40, sw.SGD(lr=0.5), mode=mode)
-    ours = nn.Sequential(sw.torch.Embedding(table), copy.deepcopy(theirs[1]))
+    ours = nn.Sequential(sw.torch.Embedding(table, sparse=True), copy.deepcopy(theirs[1]))
     ours.load_state_dict(theirs.state_dict())
-    ours, theirs = (DistributedDataParallel(it, **options) for it in (ours, theirs))
+    ours, theirs = (wrap(it, **options) for it in (ours, theirs))
     plain, wrapped = (torch.optim.SGD(it.parameters(), lr=0.5) for it in (theirs, ours))
     return [(ours, sw.torch.Optimizer(ours, wrapped)), (theirs, plain)]
 
@@ -128,15 +128,39 @@ def clients_without_ranks_clip_alike(client: sw.Client) -> None:
 
 
 def gradients_may_be_averaged_by_hand(client: sw.Client) -> None:
-    models = [(model.module, optimizer) for model, optimizer in pair(client, "by hand")]
-    for model, optimizer in models:
-        model(torch.tensor([1, 2 + client.rank])).square().sum().backward()
+    def step(model, optimizer, factor=1):
+        (model(torch.tensor([1, 2 + client.rank])).square().sum() * factor).backward()
         for parameter in model.parameters():
             dist.broadcast(parameter.data, 0)
             dist.all_reduce(parameter.grad)
             parameter.grad /= 2
         optimizer.step()
+
+    models = pair(client, "by hand", wrap=lambda model: model)
+    for model, optimizer in models:
+        step(model, optimizer)
+    with pytest.raises(sw.NotFiniteError):
+        step(*models[0], factor=math.nan if client.rank else 1)
     assert_alike(models)
+
+
+def ddp_may_wrap_the_dense_part_alone(client: sw.Client) -> None:
+    for optimizer_comes_first in (True, False):
+        name = f"dense part {optimizer_comes_first}"
+        (ours, optimizer), (theirs, plain) = pair(client, name, wrap=lambda model: model)
+        if not optimizer_comes_first:
+            del optimizer
+        head, parallel = DistributedDataParallel(ours[1]), DistributedDataParallel(theirs)
+        if not optimizer_comes_first:
+            optimizer = sw.torch.Optimizer(ours, torch.optim.SGD(head.parameters(), lr=0.5))
+        runs = [(head, nn.Sequential(ours[0], head), optimizer), (parallel, parallel, plain)]
+        for wrapper, model, stepper in runs:
+            with wrapper.join():
+                for _ in range(1 + 2 * client.rank):
+                    stepper.zero_grad()
+                    model(torch.tensor([1])).sin().sum().backward()
+                    stepper.step()
+        assert_alike([(ours, None), (theirs, None)])
 
 
 def clipping_by_a_number_read_on_one_rank_is_refused(client: sw.Client) -> None:
@@ -205,6 +229,7 @@ if __name__ == "__main__":
         a_nan_in_one_ranks_rows_skips_the_step_on_all(rankless, "async")
         clients_without_ranks_clip_alike(rankless)
     gradients_may_be_averaged_by_hand(client)
+    ddp_may_wrap_the_dense_part_alone(client)
     clipping_by_a_number_read_on_one_rank_is_refused(client)
     a_copy_is_not_trained_as_if_it_were_shared(client)
     a_compiled_model_trains(client)

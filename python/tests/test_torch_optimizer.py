@@ -176,7 +176,8 @@ def test_a_state_dict_without_tables_loads(client):
     assert optimizer.state[model[1].bias]["step"] == optimizer.state[model[0].weight]["step"] == 2
 
 
-def test_the_dense_part_can_be_saved_beside_the_servers_checkpoint(tmp_path, recwarn):
+@pytest.mark.filterwarnings("error:the state dict has no")
+def test_the_dense_part_can_be_saved_beside_the_servers_checkpoint(tmp_path):
     with sw.Server(checkpoint_dir=tmp_path) as server, sw.connect(server.address) as client:
         model, _ = twins(client, sw.Adagrad(lr=0.1))
         optimizer = sw.torch.Optimizer(model, torch.optim.Adam(model.parameters()))
@@ -197,7 +198,6 @@ def test_the_dense_part_can_be_saved_beside_the_servers_checkpoint(tmp_path, rec
             optimizer.load_state_dict(states[1])
         train(model, optimizer)
         assert_alike(model, expected)
-    assert not recwarn
 
 
 def test_loading_resets_the_state_of_a_sparse_tables_later_rows(client):

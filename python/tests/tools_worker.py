@@ -29,11 +29,11 @@ DATA = torch.randint(ROWS, (64, 4), generator=torch.Generator().manual_seed(0))
 SETTINGS = {"lr": 0.05, "eps": 1e-3}
 # The first steps overflow at this scale.
 SCALE = 2.0**20
-_names = map(str, itertools.count())
+_prefixes = map("{}.".format, itertools.count())
 
 
 class Model(nn.Module):
-    """With a client, one bounded table and one that is sparse if `has_sparse`."""
+    """With a client it is converted. One table is bounded, and one sparse if `has_sparse`."""
 
     def __init__(self, client, seed, has_sparse=True):
         super().__init__()
@@ -42,15 +42,8 @@ class Model(nn.Module):
         self.head = nn.Linear(DIM, 1)
         self.has_tables = client is not None
         if self.has_tables:
-            options = {"optimizer": sw.Adam(**SETTINGS), "mode": "sync"}
-            users = client.bounded_table(next(_names), ROWS, DIM, **options)
-            if has_sparse:
-                items = client.sparse_table(next(_names), DIM, **options)
-            else:
-                items = client.bounded_table(next(_names), ROWS, DIM, **options)
-            self.user = sw.torch.Embedding.from_torch(self.user, users)
-            self.items = sw.torch.EmbeddingBag.from_torch(self.items, items)
-            client.barrier()
+            sparse, prefix = ["items"] * has_sparse, next(_prefixes)
+            sw.torch.convert(self, client, sw.Adam(**SETTINGS), sparse=sparse, prefix=prefix)
 
     def forward(self, keys):
         scores = self.head(self.user(keys[:, 0]) * self.items(keys[:, 1:])).squeeze(1)

@@ -64,7 +64,7 @@ def _diverted(weights: Sequence[StandIn], but: Sequence[StandIn]) -> Iterator[No
     """
     clients, spared = {it.backing.table.client for it in weights}, {it.backing for it in but}
     kept: dict[Backing, Gradient] = {}
-    for backing in filter(None, [reference() for reference in all_backings.valuerefs()]):
+    for backing in all_backings():
         if backing.table.client in clients and backing not in spared:
             kept[backing], backing.gradient = backing.gradient, Gradient(backing.dim)
     try:
@@ -96,7 +96,7 @@ def grad(func: Any, outputs: Any, inputs: Any = (), **options: Any) -> Any:
     if options.get("create_graph") or options.get("is_grads_batched"):
         raise InvalidArgumentError(
             f"the gradient of {weights[0].backing} cannot be differentiated or batched: ask for "
-            "that of the module's output, or call to_torch()"
+            "that of the module's output, or call sw.torch.to_torch()"
         )
     materializes = options.pop("materialize_grads", False)
     with _diverted(weights, but=()):

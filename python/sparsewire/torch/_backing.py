@@ -26,7 +26,12 @@ MAX_BYTES = 1 << 30
 # Rows are read and written in pieces of about this many values.
 _PIECE_VALUES = 1 << 20
 
-all_backings: "weakref.WeakValueDictionary[int, Backing]" = weakref.WeakValueDictionary()
+_all: "weakref.WeakValueDictionary[int, Backing]" = weakref.WeakValueDictionary()
+
+
+def all_backings() -> list["Backing"]:
+    # Another thread may be making modules, so this does not iterate over the dictionary.
+    return [backing for reference in _all.valuerefs() if (backing := reference()) is not None]
 
 
 class Backing:
@@ -70,7 +75,7 @@ class Backing:
         # On rank 0: `steps` at the last write that the other ranks may still come to.
         self._written_at: int | None = None
         self._job: Peers | None = None
-        all_backings[id(self)] = self
+        _all[id(self)] = self
 
     def __repr__(self) -> str:
         return f"table {self.table.name!r}"

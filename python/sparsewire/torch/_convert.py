@@ -182,7 +182,7 @@ def _check(model: nn.Module, plan: _Plan) -> None:
     elif plan.weight.dtype not in (torch.float32, torch.float16, torch.bfloat16):
         problem = f"its weight is {plan.weight.dtype}, and a table holds float32. Call float()"
     elif plan.weight._backward_hooks or plan.weight._post_accumulate_grad_hooks:
-        problem = "its weight has hooks. Register them on the module's output"
+        problem = "its weight has hooks. Register them after the call"
     elif plan.is_sparse and not all(
         isinstance(module, _Source) for module, _ in _holders(model, plan.weight)
     ):

@@ -1,16 +1,21 @@
 """Tables under DistributedDataParallel, which averages the rest of the model's gradients."""
 
 import weakref
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.join import JoinHook
 from torch.nn.parallel import DistributedDataParallel
 
 from .._native import Client
+from ._backing import all_backings
 from ._weight import Weight
 from ._workers import has_peers
+
+if TYPE_CHECKING:
+    from ._optimizer import Optimizer
 
 
 class Replicas:
@@ -84,11 +89,46 @@ class _Link:
     def __call__(self, **options: Any) -> JoinHook:
         model, replicas = self._model(), self._replicas
         assert model is not None
+        for weight in self._weights:
+            weight.backing.replicas = replicas
         replicas.has_join = True
         replicas.divides_by_size = options.get("divide_by_initial_world_size", True)
         clients = dict.fromkeys(weight.backing.table.client for weight in self._weights)
         hook = type(model).join_hook(model, **options)
         return _Join(hook, replicas, [it for it in clients if replicas.are_workers_of(it)])
+
+
+# Parallel models without tables. The rest of an optimizer's model may have some.
+_unlinked: "weakref.WeakSet[DistributedDataParallel]" = weakref.WeakSet()
+
+
+def _link(model: DistributedDataParallel, weights: list[Weight]) -> None:
+    model.join_hook = _Link(model, weights, model.process_group)  # type: ignore[method-assign]
+
+
+def link_by_dense_part(optimizer: "Optimizer") -> None:
+    """Ties an optimizer's tables to a parallel model that has only its dense parameters."""
+    for model in list(_unlinked):
+        if hasattr(model, "module"):
+            _link_if_dense_part(model, model.module, optimizer)
+
+
+def _link_if_dense_part(
+    model: DistributedDataParallel, module: nn.Module, optimizer: "Optimizer"
+) -> None:
+    if not set(module.parameters()).isdisjoint(optimizer._dense_parameters()):
+        _link(model, [it for group in optimizer._groups for it in group.entries["params"]])
+
+
+def _expect_dense_gradients(model: DistributedDataParallel) -> None:
+    """DDP expects a sparse gradient from a module with `sparse=True`, and a stand-in has none."""
+
+    def build() -> tuple[list[torch.Tensor], list[bool]]:
+        del model._build_params_for_reducer
+        parameters, _ = model._build_params_for_reducer()
+        return parameters, [False] * len(parameters)
+
+    model._build_params_for_reducer = build  # type: ignore[method-assign]
 
 
 def _on_wrapping(parent: nn.Module, name: str, model: nn.Module | None) -> None:
@@ -97,20 +137,23 @@ def _on_wrapping(parent: nn.Module, name: str, model: nn.Module | None) -> None:
         return
     parameters = dict(model.named_parameters(remove_duplicate=False))
     weights = {path: it for path, it in parameters.items() if isinstance(it, Weight)}
-    if not weights:
-        return
+    if dist.get_world_size(parent.process_group) > 1:
+        if weights:
+            _link(parent, list(weights.values()))
+        else:
+            _unlinked.add(parent)
+            for optimizer in {it for backing in all_backings() for it in backing.optimizers}:
+                _link_if_dense_part(parent, model, optimizer)
     ignored = parent.parameters_to_ignore
     others = (it for path, it in parameters.items() if path not in weights and path not in ignored)
     # The servers combine the tables' gradients. But DDP needs a parameter, so a model that has no
     # others leaves it the stand-ins, which are empty.
     if any(parameter.requires_grad for parameter in others):
         ignored.update(weights, (f".{path}" for path in weights))
-    else:
+    elif weights:
+        _expect_dense_gradients(parent)
         for weight in weights.values():
             weight.backing.is_ddp_parameter = True
-    if dist.get_world_size(parent.process_group) > 1:
-        link = _Link(parent, list(weights.values()), parent.process_group)
-        parent.join_hook = link  # type: ignore[method-assign]
 
 
 nn.modules.module.register_module_module_registration_hook(_on_wrapping)

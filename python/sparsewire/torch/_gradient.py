@@ -74,7 +74,10 @@ def sum_by_key(part: Part) -> Part:
 
 def can_push(rows: Floats) -> bool:
     """Whether all values are finite, and of a size that the servers take."""
-    return not rows.size or bool(rows.min() > -_MAX_VALUE and rows.max() < _MAX_VALUE)
+    # One pass settles it for any ordinary gradient.
+    return bool(np.vdot(rows, rows) < _MAX_VALUE**2) or bool(
+        rows.min() > -_MAX_VALUE and rows.max() < _MAX_VALUE
+    )
 
 
 class Gradient:

@@ -28,7 +28,7 @@ _held: "weakref.WeakKeyDictionary[torch.optim.Optimizer, list[Backing]]" = (
 
 
 def _concerns_us(optimizer: torch.optim.Optimizer) -> bool:
-    if torch.compiler.is_compiling() or not all_backings:
+    if torch.compiler.is_compiling() or not all_backings():
         return False
     # Ours has such groups, and so has a wrapper around it.
     return not any(isinstance(group, Entries) for group in optimizer.param_groups)
@@ -66,10 +66,8 @@ def _after_step(optimizer: torch.optim.Optimizer, _args: Any, _kwargs: Any) -> N
         return
     # A closure may have run backward meanwhile.
     _check_held(optimizer)
-    # Another thread may be making modules, so this takes a list first.
-    for reference in all_backings.valuerefs():
-        backing = reference()
-        if backing is None or not backing.gradient.is_news:
+    for backing in all_backings():
+        if not backing.gradient.is_news:
             continue
         backing.gradient.is_news = False
         owners = list(backing.optimizers)

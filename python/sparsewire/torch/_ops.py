@@ -57,7 +57,7 @@ def plan(uses: Sequence["Use"], renormalize: bool = True) -> list[Lookup]:
 def cannot_stand_alone(what: str) -> InvalidArgumentError:
     return InvalidArgumentError(
         f"{what} cannot reach a table on the servers. Make it from a plain model: "
-        "module.to_torch() gives PyTorch's module, with a copy of the rows"
+        "sw.torch.to_torch(model) gives one, with a copy of the rows"
     )
 
 

@@ -14,6 +14,7 @@ from ..errors import ArgumentTypeError, InvalidArgumentError, NotFiniteError
 from . import _state
 from ._backing import Backing
 from ._clipping import table_norms
+from ._ddp import link_by_dense_part
 from ._eager import never_compiled
 from ._groups import TableGroup
 from ._state_view import State
@@ -83,6 +84,7 @@ class Optimizer(torch.optim.Optimizer):
         self._given = [] if dense is None else [list(it["params"]) for it in dense.param_groups]
         if dense is not None:
             self._take_over(dense)
+            link_by_dense_part(self)
         first = {k: v for k, v in self._groups[0].entries.items() if k not in ("params", "tables")}
         has_dense = len(self.param_groups) > len(self._groups)
         # The base class's constructor would keep groups and state of its own.

@@ -13,7 +13,7 @@ from ..errors import InvalidArgumentError
 from ._classes import class_on, own_class
 from ._initial import InitialRows
 from ._modules import EmbeddingBag, EmbeddingCollection
-from ._ops import is_tracing
+from ._stand_in import is_tracing
 from ._table_module import TableModule
 from ._weight import Weight
 

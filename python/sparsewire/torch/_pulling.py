@@ -90,7 +90,7 @@ class PullingModule(nn.Module):
                 if getattr(weight, "backing", None) is not lookup.backing:
                     raise InvalidArgumentError(
                         f"the weight of {lookup.backing} was replaced, as torch.func, pruning and "
-                        "nn.DataParallel do. They need a plain module: call to_torch()"
+                        "nn.DataParallel do. They need a plain model: call sw.torch.to_torch()"
                     )
             pulled = self._claim(lookups) if self._prefetched else None
             tensors = attach(lookups, pull(lookups, pulled), weights)  # type: ignore[arg-type]

@@ -87,7 +87,7 @@ class Copy:
         if is_tracing():
             raise InvalidArgumentError(
                 "a trace would keep the values that a table's weight has now: call the module to "
-                "read rows, or trace a plain model from module.to_torch()"
+                "read rows, or trace a plain model from sw.torch.to_torch()"
             )
         # An inference tensor would not count its changes.
         wants_grad = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()

@@ -10,6 +10,7 @@ from ._backing import Backing
 from ._eager import never_compiled
 from ._gradient import merge
 from ._groups import TableGroup
+from ._ranks import group_size
 
 Rates = list[float | None]
 
@@ -33,15 +34,16 @@ class Stepper:
         rates = [group.rate() for group in self._groups]
         for group in self._groups:
             group.apply()
-        replicated = []
+        is_distributed, in_lockstep = group_size() > 1, []
         for backing in self._backings:
             if backing.lent is not None:
                 backing.recall()
             if backing.has_chores:
                 backing.before_step()
-            if backing.replicas is not None:
-                replicated.append(backing)
-        share = self._agree(replicated) if replicated else 1.0
+            # Ranks of torch.distributed may average their dense gradients by hand.
+            if backing.replicas is not None or (is_distributed and backing.is_sync):
+                in_lockstep.append(backing)
+        share = self._agree(in_lockstep) if in_lockstep else 1.0
         try:
             futures = self._push(rates, share, waits=dense is None)
         finally:
@@ -58,20 +60,20 @@ class Stepper:
         for backing in self._backings:
             backing.gradient.clear()
 
-    def _agree(self, replicated: list[Backing]) -> float:
+    def _agree(self, in_lockstep: list[Backing]) -> float:
         """Has all replicas take the step or none, since their dense weights must stay equal.
 
         Returns the factor for averaged gradients: under `join()`, DDP goes on dividing by all
         ranks, and a round divides by those that push.
         """
-        if any(it.private is not None and it.gradient.exists for it in replicated):
+        if any(it.private is not None and it.gradient.exists for it in in_lockstep):
             raise InvalidArgumentError(
                 "a copy of a model has tables of its own in each process, which "
                 "DistributedDataParallel cannot average. Build the model on the job's tables, "
                 "and call load_state_dict(copy.state_dict())"
             )
-        peers, replicas = replicated[0].peers(), replicated[0].replicas
-        if peers is None or replicas is None:
+        peers, replicas = in_lockstep[0].peers(), in_lockstep[0].replicas
+        if peers is None:
             return 1.0
         sound = [backing.gradient.can_push() for backing in self._backings]
         everyone = peers.gather([sound.index(False) if False in sound else -1])[:, 0]
@@ -81,7 +83,7 @@ class Stepper:
                 f"a rank's gradient for {self._backings[int(everyone.max())]} has a NaN, an "
                 "infinity or a value near one. No rank has taken this step"
             )
-        return len(everyone) / replicas.divisor(len(everyone))
+        return 1.0 if replicas is None else len(everyone) / replicas.divisor(len(everyone))
 
     def _push(self, rates: Rates, share: float, waits: bool) -> "list[Future[None]]":
         futures, clients = [], list(self._tables)
