@@ -9,7 +9,7 @@ import habits
 import pytest
 import torch
 import torch.distributed as dist
-from support import ROOT
+from support import PATIENCE_S, ROOT
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
@@ -217,6 +217,8 @@ def loader_workers_connect_by_themselves(client: sw.Client) -> None:
 
 
 if __name__ == "__main__":
+    # All ranks make every write here, so on a busy machine too, rank 0 is to wait for the other.
+    sw.torch._writes._GRACE_S = PATIENCE_S
     manual: dict = {}
     exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/pytorch.md").read_text(), re.S)[1], manual)
     client = manual["client"]

@@ -238,6 +238,15 @@ def test_another_optimizer_may_hold_all_parameters_beside_ours(client, scales):
     torch.optim.Adagrad(ours.parameters()).load_state_dict(optimizers[0].state_dict())
 
 
+def test_a_table_that_is_added_to_dense_later_is_stepped_once(client):
+    ours, theirs = twins(client, sw.SGD(lr=0.1))
+    optimizer = sw.torch.Optimizer(ours, torch.optim.SGD(ours[1].parameters(), lr=0.1))
+    optimizer.dense.add_param_group({"params": ours[0].parameters()})
+    train(ours, optimizer)
+    train(theirs, torch.optim.SGD(theirs.parameters(), lr=0.1))
+    assert_alike(ours, theirs)
+
+
 def test_clearing_only_dense_does_not_step_the_tables_twice(client):
     ours, theirs = twins(client, sw.SGD(lr=0.1))
     dense = torch.optim.SGD(ours[1].parameters(), lr=0.1)
@@ -392,6 +401,19 @@ def test_rank_0_may_load_alone_and_all_may_load_later(workers, monkeypatch):
         return [*seen, module.weight[0].item()]
 
     assert on_both(workers, work) == [[3, 1]] * 2
+
+
+def test_rank_0_lets_the_others_finish_reading_before_it_writes(workers, monkeypatch):
+    monkeypatch.setattr(sw.torch._writes, "_GRACE_S", 120)
+
+    def work(client):
+        module, _ = counter(client)
+        time.sleep(0.3 * client.rank)
+        before = module.weight[0].item()
+        nn.init.ones_(module.weight)
+        return before, module.weight[0].item()
+
+    assert on_both(workers, work) == [(0, 1)] * 2
 
 
 def test_a_load_on_another_rank_alone_says_what_to_call(server):

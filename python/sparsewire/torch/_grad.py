@@ -180,7 +180,7 @@ def _unscale(
     if peers is None and not is_wrapped and dist.is_available() and dist.is_initialized():
         peers = InGroup(next((optimizer._process_group for optimizer in optimizers), None))
     if peers is not None:
-        overflowed = bool(peers.gather([overflowed]).any())
+        overflowed = peers.vote(overflowed)[1]
     if overflowed:
         found_inf.fill_(1)
         for optimizer in optimizers:

@@ -1,6 +1,7 @@
 """The gradient that backward passes have left for a table, in this process."""
 
 import dataclasses
+import math
 import weakref
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -74,10 +75,7 @@ def sum_by_key(part: Part) -> Part:
 
 def can_push(rows: Floats) -> bool:
     """Whether all values are finite, and of a size that the servers take."""
-    # One pass settles it for any ordinary gradient.
-    return bool(np.vdot(rows, rows) < _MAX_VALUE**2) or bool(
-        rows.min() > -_MAX_VALUE and rows.max() < _MAX_VALUE
-    )
+    return not rows.size or bool(rows.min() > -_MAX_VALUE and rows.max() < _MAX_VALUE)
 
 
 class Gradient:
@@ -226,3 +224,9 @@ class Gradient:
 
     def can_push(self) -> bool:
         return all(can_push(part.rows) for part in self.parts()) or can_push(self.summed()[1])
+
+
+def all_can_push(gradients: Sequence[Gradient]) -> bool:
+    # One pass over each part settles it for any ordinary gradients.
+    squares = [np.vdot(part.rows, part.rows) for it in gradients for part in it.parts()]
+    return math.fsum(squares) < _MAX_VALUE**2 or all(it.can_push() for it in gradients)

@@ -28,7 +28,7 @@ _held: "weakref.WeakKeyDictionary[torch.optim.Optimizer, list[Backing]]" = (
 
 
 def _concerns_us(optimizer: torch.optim.Optimizer) -> bool:
-    if torch.compiler.is_compiling() or not all_backings():
+    if torch.compiler.is_compiling():
         return False
     # Ours has such groups, and so has a wrapper around it.
     return not any(isinstance(group, Entries) for group in optimizer.param_groups)

@@ -8,7 +8,7 @@ from .._native import Client, Future
 from ..errors import InvalidArgumentError, NotFiniteError
 from ._backing import Backing
 from ._eager import never_compiled
-from ._gradient import merge
+from ._gradient import all_can_push, merge
 from ._groups import TableGroup
 from ._ranks import group_size
 
@@ -75,15 +75,16 @@ class Stepper:
         peers, replicas = in_lockstep[0].peers(), in_lockstep[0].replicas
         if peers is None:
             return 1.0
-        sound = [backing.gradient.can_push() for backing in self._backings]
-        everyone = peers.gather([sound.index(False) if False in sound else -1])[:, 0]
-        if everyone.max() >= 0:
+        gradients = [backing.gradient for backing in self._backings]
+        present, is_refused = peers.vote(not all_can_push(gradients))
+        if is_refused:
+            own = [str(it) for it in self._backings if not it.gradient.can_push()]
             self._drop_gradients()
             raise NotFiniteError(
-                f"a rank's gradient for {self._backings[int(everyone.max())]} has a NaN, an "
+                f"the gradient for {own[0] if own else 'a table on another rank'} has a NaN, an "
                 "infinity or a value near one. No rank has taken this step"
             )
-        return 1.0 if replicas is None else len(everyone) / replicas.divisor(len(everyone))
+        return 1.0 if replicas is None else present / replicas.divisor(present)
 
     def _push(self, rates: Rates, share: float, waits: bool) -> "list[Future[None]]":
         futures, clients = [], list(self._tables)

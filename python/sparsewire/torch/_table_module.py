@@ -166,7 +166,7 @@ class TableModule(PullingModule):
     def _plan_rows(self, device: torch.device, input: Any) -> Lookup:
         """One row for each key."""
         keys = copy_integers(input, "input")
-        lookup = self._lookup(keys.reshape(-1), keys.shape, device)
+        lookup = self._lookup(keys if keys.ndim == 1 else keys.reshape(-1), keys.shape, device)
         lookup.padding = self.padding_idx
         return lookup
 
@@ -254,8 +254,9 @@ class TableModule(PullingModule):
         elif self.persistent and local_metadata.get("version", 1) >= 2:
             missing_keys.append(key)
         elif self.persistent:
+            # One text for all tables, so that it is shown once.
             warnings.warn(
-                f"the state dict has no {key}, so {self._backing} keeps its rows. If it was saved "
+                "the state dict has no rows for some tables, which keep their own. If it was saved "
                 "together with client.save(), call client.load()",
                 stacklevel=4,
             )

@@ -18,6 +18,7 @@ from ._transfer import CPU, Floats, Integers
 _EXCHANGE = "sparsewire.exchange"
 # Values in one of its rows. One more column counts the workers that gave them.
 _WIDTH = 32
+_FIRST_KEY = np.zeros(1, np.uint64)
 
 # One table's name, distinct keys, and a row for each.
 Rows = tuple[str, Integers, Floats]
@@ -39,6 +40,11 @@ class Peers:
         """One row of values for each worker that still takes steps."""
         raise NotImplementedError
 
+    def vote(self, objects: bool) -> tuple[int, bool]:
+        """How many workers still take steps, and whether any objects to this one."""
+        everyone = self.gather([objects])
+        return len(everyone), bool(everyone.any())
+
     def add_up(self, tables: Sequence[Rows]) -> list[tuple[Floats, Floats]]:
         """For each of the caller's keys, the sum over all workers, and how many have that key.
 
@@ -53,6 +59,7 @@ class _OnServers(Peers):
     def __init__(self, client: Client) -> None:
         self._table = self._open(client)
         self._rank, self._workers = client.rank or 0, client.num_workers or 1
+        self._ballot = np.ones((1, _WIDTH + 1), np.float32)
         self._leftovers: NDArray[np.uint64] | None = None
 
     @staticmethod
@@ -86,6 +93,12 @@ class _OnServers(Peers):
         gathered = slots[:, : len(bits)].astype(np.uint16).view(np.float64)
         present: NDArray[np.float64] = gathered[gathered[:, 0] == 1, 1:]
         return present
+
+    def vote(self, objects: bool) -> tuple[int, bool]:
+        # Every step of a job has one, so it is a single row.
+        self._ballot[0, 0] = objects
+        objections, present = self._round(_FIRST_KEY, self._ballot)[0, :2].tolist()
+        return int(present), objections > 0
 
     def add_up(self, tables: Sequence[Rows]) -> list[tuple[Floats, Floats]]:
         keys, pieces = [], []
