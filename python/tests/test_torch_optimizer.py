@@ -175,6 +175,12 @@ def test_a_state_dict_without_tables_loads(client):
     assert optimizer.param_groups[0]["lr"] == 0.25
     assert optimizer.state[model[1].bias]["step"] == optimizer.state[model[0].weight]["step"] == 2
 
+    separate = torch.optim.Adam(model.parameters())
+    for _ in range(2):
+        separate.load_state_dict(copy.deepcopy(old.state_dict()))
+        train(model, separate, optimizer, steps=1)
+        assert separate.state[model[1].bias]["step"] == 3
+
 
 @pytest.mark.filterwarnings("error:the state dict has no")
 def test_the_dense_part_can_be_saved_beside_the_servers_checkpoint(tmp_path):
@@ -352,6 +358,22 @@ def test_logging_never_waits_and_a_logged_norm_does_not_clip_later(workers):
     assert module.weight.grad.abs().max() == 1
     with pytest.raises(sw.Error, match="norm of an earlier gradient"):
         module.weight.grad.div_(average)
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_a_norm_that_is_not_finite_on_one_worker_is_so_on_all(workers, value):
+    def work(client):
+        module, optimizer = counter(client)
+        (module(torch.arange(4)).sum() * (value if client.rank else 1)).backward()
+        with pytest.raises(RuntimeError, match="non-finite"):
+            nn.utils.clip_grad_norm_(module.parameters(), 1, error_if_nonfinite=True)
+        with pytest.raises(sw.NotFiniteError):
+            optimizer.clip_grad_norm_(1, error_if_nonfinite=True)
+        optimizer.zero_grad()
+        push_ones(module, optimizer)
+        return module.weight[0].item()
+
+    assert on_both(workers, work) == [-1, -1]
 
 
 def test_a_nan_on_one_worker_does_not_stall_the_rounds(workers):

@@ -6,6 +6,7 @@ made. Only when it is used to scale something is it made again, from all workers
 """
 
 import math
+import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -184,7 +185,11 @@ class Norm(GoesFirst):
         leaves = {leaf: None for norm in norms for leaf in norm._leaves() if leaf.exact is None}
         lost = next((leaf for leaf in leaves if leaf.is_lost()), None)
         others = [it for it in tensors if not isinstance(it, Norm)]
-        if leaves and _scales_a_gradient(name_of(func), args, others, next(iter(leaves))):
+        name = name_of(func)
+        if leaves and (
+            _scales_a_gradient(name, args, others, next(iter(leaves)))
+            or (name == "isnan" and _is_clipping())
+        ):
             if lost is not None:
                 raise only_a_share(lost.backing, "scaling by the norm of an earlier gradient")
             _settle(list(leaves))
@@ -216,6 +221,13 @@ def _scales_a_gradient(
         return True
     grads = (it.grad for owner in leaf.backing.optimizers for it in owner._dense_parameters())
     return any(grad is it for grad in grads for it in others)
+
+
+def _is_clipping() -> bool:
+    """Whether PyTorch's `clip_grad_norm_` is a caller. With `error_if_nonfinite` it may raise
+    before it scales anything, and then has to on every rank."""
+    frames = traceback.walk_stack(None)
+    return any(frame.f_code.co_name == "clip_grad_norm_" for frame, _ in frames)
 
 
 def _settle(leaves: list[_Leaf]) -> None:

@@ -4,7 +4,6 @@ import weakref
 from typing import Any
 
 import torch
-from torch import nn
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
@@ -13,7 +12,7 @@ from torch.optim.optimizer import (
 from ..errors import InvalidArgumentError
 from ._backing import Backing, all_backings
 from ._groups import Entries
-from ._weight import Weight
+from ._weight import Blank, Weight
 
 # Steps of another optimizer, each after a new gradient for a table that nothing pushes.
 _PATIENCE = 3
@@ -40,7 +39,7 @@ def _take_weights(optimizer: torch.optim.Optimizer) -> None:
         for place, weight in enumerate(group["params"]):
             if type(weight) is Weight:
                 _held.setdefault(optimizer, []).append(weight.backing)
-                blank = nn.Parameter(torch.empty(0, device=weight.backing.device), False)
+                blank = Blank(torch.empty(0, device=weight.backing.device), False)
                 group["params"][place] = blank
                 if state := optimizer.state.pop(weight, None):
                     optimizer.state[blank] = {k: v for k, v in state.items() if k == "step"}

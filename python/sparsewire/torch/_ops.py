@@ -163,7 +163,8 @@ def _(
     dims: list[int],
     sets_aside: bool,
 ) -> list[torch.Tensor]:
-    if torch.compiler.is_exporting():
+    # PyTorch 2.6 cannot tell.
+    if getattr(torch.compiler, "is_exporting", bool)():
         raise cannot_stand_alone("an exported program")
     results = []
     for anchor, values, form, dim in zip(

@@ -1,6 +1,8 @@
 """The stand-in that a module has as its `weight`: a parameter whose values are a table's rows."""
 
 import copy
+import itertools
+import sys
 import weakref
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
@@ -207,6 +209,17 @@ class Weight(Rows, nn.Parameter):
     def grad(self) -> None:
         set_gradient(self.backing, None)
 
+    @property
+    def is_leaf(self) -> bool:  # type: ignore[override]
+        # An optimizer asks this of each parameter that it is given, and has no hook for that.
+        caller = sys._getframe(1)
+        if caller.f_code.co_name == "add_param_group":
+            optimizer = caller.f_locals.get("self")
+            hooks = getattr(optimizer, "_optimizer_load_state_dict_pre_hooks", None)
+            if optimizer is not None and hooks is not None and _make_room not in hooks.values():
+                optimizer.register_load_state_dict_pre_hook(_make_room)
+        return True
+
     def __hash__(self) -> int:
         return id(self)
 
@@ -233,6 +246,28 @@ class Weight(Rows, nn.Parameter):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return private_weight, self._contents("Pickling the model")
+
+
+class Blank(nn.Parameter):
+    """What is left in a weight's place in an optimizer of PyTorch's."""
+
+
+def _make_room(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any] | None:
+    """Lets an optimizer that holds weights load a state dict that has no places for them."""
+    groups = saved["param_groups"]
+    places = [
+        [isinstance(it, Weight | Blank) for it in group["params"]]
+        for group in optimizer.param_groups
+    ]
+    if [len(group["params"]) for group in groups] != [it.count(False) for it in places]:
+        return None
+    unused, padded = itertools.count(-1, -1), []
+    for group, are_weights in zip(groups, places, strict=True):
+        numbers = iter(group["params"])
+        params = [next(unused if is_weight else numbers) for is_weight in are_weights]
+        padded.append({**group, "params": params})
+        padded[-1].pop("param_names", None)
+    return {**saved, "param_groups": padded}
 
 
 def private_weight(
