@@ -157,6 +157,9 @@ def _unscale(
     func: Any, grads: list[torch.Tensor], found_inf: torch.Tensor, inverse: torch.Tensor
 ) -> None:
     """A GradScaler's pass over the gradients. An overflow on any rank counts on all."""
+    if found_inf.is_cpu and torch.cuda.is_initialized():
+        # A scaler on a GPU has copied its values here without waiting.
+        torch.cuda.synchronize()
     if plain := [grad for grad in grads if not isinstance(grad, Grad)]:
         func(plain, found_inf, inverse)
     backings = [grad.backing for grad in grads if isinstance(grad, Grad)]
