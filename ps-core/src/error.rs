@@ -122,6 +122,13 @@ impl Error {
         )
     }
 
+    pub(crate) fn lost_share(address: &str, table: &str) -> Self {
+        let message = format!(
+            "server {address} has restarted and lost its share of table {table:?}. Load a checkpoint, or drop the table"
+        );
+        Self::new(ErrorKind::ServerRestarted, message)
+    }
+
     /// A request, or its rows, could not fit the server even if it were empty.
     pub(crate) fn beyond_memory(bytes: usize, limit: usize) -> Self {
         let message = format!(

@@ -5,6 +5,9 @@ use crate::{Error, ErrorKind, Result};
 
 /// No built-in rule refuses a gradient up to this size, unless it rescales it or has an absurd rate.
 pub(crate) const ORDINARY_GRADIENT: f32 = (1u64 << 55) as f32;
+/// Products of two such values, summed over all the keys of a push, are an ordinary gradient.
+pub(crate) const ORDINARY_FACTOR: f32 =
+    ((1u64 << 55) / crate::limits::MAX_KEYS as u64).isqrt() as f32;
 
 /// The position of the first value that is NaN, or beyond `limit` in size.
 #[inline]

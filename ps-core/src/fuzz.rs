@@ -12,8 +12,8 @@ use zerocopy::IntoBytes;
 use crate::engine::{Engine, EngineConfig, Flow, Outbox, Peer, Workspace};
 use crate::limits::MAX_FRAME_BYTES;
 use crate::wire::{
-    Buffer, Control, HEADER_BYTES, Header, Op, Place, Sections, VERSION, Waiting, WireBags, flag,
-    from_json, to_json,
+    Buffer, Change, Control, Decision, HEADER_BYTES, Header, Op, Place, Sections, VERSION, Waiting,
+    WireBags, flag, from_json, to_json,
 };
 use crate::{Error, Init, Mode, Optimizer, Schedule, TableKind, TableOptions, TableSpec};
 
@@ -294,7 +294,7 @@ pub fn samples() -> Vec<Vec<Step>> {
     let schedules = [
         Schedule::cosine(9, 0.5).warmup(2),
         Schedule::piecewise(&[1, 5], &[1.0, 0.5, 0.25]),
-        Schedule::polynomial(9, 0.5, 2.0).interval(2),
+        Schedule::polynomial(9, 0.5, 2.0).cycle(true),
         Schedule::noam(8, 4),
     ];
     let mut samples = Vec::new();
@@ -320,9 +320,21 @@ fn sample(spec: TableSpec, schedule: Schedule) -> Vec<Step> {
         weights: Some(&[1.0, 2.0, 3.0]),
     });
     let say = |who, control| (who, json(&control));
+    let change = |who, change| say(who, Control::Change { change });
+    let (id, decision) = (7, Decision::default());
     vec![
-        say(0, Control::Create { spec }),
-        say(0, Control::SetSchedule { schedule }),
+        change(0, Change::Create { spec }),
+        say(0, Control::Lock { id, lease_ms: 9 }),
+        say(
+            0,
+            Control::Prepare {
+                id,
+                change: Change::SetSchedule { schedule },
+            },
+        ),
+        say(1, Control::Commit { id, decision }),
+        say(1, Control::Outcome { id }),
+        say(0, Control::Release { id, abort: false }),
         say(0, Control::ClaimInit { table }),
         say(1, Control::ClaimInit { table }),
         (0, rows(Op::Assign, 0, &keys[..1], None)),
@@ -331,6 +343,13 @@ fn sample(spec: TableSpec, schedule: Schedule) -> Vec<Step> {
         (0, rows(Op::Push, 0, keys, None)),
         (0, rows(Op::Pull, flag::ZEROS, keys, None)),
         say(0, Control::Unapplied { table }),
+        say(
+            0,
+            Control::Confirm {
+                seq: 1,
+                tables: vec![(table, 0)],
+            },
+        ),
         (1, rows(Op::Push, 0, keys, bags)),
         (2, rows(Op::Pull, flag::MAX, keys, bags)),
         (
@@ -368,9 +387,9 @@ fn sample(spec: TableSpec, schedule: Schedule) -> Vec<Step> {
         ),
         say(0, Control::StopWaiting),
         say(2, Control::Map { table, from: 0 }),
-        say(
+        change(
             2,
-            Control::SetOptimizer {
+            Change::SetOptimizer {
                 table: Some(table),
                 optimizer: Optimizer::sgd(0.5),
             },
@@ -393,10 +412,10 @@ fn sample(spec: TableSpec, schedule: Schedule) -> Vec<Step> {
                 cause: Error::invalid("no"),
             },
         ),
-        say(2, Control::Clear { table }),
+        change(2, Change::Clear { table }),
         (DIES | 1, Vec::new()),
         (0, rows(Op::Push, 0, keys, None)),
-        say(2, Control::Drop { name }),
+        change(2, Change::Drop { name }),
         say(0, Control::Goodbye { withdraw: false }),
     ]
 }

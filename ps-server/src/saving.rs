@@ -11,7 +11,7 @@ use parking_lot::{Condvar, Mutex};
 use serde_json::{Value, json};
 use sparsewire::checkpoint::steps::{Purpose, Request, Staged, Step};
 use sparsewire::checkpoint::{Directory, Draft, ShareWriter, check_name};
-use sparsewire::engine::{Engine, Hold, Progress, Service, Staging};
+use sparsewire::engine::{Engine, Hold, Offer, Progress, Service};
 use sparsewire::{Error, ErrorKind, Result};
 
 /// How often a wait looks at what it has no signal for.
@@ -58,7 +58,7 @@ struct Work {
     has_turn: bool,
     writer: Option<ShareWriter>,
     draft: Option<Draft>,
-    staging: Option<Staging>,
+    offer: Option<Arc<Offer>>,
 }
 
 /// What is known of a save when it ends. To a load it makes no difference.
@@ -253,22 +253,19 @@ impl Saver {
             (Step::Stage { keep_modes }, None) if operation.purpose == Purpose::Load => {
                 let checkpoint = self.directory()?.open(&operation.name)?;
                 let staging = engine.stage(checkpoint, tables, keep_modes, set_total, tick)?;
-                let id = work.staging.insert(staging).id().to_owned();
+                let id = staging.id().to_owned();
+                work.offer = Some(engine.offer(operation.id, staging));
                 let bytes = progress.get().1;
                 return Ok(json!(Staged { id, bytes }));
             }
             (Step::Hold, None) => {
-                let (hold, held) = match &work.staging {
-                    Some(staging) => staging.hold(engine, progress)?,
-                    None => engine.hold(tables),
-                };
+                let (hold, held) = engine.hold(tables);
                 *operation.hold.lock() = Some(Arc::new(hold));
                 return Ok(json!(held));
             }
             (Step::Reach { rounds }, Some(hold)) => {
-                // The missing pushes are on their way: another server has applied them.
                 while !hold.reach(&rounds)? {
-                    operation.check()?;
+                    tick(1)?;
                     thread::sleep(Duration::from_millis(1));
                 }
             }
@@ -283,11 +280,6 @@ impl Saver {
                 let draft = work.draft.as_mut().ok_or_else(out_of_order)?;
                 draft.commit(servers, now.as_millis() as u64, tick)?;
                 tracing::info!("saved checkpoint {:?}", operation.name);
-            }
-            (Step::Replace { restart }, Some(hold)) => {
-                let staging = work.staging.take().ok_or_else(out_of_order)?;
-                staging.replace(&hold, &restart)?;
-                tracing::info!("loaded checkpoint {:?}", operation.name);
             }
             _ => return Err(out_of_order()),
         }

@@ -58,6 +58,7 @@ impl Server {
                 .memory_limit_bytes
                 .unwrap_or_else(crate::memory::default_limit_bytes),
             services,
+            timeout: config.transport.get_timeout(),
             ..config.engine.clone()
         };
         let largest =

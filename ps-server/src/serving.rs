@@ -193,6 +193,7 @@ pub(crate) fn run(
         if is_tick {
             has_deadlines = thread.check_deadlines(now);
             ticked_at = now;
+            thread.ask_for_outcome();
             thread.meter.tick(now);
             thread.trim_connections(now);
             if now - busy_at >= TRIM_AFTER {
@@ -294,6 +295,10 @@ impl Thread<'_> {
                 Ok(Some(flow)) => {
                     connection.account.leave_line();
                     connection.follow(flow);
+                    if self.budget.is_exceeded() {
+                        // Once the next request has begun to arrive, its buffer cannot go.
+                        connection.settle(channel, &self.budget);
+                    }
                 }
                 Ok(None) => break,
                 Err(error) => {
@@ -319,6 +324,20 @@ impl Thread<'_> {
             self.parked.push(id);
         }
         true
+    }
+
+    /// Servers do not talk to each other, so clients settle a change whose own client is lost.
+    fn ask_for_outcome(&mut self) {
+        let Some(change) = self.engine.change_in_doubt() else {
+            return;
+        };
+        for connection in self.connections.iter().flatten() {
+            if let Some(channel) = self.poller.channel(connection.id) {
+                let replies = &mut Replies(channel, self.meter, &self.budget);
+                self.engine
+                    .ask_for_outcome(change, &connection.peer, replies);
+            }
+        }
     }
 
     fn has_waiters(&self) -> bool {
@@ -373,11 +392,17 @@ impl Thread<'_> {
     }
 
     fn disconnect(&mut self, id: ChannelId) {
+        let mut is_over = true;
         if let Some(connection) = self.connections[id.index()].take() {
+            is_over = connection.is_over;
             self.engine.disconnect(connection.peer, Instant::now());
         }
         if let Some(channel) = self.poller.remove(id) {
             self.meter.connected(channel.transport(), -1);
+            if !is_over {
+                // Its client would take a goodbye for the server's end, and not resume.
+                channel.abort();
+            }
         }
     }
 

@@ -179,7 +179,7 @@ class AdamW(_Moments):
 
 
 class Ftrl(Optimizer):
-    """FTRL-Proximal. It also takes `beta`, `lr_power` and `initial_accumulator`."""
+    """FTRL-Proximal. It also takes `beta`, `lr_power`, `initial_accumulator` and `keep_weights`."""
 
     def __init__(
         self, lr: float = 1e-3, l1: float = 0.0, l2: float = 0.0, **options: Param

@@ -54,7 +54,9 @@ impl Buffer {
         let words = bytes.div_ceil(8);
         if bytes > LARGE_BYTES && self.words.capacity() < MAPPED_BYTES / 8 {
             // Where address space is short, the exact size may still be had.
-            _ = self.words.try_reserve_exact(MAPPED_BYTES / 8 - self.words.len());
+            _ = self
+                .words
+                .try_reserve_exact(MAPPED_BYTES / 8 - self.words.len());
         }
         if self.words.try_reserve(words - self.words.len()).is_err() {
             let message = format!("out of memory for {bytes} bytes of messages");

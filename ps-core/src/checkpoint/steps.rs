@@ -2,11 +2,13 @@
 //! the next.
 //!
 //! ```text
-//! save: Begin         Hold  Reach  Write  Commit (first server)  End
-//! load: Begin  Stage  Hold  Reach  Replace                       End
+//! save: Begin  Hold  Reach  Write  Commit (first server)  End
+//! load: Begin  Stage  (the change `Load`)                 End
 //! ```
 
 use serde::{Deserialize, Serialize};
+
+use crate::wire::HeldTable;
 
 /// The name of the [`Service`](crate::engine::Service).
 pub const SERVICE: &str = "checkpoint";
@@ -63,8 +65,6 @@ pub enum Step {
     Write { tables: Vec<u32>, step: u64 },
     /// Writes the manifest.
     Commit,
-    /// Puts the staged tables in place. Those whose ids are in `restart` forget their rounds.
-    Replace { restart: Vec<u32> },
     /// Lets go of everything. With `discard`, no commit was asked for, so written files can go.
     End { discard: bool },
 }
@@ -85,19 +85,4 @@ pub struct Held {
     pub step: u64,
     /// Those of the selected tables that the server has.
     pub tables: Vec<HeldTable>,
-}
-
-/// One server's share of a table that is to be saved or replaced.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct HeldTable {
-    /// The table's name.
-    pub name: String,
-    /// Its id on this server.
-    pub id: u32,
-    /// Whether it has been written to.
-    pub used: bool,
-    /// For a synchronous table, the rounds applied.
-    pub round: Option<u64>,
-    /// Whether its rounds have failed.
-    pub failed: bool,
 }

@@ -27,6 +27,16 @@ pub(super) enum Access {
     Write,
 }
 
+/// A synchronous push to several servers counts only once each is told that all have it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) enum Confirmation {
+    #[default]
+    Needless,
+    /// It is to be sent when every server has answered the push.
+    Due,
+    Sent,
+}
+
 #[derive(Default)]
 pub(super) enum Answer {
     #[default]
@@ -100,6 +110,11 @@ pub(super) struct Call {
     pub reply_bytes: usize,
     /// Its caller has gone on, and it cannot finish unless someone drives.
     pub needs_driver: bool,
+    pub confirmation: Confirmation,
+    /// The synchronous tables' generations, as the first server has answered a push.
+    pub generations: Vec<u64>,
+    /// Its place among the calls that confirm a push.
+    pub confirmation_number: u64,
     /// Its caller is blocked until it is answered.
     pub is_awaited: bool,
     /// When that caller first heard of a deadlock.
@@ -138,6 +153,43 @@ impl Call {
         request.frame.start(op);
         self.len += 1;
         self.len - 1
+    }
+
+    /// Marks a call that ends a push, and whose tables and requests are in place.
+    pub fn end_push(&mut self) {
+        if self
+            .tables
+            .iter()
+            .any(|table| table.spec.is_sync() && table.placement.servers() > 1)
+        {
+            self.confirmation = Confirmation::Due;
+        }
+    }
+
+    /// Whether the request of this number confirms a push to so many servers.
+    pub fn is_confirmation(&self, number: usize, servers: usize) -> bool {
+        self.confirmation == Confirmation::Sent && number + servers >= self.requests().len()
+    }
+
+    /// Adds a request for each server that confirms the push, which is its last so far.
+    pub fn add_confirmations(&mut self, servers: usize) {
+        let mut last = vec![0; servers];
+        self.requests()
+            .iter()
+            .for_each(|request| last[request.server] = request.seq);
+        for (server, seq) in last.into_iter().enumerate() {
+            let ids = self
+                .tables
+                .iter()
+                .filter(|table| table.spec.is_sync())
+                .map(|table| table.id(server));
+            let tables = ids.zip(self.generations.iter().copied()).collect();
+            let at = self.add(server, Op::Control);
+            self.requests[at]
+                .frame
+                .set_json(Op::Control, &Control::Confirm { seq, tables });
+        }
+        self.confirmation = Confirmation::Sent;
     }
 
     pub fn requests(&self) -> &[Request] {
@@ -251,7 +303,8 @@ impl Recycle for Call {
         self.tables.clear();
         self.pushed.clear();
         self.descriptors.clear();
-        self.is_awaited = false;
+        self.generations.clear();
+        (self.is_awaited, self.confirmation) = (false, Confirmation::Needless);
         (self.len, self.priority, self.reply_bytes) = (0, 0, 0);
         (self.access, self.needs_driver, self.abandoned, self.error) =
             (Access::None, false, false, None);

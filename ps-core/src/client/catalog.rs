@@ -2,16 +2,22 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::Duration;
 
 use super::state::TableState;
 use super::{Session, Table};
-use crate::wire::{Control, Opened};
+use crate::wire::{Change, Control, Opened};
 use crate::{Error, ErrorKind, Result, TableSpec};
 
-/// How often, and how far apart, a table must be seen incomplete before it counts as damaged.
-const WHOLENESS_CHECKS: usize = 10;
-const WHOLENESS_PAUSE: Duration = Duration::from_millis(50);
+/// Each server's share of a table, where it has one.
+type Shares = Vec<Option<Opened>>;
+
+fn is_whole(shares: &Shares) -> bool {
+    shares.iter().all(Option::is_some)
+}
+
+fn seed_of(shares: &Shares) -> Option<u64> {
+    shares.iter().flatten().next()?.spec.options.init.seed()
+}
 
 fn ids_of(shares: &[Opened]) -> Vec<u32> {
     shares.iter().map(|share| share.table).collect()
@@ -21,14 +27,23 @@ impl Session {
     /// Creates the table where it is missing, and opens it.
     pub fn create(self: &Arc<Self>, spec: TableSpec) -> Result<Table> {
         spec.validate()?;
-        self.find(&spec.name, true)?;
-        // The first server decides between clients that race, and on a seed that is left open.
-        let first: Opened = self.ask(0, Control::Create { spec: spec.clone() })?;
-        let seed = first.spec.options.init.seed().unwrap_or(0);
-        let (spec, mut shares) = (spec.or_seed(seed), vec![first]);
-        let create = |_| Control::Create { spec: spec.clone() };
-        shares.extend(self.ask_each::<Opened>(1..self.servers(), create)?);
-        Ok(self.handle(spec, &ids_of(&shares)))
+        let look = || self.look(&spec.name, Some(&spec));
+        let mut shares = look()?;
+        // Another client may create it first, or drop it again.
+        while !is_whole(&shares) {
+            if self.servers() == 1 {
+                self.change(|_| Change::Create { spec: spec.clone() })?;
+            } else if let Some(lock) = self.lock_unless(|| look().map(|it| is_whole(&it)))? {
+                shares = look()?;
+                self.check_not_lost(&spec.name, &shares)?;
+                let spec = seed_of(&shares).map_or(spec.clone(), |seed| spec.clone().or_seed(seed));
+                lock.apply(|_| Change::Create { spec: spec.clone() })?;
+            }
+            shares = look()?;
+        }
+        let seed = seed_of(&shares).unwrap_or(0);
+        let shares = Vec::from_iter(shares.into_iter().flatten());
+        Ok(self.handle(spec.or_seed(seed), &ids_of(&shares)))
     }
 
     /// Opens a table that is on every server.
@@ -53,53 +68,57 @@ impl Session {
         }
     }
 
+    /// Every server's share of the table.
     fn require(&self, name: &str) -> Result<Vec<Opened>> {
+        let mut shares = self.look(name, None)?;
+        if !is_whole(&shares) {
+            // A change may be on its way to the other servers. Under the lock, none is.
+            let _lock = self.lock_unless(|| self.look(name, None).map(|it| is_whole(&it)))?;
+            shares = self.look(name, None)?;
+            self.check_not_lost(name, &shares)?;
+        }
         let missing = || Error::new(ErrorKind::NotFound, format!("there is no table {name:?}"));
-        self.find(name, false)?.ok_or_else(missing)
+        shares
+            .into_iter()
+            .collect::<Option<_>>()
+            .ok_or_else(missing)
     }
 
-    /// Every server's share of the table, if all have one. Unless it is `optional`, the first must.
-    ///
-    /// It refuses a table of which a server has lost its share. No one writes to a table before it
-    /// is on every server, so that is the case if it is missing on one and in use on another.
-    fn find(&self, name: &str, optional: bool) -> Result<Option<Vec<Opened>>> {
-        let open = |server| Control::Open {
+    /// Asks every server for its share. With `spec`, it must have that definition; without, the
+    /// first server must have one.
+    fn look(&self, name: &str, spec: Option<&TableSpec>) -> Result<Shares> {
+        self.ask_each(0..self.servers(), |server| Control::Open {
             name: name.to_owned(),
-            optional: optional || server > 0,
-        };
-        let mut lost = 0;
-        // Servers answer at different moments, and a load or a drop reaches them one by one.
-        for _ in 0..WHOLENESS_CHECKS {
-            let shares: Vec<Option<Opened>> = self.ask_each(0..self.servers(), open)?;
-            match shares.iter().position(Option::is_none) {
-                Some(server) if shares.iter().flatten().any(|share| share.used) => lost = server,
-                _ => return Ok(shares.into_iter().collect()),
-            }
-            std::thread::sleep(WHOLENESS_PAUSE);
+            optional: spec.is_some() || server > 0,
+            spec: spec.cloned(),
+        })
+    }
+
+    /// Refuses a table that is in use on one server and missing on another.
+    fn check_not_lost(&self, name: &str, shares: &Shares) -> Result<()> {
+        let is_used = shares.iter().flatten().any(|share| share.used);
+        match shares.iter().position(Option::is_none) {
+            Some(server) if is_used => Err(Error::lost_share(
+                &self.exchange.config.servers[server],
+                name,
+            )),
+            _ => Ok(()),
         }
-        let address = &self.exchange.config.servers[lost];
-        let message = format!(
-            "server {address} has restarted and lost its share of table {name:?}. Load a checkpoint, or drop the table"
-        );
-        Err(Error::new(ErrorKind::ServerRestarted, message))
     }
 
     pub fn drop_table(&self, name: &str) -> Result<()> {
-        let mut result = Ok(());
-        let mut dropped = false;
-        // One by one, because a table that is missing on some servers is dropped from the rest.
-        for server in (0..self.servers()).rev() {
-            result = self.tell([server], |_| Control::Drop {
-                name: name.to_owned(),
-            });
-            match &result {
-                Ok(()) => dropped = true,
-                Err(error) if error.kind() == ErrorKind::NotFound => {}
-                Err(_) => return result,
-            }
+        let dropped = self.change(|_| Change::Drop {
+            name: name.to_owned(),
+        });
+        let is_unbound = |state: &Arc<TableState>| state.is_unbound.load(SeqCst);
+        let mut tables = self.tables.lock();
+        match &dropped {
+            // A load may yet bring back a table that went with its servers.
+            Err(_) if tables.get(name).is_some_and(is_unbound) => {}
+            Err(error) if error.kind() != ErrorKind::NotFound => {}
+            _ => _ = tables.remove(name),
         }
-        self.tables.lock().remove(name);
-        if dropped { Ok(()) } else { result }
+        dropped
     }
 }
 

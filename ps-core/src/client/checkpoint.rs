@@ -1,22 +1,17 @@
 //! Saving and loading: the client leads all servers through the [steps](crate::checkpoint::steps).
 
-use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::time::Duration;
 
 use serde::de::{DeserializeOwned, IgnoredAny};
 
 use super::Client;
 use super::call::Call;
-use crate::checkpoint::steps::{Held, HeldTable, Purpose, Request, SERVICE, Staged, Step};
+use crate::checkpoint::steps::{Held, Purpose, Request, SERVICE, Staged, Step};
 use crate::checkpoint::{check_name, failure};
-use crate::wire::Control;
+use crate::wire::{Change, Control, Shares, by_table};
 use crate::{Error, ErrorKind, Result};
-
-/// Servers wait for a silent client twice its time-out, and at least this long.
-const SHORTEST_LEASE: Duration = Duration::from_secs(2);
 
 /// Which tables to save or load, and whom to tell how far it has come.
 ///
@@ -109,9 +104,6 @@ struct Operation<'a> {
     options: CheckpointOptions,
 }
 
-/// A table's name, and its share on each server that has one.
-type Shares<'a> = (&'a str, Vec<Option<&'a HeldTable>>);
-
 impl<'a> Operation<'a> {
     fn run(
         client: &'a Client,
@@ -176,8 +168,7 @@ impl<'a> Operation<'a> {
         steps: impl FnOnce(&mut bool) -> Result<()>,
     ) -> Result<()> {
         let exchange = &self.client.session.exchange;
-        let timeout = exchange.config.transport.get_timeout();
-        let lease = timeout.saturating_mul(2).max(SHORTEST_LEASE);
+        let lease = self.client.session.lease();
         let begin = Step::Begin {
             purpose,
             name: name.to_owned(),
@@ -212,16 +203,18 @@ impl<'a> Operation<'a> {
     }
 
     fn save(&self, is_committing: &mut bool) -> Result<()> {
+        // Under the lock, all servers' tables have had the same changes.
+        let session = &self.client.session;
+        let lock = (session.servers() > 1)
+            .then(|| session.lock())
+            .transpose()?;
         let held: Vec<Held> = self.ask(self.all(), |_| Step::Hold, false)?;
-        let mut tables = by_table(&held);
+        drop(lock);
+        let mut tables = by_table(&Vec::from_iter(held.iter().map(|it| &it.tables[..])));
         for (name, shares) in &tables {
             let is_used = shares.iter().flatten().any(|share| share.used);
             if let Some(lost) = shares.iter().position(Option::is_none).filter(|_| is_used) {
-                let message = format!(
-                    "server {} has restarted and lost its share of table {name:?}. Load a checkpoint, or drop the table",
-                    self.client.servers()[lost]
-                );
-                return Err(Error::new(ErrorKind::ServerRestarted, message));
+                return Err(Error::lost_share(&self.client.servers()[lost], name));
             }
         }
         // The rest are only being created.
@@ -253,17 +246,8 @@ impl<'a> Operation<'a> {
             )));
         }
         self.report_end(staged.iter().map(|share| share.bytes));
-        let held: Vec<Held> = self.ask(self.all(), |_| Step::Hold, false)?;
-        let is_sound = |share: &Option<&HeldTable>| share.is_some_and(|share| !share.failed);
-        let (sound, broken): (Vec<_>, Vec<_>) =
-            (by_table(&held).into_iter()).partition(|(_, shares)| shares.iter().all(is_sound));
-        self.align_rounds(&sound)?;
-        let replace = |server| Step::Replace {
-            restart: ids_on(server, &broken),
-        };
-        self.tell(self.all(), replace).map_err(|error| {
-            error.context("some servers may have replaced their tables, so load it again")
-        })
+        let operation = self.id;
+        self.client.session.change(|_| Change::Load { operation })
     }
 
     /// Brings each synchronous table to the furthest round that any server has applied.
@@ -343,21 +327,6 @@ impl Drop for Ending<'_> {
         // A server that misses this ends the operation when the lease runs out.
         _ = (self.operation).tell(self.operation.all(), |_| Step::End { discard });
     }
-}
-
-/// The servers' tables, in the first server's order.
-fn by_table(held: &[Held]) -> Vec<Shares<'_>> {
-    let (mut tables, mut positions) = (Vec::<Shares<'_>>::new(), HashMap::new());
-    for (server, shares) in held.iter().enumerate() {
-        for share in &shares.tables {
-            let position = *positions.entry(&share.name).or_insert_with(|| {
-                tables.push((&share.name, vec![None; held.len()]));
-                tables.len() - 1
-            });
-            tables[position].1[server] = Some(share);
-        }
-    }
-    tables
 }
 
 fn ids_on(server: usize, tables: &[Shares<'_>]) -> Vec<u32> {

@@ -100,6 +100,7 @@ impl Exchange {
             Ok(welcome) => {
                 (link.state, link.incarnation) = (LinkState::Up, Some(welcome.incarnation));
                 link.max_request_bytes = welcome.max_request_bytes;
+                link.server_timeout = Duration::from_millis(welcome.timeout_ms);
                 self.reachable[server].store(true, SeqCst);
                 turn.send(server);
                 let keys: Vec<usize> = turn.calls.iter().map(|(key, _)| key).collect();
@@ -245,6 +246,20 @@ impl Driver {
             Ok(()) => Probe::Dialing { is_needed: true },
             Err(_) => Probe::Due(failed + 1),
         };
+    }
+
+    /// Starts a thread that finishes the change `id` for a server that has asked, unless one runs.
+    pub fn settle_change(&self, id: u64) {
+        let Some(exchange) = self.exchange.upgrade() else {
+            return;
+        };
+        if !exchange.is_settling.swap(true, SeqCst)
+            && self
+                .in_background(move |exchange, _| exchange.settle_change_for_server(id))
+                .is_err()
+        {
+            exchange.is_settling.store(false, SeqCst);
+        }
     }
 
     /// Runs `work` on a thread of its own, and gives it the client's id as it is now.

@@ -1,5 +1,6 @@
 //! Moves requests out and replies in, for whichever thread holds the client's lock.
 
+use std::collections::VecDeque;
 use std::sync::Weak;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::thread::ThreadId;
@@ -9,7 +10,7 @@ use slab::Slab;
 use sparsewire_transport::{self as transport, ChannelId, Event, Poller};
 
 use super::ClientConfig;
-use super::call::{Access, Answer, Call, Sink};
+use super::call::{Access, Answer, Call, Confirmation, Sink};
 use super::exchange::Exchange;
 use super::link::{Link, LinkState, Probe, RequestId};
 use super::recycle::Recycled;
@@ -44,6 +45,9 @@ pub(super) struct Driver {
     pub calls: Slab<Recycled<Call>>,
     unanswered_calls: usize,
     held_bytes: usize,
+    /// The numbers of the unanswered calls that confirm a push, in rising order.
+    pub unconfirmed: VecDeque<u64>,
+    confirmations: u64,
     /// Calls that cannot finish unless someone drives.
     needy_calls: usize,
     /// Something has happened that another thread may be waiting for.
@@ -74,6 +78,8 @@ impl Driver {
             calls: Slab::new(),
             unanswered_calls: 0,
             held_bytes: 0,
+            unconfirmed: VecDeque::new(),
+            confirmations: 0,
             needy_calls: 0,
             news: false,
             deferred: None,
@@ -106,6 +112,11 @@ impl Driver {
     pub fn submit(&mut self, mut call: Recycled<Call>) -> usize {
         let requests = call.requests().len();
         call.unanswered = requests;
+        if call.confirmation == Confirmation::Due {
+            self.confirmations += 1;
+            call.confirmation_number = self.confirmations;
+            self.unconfirmed.push_back(self.confirmations);
+        }
         call.counters()
             .for_each(|counter| _ = counter.fetch_add(1, SeqCst));
         self.unanswered_calls += 1;
@@ -114,20 +125,29 @@ impl Driver {
         if requests == 0 {
             self.complete(key);
         }
-        for number in 0..requests {
+        self.enqueue(key, 0..requests);
+        key
+    }
+
+    fn enqueue(&mut self, key: usize, requests: std::ops::Range<usize>) {
+        let servers = self.links.len();
+        for number in requests {
             let call = &self.calls[key];
             let server = call.requests()[number].server;
+            // A confirmation goes ahead of the pulls that wait for it.
+            let is_confirmation = call.is_confirmation(number, servers);
             let link = &mut self.links[server];
             link.heard |= link.is_idle();
             let overtaken = link.queue.iter().rev().take_while(|earlier| {
                 let other = &self.calls[earlier.call];
-                other.requests()[earlier.number].seq == 0 && call.may_overtake(other)
+                other.requests()[earlier.number].seq == 0
+                    && !other.is_confirmation(earlier.number, servers)
+                    && (is_confirmation || call.may_overtake(other))
             });
             let at = link.queue.len() - overtaken.count();
             link.queue.insert(at, RequestId { call: key, number });
             self.send(server);
         }
-        key
     }
 
     /// The caller goes on without waiting. Notes whether the call can finish by itself.
@@ -142,7 +162,9 @@ impl Driver {
         });
         if call.unanswered > 0
             && !call.needs_driver
-            && (unsent || call.reply_bytes > LARGE_REPLY_BYTES)
+            && (unsent
+                || call.reply_bytes > LARGE_REPLY_BYTES
+                || call.confirmation == Confirmation::Due)
         {
             call.needs_driver = true;
             self.needy_calls += 1;
@@ -178,6 +200,7 @@ impl Driver {
     /// Sends queued requests while the channel takes them at once. The rest stay here, where an
     /// urgent one can overtake them.
     pub fn send(&mut self, server: usize) {
+        let servers = self.links.len();
         loop {
             let link = &mut self.links[server];
             let Some(&id) = link.queue.front() else {
@@ -195,9 +218,12 @@ impl Driver {
                 }
             };
             let channel = channel.expect("a link that is up has a channel");
-            let request = &mut self.calls[id.call].requests_mut()[id.number];
+            // The last place is kept for a confirmation, which all the others may be waiting for.
+            let call = &mut self.calls[id.call];
+            let most = MAX_IN_FLIGHT - usize::from(!call.is_confirmation(id.number, servers));
+            let request = &mut call.requests_mut()[id.number];
             let window_full = request.bulk_bytes > 0 && link.bulk_bytes >= BULK_WINDOW_BYTES;
-            if channel.backlog_bytes() > 0 || window_full || link.sent.len() >= MAX_IN_FLIGHT {
+            if channel.backlog_bytes() > 0 || window_full || link.sent.len() >= most {
                 return;
             }
             if request.seq == 0 {
@@ -305,6 +331,7 @@ impl Driver {
                     .extend(descriptors.into_iter().flatten());
                 self.answer_sent(server, at, answer);
             }
+            (Reply::Waiting(Waiting::Outcome { id }), _) => self.settle_change(id),
             (Reply::Waiting(reason), Some(at)) => self.note_waiting(server, at, reason),
             (_, None) => {}
         }
@@ -385,7 +412,9 @@ impl Driver {
             let (backlog_bytes, is_on_network) =
                 channel.map_or((0, false), |it| (it.backlog_bytes(), !it.can_pass_fds()));
             let drained = backlog_bytes < std::mem::replace(&mut link.backlog_bytes, backlog_bytes);
-            if std::mem::take(&mut link.heard) || link.is_idle() || (drained && backlog_bytes > 0) {
+            let is_heard = std::mem::take(&mut link.heard) || (drained && backlog_bytes > 0);
+            link.heard_at = if is_heard { now } else { link.heard_at };
+            if is_heard || link.is_idle() {
                 link.quiet_since = now;
                 link.probe = match link.probe {
                     Probe::Dialing { .. } => link.probe,
@@ -402,7 +431,7 @@ impl Driver {
                 self.fail_all(server, &error);
             } else if let (LinkState::Up, Probe::Due(failed)) = (&link.state, link.probe)
                 && is_on_network
-                && (now - link.quiet_since) / (failed + 1) >= self.timeout / 3
+                && (now - link.quiet_since) / (failed + 1) >= link.patience(self.timeout)
             {
                 self.probe(server, failed);
             }
@@ -435,6 +464,19 @@ impl Driver {
 
     fn complete(&mut self, key: usize) {
         let call = &mut self.calls[key];
+        if call.confirmation == Confirmation::Due
+            && call.requests().iter().all(|it| it.error().is_none())
+        {
+            let (first, bytes) = (call.requests().len(), call.frame_bytes());
+            call.add_confirmations(self.links.len());
+            call.unanswered = self.links.len();
+            self.held_bytes += call.frame_bytes() - bytes;
+            return self.enqueue(key, first..first + self.links.len());
+        }
+        if call.confirmation != Confirmation::Needless {
+            self.unconfirmed
+                .retain(|&number| number != call.confirmation_number);
+        }
         call.counters()
             .for_each(|counter| _ = counter.fetch_sub(1, SeqCst));
         call.error = call.verdict();
@@ -514,6 +556,15 @@ fn read(
     let answer = match (op, at.map(|at| link.sent[at].1)) {
         (Op::Waiting, _) => return Ok((header, at, Reply::Waiting(from_json(body)?))),
         (Op::Failed, _) => Answer::Refused(link.blame(from_json(body)?)),
+        (Op::Done, Some(id)) if calls[id.call].confirmation == Confirmation::Due => {
+            let generations = body
+                .as_chunks()
+                .0
+                .iter()
+                .map(|&bytes| u64::from_le_bytes(bytes));
+            calls[id.call].generations.extend(generations);
+            Answer::Delivered
+        }
         (Op::Done, Some(id)) => match own {
             Some((key, sink)) if *key == id.call => match sink(id.number, body) {
                 Ok(()) => Answer::Delivered,

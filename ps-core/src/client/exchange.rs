@@ -40,6 +40,8 @@ pub(super) struct Exchange {
     /// Whether each server is connected, for readers that take no lock.
     pub reachable: Vec<AtomicBool>,
     pub counters: Counters,
+    /// A thread is finishing a change that another client has left open.
+    pub is_settling: AtomicBool,
     origin: Origin,
     seat: Mutex<Seat>,
     roused: Condvar,
@@ -83,6 +85,7 @@ impl Exchange {
                 .map(|_| AtomicBool::new(false))
                 .collect(),
             counters: Counters::default(),
+            is_settling: false.into(),
             origin: Origin::current(),
             seat: Mutex::new(Seat {
                 driver: Driver::new(config, poller, this.clone()),
@@ -169,6 +172,13 @@ impl Exchange {
     /// Makes a call and waits for its replies.
     pub fn run(&self, call: Recycled<Call>, sink: Sink<'_>) -> Result<Recycled<Call>> {
         self.enter()?.run(call, sink)
+    }
+
+    /// Sends control messages whose answers no one needs, unless the client is closed.
+    pub fn notify(&self, notice: Recycled<Call>) {
+        if let Ok(mut turn) = self.enter() {
+            turn.notify(notice);
+        }
     }
 
     /// Makes a call that the caller will soon wait for, and so drives itself.

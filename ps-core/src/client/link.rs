@@ -1,12 +1,15 @@
 //! The client's side of one server: its connection, and the requests queued for it or in flight.
 
 use std::collections::VecDeque;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use sparsewire_transport::ChannelId;
 
 use crate::wire::Welcome;
 use crate::{Error, Result};
+
+/// No shorter silence is a reason to try a new connection, unless the client's time-out is short.
+const SHORTEST_SILENCE: Duration = Duration::from_secs(1);
 
 /// Names a request: its call's key, and its number in the call.
 #[derive(Clone, Copy, Debug)]
@@ -44,7 +47,12 @@ pub(super) struct Link {
     pub bulk_bytes: usize,
     /// The server has shown a sign of life since the deadlines were last checked.
     pub heard: bool,
+    /// Its last sign of life.
+    pub heard_at: Instant,
+    /// The same, or when it last owed no reply.
     pub quiet_since: Instant,
+    /// After how long the server gives up a connection that the network has dropped.
+    pub server_timeout: Duration,
     /// The channel's backlog at that check. Its shrinking is a sign of life too.
     pub backlog_bytes: usize,
     pub probe: Probe,
@@ -76,7 +84,9 @@ impl Link {
             sent: VecDeque::new(),
             bulk_bytes: 0,
             heard: true,
+            heard_at: Instant::now(),
             quiet_since: Instant::now(),
+            server_timeout: Duration::MAX,
             backlog_bytes: 0,
             probe: Probe::Due(0),
         }
@@ -84,6 +94,14 @@ impl Link {
 
     pub fn is_idle(&self) -> bool {
         self.queue.is_empty() && self.sent.is_empty()
+    }
+
+    /// How long a silence makes a client with this time-out try a new connection. It has to be back
+    /// before the server gives the old one up, and that counts from their last exchange.
+    pub fn patience(&self, timeout: Duration) -> Duration {
+        let idle = self.quiet_since - self.heard_at;
+        let left = (self.server_timeout / 3 * 2).saturating_sub(idle);
+        left.max(SHORTEST_SILENCE).min(timeout / 3)
     }
 
     /// Where `seq` is in `sent`. A request that has timed out is no longer there.

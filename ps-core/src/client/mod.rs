@@ -6,6 +6,7 @@
 
 mod call;
 mod catalog;
+mod change;
 mod checkpoint;
 mod config;
 mod connect;
@@ -41,7 +42,7 @@ pub use self::push::{PendingPush, Push};
 pub use self::registered::TensorBuffer;
 use self::session::Session;
 pub use self::table::{RowBatch, Scan, Shrink, Table};
-use crate::wire::{Clock, Control};
+use crate::wire::{Change, Clock, Control};
 use crate::{Error, Optimizer, Result, Schedule, ServerStats, TableKind, TableOptions, TableSpec};
 
 /// A connection to a list of servers. Clones share it, and any thread may use it.
@@ -193,14 +194,13 @@ impl Client {
     pub fn barrier(&self) -> Result<()> {
         self.session.exchange.check_origin()?;
         let mut generations = self.session.barriers.lock();
+        self.session.await_confirmations()?;
         let waited = self.session.tell_all(|server| Control::Barrier {
             generation: generations[server],
         });
         if waited.is_err() && self.rank().is_some() {
             let notice = Call::control(0..self.session.servers(), |_| Control::StopWaiting);
-            if let Ok(mut turn) = self.session.exchange.enter() {
-                turn.notify(notice);
-            }
+            self.session.exchange.notify(notice);
         }
         waited?;
         generations
@@ -244,7 +244,7 @@ impl Client {
     /// tables, on every server.
     pub fn set_schedule(&self, schedule: &Schedule) -> Result<()> {
         schedule.validate()?;
-        self.session.tell_all(|_| Control::SetSchedule {
+        self.session.change(|_| Change::SetSchedule {
             schedule: schedule.clone(),
         })
     }
@@ -252,7 +252,7 @@ impl Client {
     /// Sets the optimizer of all tables, present and future, that have none of their own.
     pub fn set_default_optimizer(&self, optimizer: &Optimizer) -> Result<()> {
         optimizer.validate()?;
-        self.session.tell_all(|_| Control::SetOptimizer {
+        self.session.change(|_| Change::SetOptimizer {
             table: None,
             optimizer: optimizer.clone(),
         })

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use super::Session;
 use super::call::{Access, Call};
+use super::driver::Driver;
 use super::recycle::Recycled;
 use super::state::TableState;
 use crate::Result;
@@ -58,6 +59,19 @@ impl Session {
         Ok(())
     }
 
+    /// Waits until this client's synchronous pushes count on every server, or have failed.
+    pub fn await_confirmations(&self) -> Result<()> {
+        let mut turn = self.exchange.enter()?;
+        let earlier = turn.unconfirmed.back().copied();
+        let is_over = |driver: &Driver| {
+            driver
+                .unconfirmed
+                .front()
+                .is_none_or(|&first| Some(first) > earlier)
+        };
+        turn.wait(None, true, None, is_over).map(drop)
+    }
+
     /// Takes the worker out of rounds. Those then go on without it, so its pulls must be over.
     pub fn finish_rounds(&self) -> Result<()> {
         self.exchange.check_origin()?;
@@ -71,6 +85,7 @@ impl Session {
         self.exchange.enter()?.wait(None, true, None, |_| {
             tables.iter().all(|table| table.reads.load(SeqCst) == 0)
         })?;
+        self.await_confirmations()?;
         self.tell_all(|_| Control::FinishRounds)
     }
 

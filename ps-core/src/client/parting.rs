@@ -59,7 +59,8 @@ pub(super) fn leave(session: &Session) {
 /// Waits until the servers have all that is queued, and reports a push that failed unseen.
 fn deliver(session: &Session) -> Result<()> {
     // A server takes a client's requests in order, and this one changes nothing.
-    match session.tell_all(|_| Control::AdvanceStep { by: 0 }) {
+    let confirmed = session.await_confirmations();
+    match confirmed.and_then(|()| session.tell_all(|_| Control::AdvanceStep { by: 0 })) {
         Err(error) if matches!(error.kind(), ErrorKind::TimedOut | ErrorKind::Interrupted) => {
             session.exchange.enter()?.timeout = SILENT_SERVER_TIMEOUT;
             Err(error)

@@ -12,7 +12,7 @@ use super::exchange::Ticket;
 use super::recycle::{Recycle, Recycled, Shelf};
 use super::route::{BagShare, Route};
 use super::{Session, Table};
-use crate::finite::{ORDINARY_GRADIENT, check_finite, check_within};
+use crate::finite::{ORDINARY_FACTOR, ORDINARY_GRADIENT, check_finite, check_within};
 use crate::limits::MAX_FRAME_BYTES;
 use crate::optim::vector;
 use crate::pooling::accumulate;
@@ -173,7 +173,10 @@ impl Encoder {
                 (pool_remotely
                     && !table.spec.is_sync()
                     && pooled_len < self.route.keys.len() * dim
-                    && vector::all_within(push.values, ORDINARY_GRADIENT))
+                    && vector::all_within(push.values, ORDINARY_FACTOR)
+                    && bags
+                        .weights
+                        .is_none_or(|it| vector::all_within(it, ORDINARY_FACTOR)))
                 .then_some(bags.len())
             }
             None => None,
@@ -383,6 +386,9 @@ impl Session {
             if op != Op::Remove {
                 push.check_shape()?;
             }
+            if op != Op::Push {
+                push.table.follow_pushes()?;
+            }
             if call
                 .tables
                 .iter()
@@ -395,6 +401,9 @@ impl Session {
             }
             call.tables.push(push.table.state.clone());
             encoder.encode(&mut call, push, op, flags, !self.all_mapped)?;
+        }
+        if op == Op::Push && flags & flag::MORE == 0 {
+            call.end_push();
         }
         Ok(call)
     }

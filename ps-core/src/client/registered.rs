@@ -142,6 +142,7 @@ impl DenseTensor {
                 }
             }
         }
+        call.end_push();
         let ticket = session.exchange.begin(call)?;
         drop(turn);
         super::push::finish_write(ticket)?;

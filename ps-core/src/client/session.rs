@@ -12,6 +12,7 @@ use sparsewire_transport::lock::Mutex;
 use super::call::Call;
 use super::exchange::Exchange;
 use super::mapped::Memory;
+use super::recycle::Recycled;
 use super::state::TableState;
 use super::{ClientConfig, Table};
 use crate::limits::{MAX_KEYS, MAX_SERVERS, MAX_TABLES};
@@ -196,9 +197,10 @@ impl Session {
 
     /// Says goodbye after everything that is queued, and shuts down.
     pub fn close(&self) -> Result<()> {
-        let said = self.tell_all(|_| Control::Goodbye {
-            withdraw: !self.joined.load(SeqCst),
-        });
+        let withdraw = !self.joined.load(SeqCst);
+        let said = self
+            .await_confirmations()
+            .and_then(|()| self.tell_all(|_| Control::Goodbye { withdraw }));
         let deferred = self.exchange.shut_down();
         match said {
             // A server that has gone needs no goodbye.
@@ -287,6 +289,15 @@ impl Session {
             name: name.to_owned(),
             body: bodies.next().unwrap_or_default(),
         });
+        self.watch(call, progress)
+    }
+
+    /// Makes a call of long operations, and reports on them about ten times a second.
+    pub fn watch<T: DeserializeOwned>(
+        &self,
+        call: Recycled<Call>,
+        progress: &mut dyn FnMut(u64, u64),
+    ) -> Result<Vec<T>> {
         let ticket = self.exchange.begin(call)?;
         while !ticket.is_ready_by(Some(Instant::now() + PROGRESS_INTERVAL))? {
             let (done, total) = ticket.inspect(|call| {

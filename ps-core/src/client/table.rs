@@ -8,7 +8,7 @@ use super::call::Call;
 use super::state::TableState;
 use super::{PendingPull, PendingPush, Pull, Push, Session};
 use crate::limits::MAX_STAGED;
-use crate::wire::{Control, Op, Opened, take_array};
+use crate::wire::{Change, Control, Op, Opened, take_array};
 use crate::{Bags, Error, Optimizer, Result, ServerStats, TableSpec, TableStats};
 
 /// Rows of `f32`, by key. Handles are cheap to clone, and threads may share one.
@@ -265,7 +265,7 @@ impl Table {
     /// Returns every row to its initial value, with new optimizer state. Staged pushes are
     /// discarded, and a failed synchronous table works again.
     pub fn clear(&self) -> Result<()> {
-        self.tell_all(|table| Control::Clear { table })
+        self.change(|table| Change::Clear { table })
     }
 
     /// Drops idle or rare rows of a sparse table, and returns how many. Their space is reused.
@@ -317,16 +317,25 @@ impl Table {
     }
 
     /// Changes the optimizer on every server. New hyper-parameters keep the state. Another kind
-    /// of optimizer keeps only the weights, and the servers pause while they copy them.
+    /// of optimizer keeps only the weights, which the servers copy while they go on serving.
     ///
-    /// So that all servers change at the same round of a synchronous table, call this between
-    /// two barriers.
+    /// All servers change at the same round of a synchronous table. To choose which, call this
+    /// between two barriers.
     pub fn set_optimizer(&self, optimizer: &Optimizer) -> Result<()> {
         optimizer.validate()?;
-        self.tell_all(|table| Control::SetOptimizer {
+        self.change(|table| Change::SetOptimizer {
             table: Some(table),
             optimizer: optimizer.clone(),
         })
+    }
+
+    /// Keeps the next request behind this client's earlier pushes, whose confirmations it could
+    /// otherwise overtake.
+    pub(super) fn follow_pushes(&self) -> Result<()> {
+        if self.spec().is_sync() && self.session.servers() > 1 {
+            return self.session.await_confirmations();
+        }
+        Ok(())
     }
 
     fn ask_all<T: serde::de::DeserializeOwned>(
@@ -334,13 +343,20 @@ impl Table {
         message: impl Fn(u32) -> Control,
     ) -> Result<Vec<T>> {
         self.bind()?;
+        self.follow_pushes()?;
         self.session.ask_each(0..self.session.servers(), |server| {
             message(self.state.id(server))
         })
     }
 
+    fn change(&self, change: impl Fn(u32) -> Change) -> Result<()> {
+        self.bind()?;
+        self.session.change(|server| change(self.state.id(server)))
+    }
+
     fn tell_all(&self, message: impl Fn(u32) -> Control) -> Result<()> {
         self.bind()?;
+        self.follow_pushes()?;
         self.session
             .tell_all(|server| message(self.state.id(server)))
     }
@@ -384,6 +400,7 @@ impl Scan {
 
     fn fetch(&mut self) -> Result<RowBatch> {
         self.table.bind()?;
+        self.table.follow_pushes()?;
         let Table { session, state, .. } = &self.table;
         let call = Call::control([self.server], |server| Control::Scan {
             table: state.id(server),

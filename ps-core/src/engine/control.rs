@@ -3,6 +3,7 @@
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use serde::Serialize;
 use zerocopy::IntoBytes;
@@ -94,27 +95,41 @@ impl Engine {
                 Err(Error::protocol("a client must join before it uses tables"))
             }
 
-            Control::Create { spec } => {
-                let opened = self.catalog.read().open_as(&spec)?;
-                opened.map_or_else(
-                    || self.start(request, |engine, progress| engine.create(spec, progress)),
-                    |opened| json(&opened),
-                )
+            Control::Change { change } => self.start(request, |engine, progress| {
+                engine.change_alone(change, progress)
+            }),
+            Control::Lock { id, lease_ms } => {
+                json(&self.lock_change(id, session.client, Duration::from_millis(lease_ms)))
             }
-            Control::Open { name, optional } => {
+            Control::Renew { id } => {
+                self.renew_change(id);
+                Ok(Outcome::EMPTY)
+            }
+            Control::Prepare { id, change } => self.start(request, move |engine, progress| {
+                engine.prepare_locked(id, change, progress)
+            }),
+            Control::Commit { id, decision } => self.start(request, move |engine, progress| {
+                engine.commit_change(id, decision, progress)
+            }),
+            Control::Release { id, abort } => {
+                self.release_change(id, abort);
+                Ok(Outcome::EMPTY)
+            }
+            Control::Outcome { id } => json(&self.outcome_of_change(id)?),
+
+            Control::Open {
+                name,
+                optional,
+                spec,
+            } => {
                 let catalog = self.catalog.read();
                 if !optional {
                     catalog.id_of(&name)?;
                 }
+                spec.map(|spec| catalog.open_as(&spec)).transpose()?;
                 json(&catalog.open(&name))
             }
             Control::Describe { table } => json(&self.catalog.read().get(table)?.describe(table)),
-            Control::Drop { name } => {
-                self.start(request, move |engine, _| engine.drop_table(&name))
-            }
-            Control::Clear { table } => self.start(request, move |engine, progress| {
-                engine.clear(table, progress)
-            }),
             Control::Shrink {
                 table,
                 idle_steps,
@@ -122,10 +137,6 @@ impl Engine {
             } => self.start(request, move |engine, progress| {
                 engine.shrink(table, idle_steps, min_pushes, progress)
             }),
-            Control::SetOptimizer { table, optimizer } => self
-                .start(request, move |engine, progress| {
-                    engine.set_optimizer(table, optimizer, progress)
-                }),
             Control::Map { table, from } => self.map(table, from, request.seq, request.outbox),
             Control::Scan {
                 table,
@@ -153,12 +164,9 @@ impl Engine {
                 Ok(Outcome::EMPTY)
             }
 
-            Control::SetSchedule { schedule } => {
-                self.set_schedule(schedule).map(|()| Outcome::EMPTY)
-            }
             Control::AdvanceStep { by } => {
                 let mut roster = self.roster.lock();
-                let step = roster.add_steps(session.rank, by)?;
+                let step = roster.add_steps(session.rank, self.step(), by)?;
                 self.step.advance(by);
                 drop(roster);
                 json(&Clock {
@@ -203,6 +211,9 @@ impl Engine {
                 };
                 rounds.check()?;
                 json(&session.rank.map_or(0, |rank| rounds.unapplied(rank)))
+            }
+            Control::Confirm { seq, tables } => {
+                self.confirm(session.require_rank("confirm a push")?, seq, &tables)
             }
             Control::FailRound { table, cause } => {
                 session.require_rank("fail a round")?;

@@ -6,7 +6,7 @@ use super::sum::Sum;
 use super::table::Work;
 use super::{Engine, EngineConfig, Progress};
 use crate::finite::check_finite;
-use crate::wire::Place;
+use crate::wire::{Change, Place};
 use crate::{Optimizer, Result, TableSpec};
 
 /// An engine that is its list's only server, and has one caller.
@@ -33,12 +33,18 @@ impl Direct {
 
     /// Returns the table's id.
     pub fn create(&self, spec: TableSpec) -> Result<u32> {
-        Ok(self.engine.create(spec, &Progress::default())?.table)
+        let name = spec.name.clone();
+        self.engine
+            .change_alone(Change::Create { spec }, &Progress::default())?;
+        self.engine.catalog.read().id_of(&name)
     }
 
     pub fn set_default_optimizer(&self, optimizer: &Optimizer) -> Result<()> {
-        self.engine
-            .set_optimizer(None, optimizer.clone(), &Progress::default())
+        let (table, optimizer) = (None, optimizer.clone());
+        self.engine.change_alone(
+            Change::SetOptimizer { table, optimizer },
+            &Progress::default(),
+        )
     }
 
     pub fn max_gradient(&self, table: u32) -> Result<f32> {

@@ -4,17 +4,24 @@
 //! [`Workspace`] of its own and a [`Peer`] for each of its connections.
 //!
 //! Locks are taken in this order: a session, the catalog, admission, a table's rounds, the roster.
+//! The state of the change lock is never held while another is taken.
 
 mod catalog;
+mod change;
 mod control;
 mod direct;
+mod lane;
+mod loading;
+mod lock;
 mod peer;
 mod read;
 mod roster;
 mod rounds;
+mod rows;
 mod session;
 mod snapshot;
 mod step;
+mod successor;
 mod sum;
 mod table;
 mod task;
@@ -28,10 +35,13 @@ use std::time::Duration;
 use parking_lot::{Mutex, RwLock};
 
 pub(crate) use self::direct::Direct;
+pub use self::loading::{Offer, Staging};
 pub use self::peer::{Flow, Outbox, Peer, Workspace};
-pub use self::snapshot::{Hold, Staging};
+pub use self::snapshot::Hold;
 pub use self::task::{Progress, Service};
-use self::{catalog::Catalog, roster::Roster, session::Sessions, step::GlobalStep};
+use self::{
+    catalog::Catalog, lock::ChangeLock, roster::Roster, session::Sessions, step::GlobalStep,
+};
 use crate::limits::MAX_FRAME_BYTES;
 use crate::optim::Registry;
 use crate::store::Pool;
@@ -47,6 +57,8 @@ pub struct EngineConfig {
     pub workers: Option<u32>,
     /// Clients of another job are refused.
     pub job: Option<String>,
+    /// The transport's time-out, which clients are told.
+    pub timeout: Duration,
     /// How long a client whose connection broke has to resume, before it counts as dead.
     pub grace: Duration,
     /// The most clients at once.
@@ -70,6 +82,7 @@ impl Default for EngineConfig {
             memory_limit_bytes: u64::MAX,
             workers: None,
             job: None,
+            timeout: Duration::MAX,
             grace: Duration::from_secs(3),
             max_clients: 16_384,
             random_table_ids: true,
@@ -103,8 +116,9 @@ pub struct Engine {
     place: Mutex<Option<Place>>,
     /// Data requests hold it shared from start to end, so a table never changes under one.
     catalog: RwLock<Catalog>,
-    /// Held while a table is built, so that workers who create it together build it once.
-    building: Mutex<()>,
+    change: ChangeLock,
+    /// What a load has staged, for its change to take.
+    offered: Mutex<std::sync::Weak<Offer>>,
     /// Held from counting a key's pushes to acting on the count.
     admission: Mutex<()>,
     roster: Mutex<Roster>,
@@ -141,7 +155,8 @@ impl Engine {
             pool,
             place: Mutex::default(),
             catalog: RwLock::new(Catalog::new(config.registry.clone(), last_id as u32)),
-            building: Mutex::default(),
+            change: ChangeLock::default(),
+            offered: Mutex::default(),
             admission: Mutex::default(),
             roster: Mutex::new(roster),
             step: GlobalStep::default(),
@@ -150,6 +165,16 @@ impl Engine {
             changes: AtomicU64::new(0),
             config,
         }))
+    }
+
+    /// The server's place in its list, once a client has fixed it.
+    pub fn known_place(&self) -> Option<Place> {
+        *self.place.lock()
+    }
+
+    fn place(&self) -> Result<Place> {
+        self.known_place()
+            .ok_or_else(|| Error::protocol("no client has joined yet"))
     }
 
     /// Counts the events that parked requests wait for. [`retry`](Self::retry) them when it moves.

@@ -262,6 +262,14 @@ impl Engine {
         Flow::Continue
     }
 
+    /// Asks the client to find out the outcome of the [change](Self::change_in_doubt) `id`.
+    pub fn ask_for_outcome(&self, id: u64, peer: &Peer, outbox: &mut impl Outbox) {
+        let session = peer.attachment.as_ref().and_then(Attachment::lock);
+        if session.is_some_and(|session| session.joined) && !outbox.is_full() {
+            send(outbox, Op::Waiting, 0, &to_json(&Waiting::Outcome { id }));
+        }
+    }
+
     /// The connection has ended. Unless its client said goodbye, its grace period starts `now`.
     pub fn disconnect(&self, peer: Peer, now: Instant) {
         if let Some(attachment) = peer.attachment {
@@ -297,6 +305,7 @@ impl Engine {
                     incarnation: self.incarnation,
                     place: *self.place.lock(),
                     max_request_bytes: self.config.max_request_bytes(),
+                    timeout_ms: (self.config.timeout.as_millis().try_into()).unwrap_or(u64::MAX),
                 };
                 send(outbox, Op::Done, header.seq, &to_json(&welcome));
                 Flow::Continue
@@ -370,6 +379,7 @@ impl Engine {
                     Sections::parse(header, body)?,
                     &mut scratch.writer,
                     request.session.rank,
+                    header.seq,
                 )
             }),
             Op::Assign => {

@@ -112,7 +112,7 @@ impl Engine {
         }
         for section in sections {
             let table = catalog.table_of(&section)?;
-            let Some(mut rounds) = table.rounds.as_ref().map(|rounds| rounds.lock()) else {
+            let Some(rounds) = table.rounds.as_ref().map(|rounds| rounds.lock()) else {
                 continue;
             };
             rounds.check()?;

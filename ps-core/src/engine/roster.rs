@@ -41,6 +41,8 @@ pub(super) struct Roster {
     pub generation: u64,
     /// The name of the current run, unless it is the first.
     pub run: Option<u64>,
+    /// Whether a worker has died, of those that have not been replaced since.
+    has_dead: bool,
 }
 
 /// A client that asks for a rank.
@@ -133,6 +135,7 @@ impl Roster {
             gone.for_each(|worker| worker.reset(Presence::Absent));
         }
         self.workers[rank as usize].reset(Presence::Present);
+        self.has_dead = self.has_dead && self.workers.iter().any(Worker::is_dead);
         Ok(())
     }
 
@@ -140,7 +143,12 @@ impl Roster {
         let worker = &mut self.workers[rank as usize];
         (worker.presence, worker.at_barrier, worker.is_cut_off) = (presence, false, false);
         worker.stop_waiting();
+        self.has_dead |= presence == Presence::Dead;
         self.release_if_complete();
+    }
+
+    pub fn has_dead(&self) -> bool {
+        self.has_dead
     }
 
     pub fn finish_rounds(&mut self, rank: u32) {
@@ -148,9 +156,8 @@ impl Roster {
         worker.out.get_or_insert(worker.steps);
     }
 
-    /// Adds to the global step, and returns it.
-    pub fn add_steps(&mut self, rank: Option<u32>, by: u64) -> Result<u64> {
-        let step = self.workers.iter().map(|worker| worker.steps).sum::<u64>() + self.other_steps;
+    /// Adds to the global step, which is at `step`, and returns it.
+    pub fn add_steps(&mut self, rank: Option<u32>, step: u64, by: u64) -> Result<u64> {
         let step = step
             .checked_add(by)
             .ok_or_else(|| Error::invalid("the global step would overflow"))?;
@@ -235,7 +242,7 @@ impl Roster {
     }
 
     fn check_alive(&self) -> Result<()> {
-        let dead = self.ranks(|worker| worker.presence == Presence::Dead);
+        let dead = self.ranks(Worker::is_dead);
         if dead.is_empty() {
             Ok(())
         } else {
@@ -267,6 +274,10 @@ impl Worker {
 
     fn is_present(&self) -> bool {
         self.presence == Presence::Present
+    }
+
+    fn is_dead(&self) -> bool {
+        self.presence == Presence::Dead
     }
 
     fn is_gone(&self) -> bool {

@@ -3,6 +3,13 @@
 //! Each worker has a lane of staged pushes. A round closes when every worker has a push that is
 //! in no round yet, or is out of rounds. What a round holds thus depends only on each worker's
 //! own order of calls, which every server sees alike, and never on the order of arrival.
+//!
+//! With several servers, a push counts only once its worker has confirmed that all of them have it.
+//! So a round that one server has applied is staged on every other, whoever dies meanwhile, and
+//! [`Rounds::catch_up`] can always bring them level.
+//!
+//! A clear starts a new generation. A push belongs to the one in which the first server staged it,
+//! so all servers discard the same pushes.
 
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -11,83 +18,38 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::catalog::Catalog;
+use super::lane::{Contribution, Lane, Piece};
 use super::roster::{Presence, Roster, died};
 use super::sum::Sum;
 use super::table::{Table, Work};
 use crate::finite::check_finite;
 use crate::limits::MAX_STAGED;
 use crate::optim::vector;
-use crate::store::{Charge, Pool};
+use crate::store::Pool;
 use crate::wire::{Waiting, flag};
 use crate::{Error, ErrorKind, Reduce, Result};
 
-/// One worker's push, with distinct keys.
-#[derive(Default)]
-struct Contribution {
-    keys: Vec<u64>,
-    grads: Vec<f32>,
-    /// The worker's part of the global step when it pushed.
-    steps: u64,
-    lr: Option<f64>,
-    has_gradient: bool,
-    /// Its round, once that has closed.
-    round: Option<u64>,
-    /// Its largest size so far, which counts against the memory limit.
-    charge: Option<Charge>,
-}
-
-impl Contribution {
-    fn extend(&mut self, keys: &[u64], grads: &[f32], pool: &Arc<Pool>) -> Result<()> {
-        let bytes =
-            ((self.keys.len() + keys.len()) * 8 + (self.grads.len() + grads.len()) * 4) as u64;
-        if bytes > self.charge.as_ref().map_or(0, Charge::bytes) {
-            self.charge = None;
-            self.charge = Some(pool.charge(bytes)?);
-        }
-        self.keys.try_reserve(keys.len())?;
-        self.grads.try_reserve(grads.len())?;
-        self.keys.extend_from_slice(keys);
-        self.grads.extend_from_slice(grads);
-        Ok(())
-    }
-}
-
-/// A push as it arrives, or a piece of one.
-pub(super) struct Piece<'a> {
-    pub rank: u32,
-    /// The worker's part of the global step.
-    pub steps: u64,
-    pub flags: u32,
-    pub lr: Option<f64>,
-    pub keys: &'a [u64],
-    pub grads: &'a [f32],
-}
-
-#[derive(Default)]
-struct Lane {
-    staged: VecDeque<Contribution>,
-    /// The pieces so far of a push that comes in several.
-    partial: Option<Contribution>,
-    /// The worker has not asked for a result since its last push, so that push may not have
-    /// reached every server.
-    unsettled: bool,
-}
-
-impl Lane {
-    fn next(&self) -> Option<&Contribution> {
-        self.staged.iter().find(|push| push.round.is_none())
-    }
+/// Who keeps a table from applying rounds.
+#[derive(Clone, Copy)]
+pub(super) enum Holder {
+    Save,
+    Change,
 }
 
 #[derive(Default)]
 pub(super) struct Rounds {
     lanes: Vec<Lane>,
-    /// The global steps of the rounds that have closed and wait to be applied.
-    closed: VecDeque<u64>,
-    /// Rounds applied.
-    pub applied: u64,
-    /// A save holds the table once this many rounds are applied.
-    pub hold_at: Option<u64>,
+    /// Confirmed pushes that are in no round yet.
+    ready: usize,
+    /// The ranks before this one were last seen not to hold the open round up.
+    checked: usize,
+    /// The rounds that wait to be applied: the number that marks their pushes, and their global step.
+    closed: VecDeque<(u64, u64)>,
+    last_closed: u64,
+    applied: u64,
+    generation: u64,
+    /// By holder, whether it holds the table.
+    holds: [bool; 2],
     failure: Option<Error>,
     spare: Vec<Contribution>,
     sum: Sum,
@@ -95,6 +57,22 @@ pub(super) struct Rounds {
 }
 
 impl Rounds {
+    pub fn applied(&self) -> u64 {
+        self.applied
+    }
+
+    pub fn generation(&self) -> u64 {
+        self.generation
+    }
+
+    pub fn is_held_by(&self, holder: Holder) -> bool {
+        self.holds[holder as usize]
+    }
+
+    pub fn set_held(&mut self, holder: Holder, is_held: bool) {
+        self.holds[holder as usize] = is_held;
+    }
+
     pub fn failure(&self) -> Option<&Error> {
         self.failure.as_ref()
     }
@@ -103,7 +81,8 @@ impl Rounds {
         self.failure.clone().map_or(Ok(()), Err)
     }
 
-    /// Fails the table, and with it every staged push. The first cause stands.
+    /// Fails the table. The first cause stands. Staged pushes stay only if another server may have
+    /// applied them.
     pub fn fail(&mut self, table: &Table, cause: Error) {
         if self.failure.is_none() {
             let name = &table.spec.name;
@@ -120,13 +99,38 @@ impl Rounds {
                 )),
             };
             tracing::warn!("{failure}");
-            *self = Self {
-                failure: Some(failure),
-                applied: self.applied,
-                hold_at: self.hold_at,
-                ..Self::default()
-            };
+            if table.placement.servers() == 1 {
+                self.discard_pushes();
+            }
+            (self.failure, self.spare, self.sum) = (Some(failure), Vec::new(), Sum::default());
             table.contents.rows.set_mark(Table::FAILED);
+        }
+    }
+
+    fn discard_pushes(&mut self) {
+        self.lanes.clear();
+        self.closed.clear();
+        self.ready = 0;
+    }
+
+    /// Forgets the rounds so far and any failure. A push that is still on its way to some server is
+    /// kept or discarded when it is confirmed, unless the table `has_failed` on any of them.
+    pub fn restart(&mut self, generation: u64, has_failed: bool) {
+        // Once a push has entered the generation, a failure belongs to that one.
+        if generation > self.generation && (self.failure.take().is_some() || has_failed) {
+            self.discard_pushes();
+        }
+        self.enter(generation);
+        self.applied = 0;
+    }
+
+    fn enter(&mut self, generation: u64) {
+        if generation > self.generation {
+            for lane in &mut self.lanes {
+                lane.staged.retain(|push| push.unconfirmed.is_some());
+            }
+            self.closed.clear();
+            (self.ready, self.generation) = (0, generation);
         }
     }
 
@@ -138,12 +142,8 @@ impl Rounds {
     }
 
     /// Whether the worker's pull may go ahead.
-    pub fn admit_pull(&mut self, rank: u32, flags: u32) -> bool {
-        let Some(lane) = self.lanes.get_mut(rank as usize) else {
-            return true;
-        };
-        lane.unsettled &= !lane.staged.is_empty();
-        lane.staged.len()
+    pub fn admit_pull(&self, rank: u32, flags: u32) -> bool {
+        self.unapplied(rank)
             < if flags & flag::ROOM == 0 {
                 1
             } else {
@@ -168,108 +168,113 @@ impl Rounds {
     /// Stages a push, or a piece of one. After an error the round cannot be completed.
     pub fn stage(&mut self, table: &Table, piece: &Piece<'_>, pool: &Arc<Pool>) -> Result<()> {
         self.check()?;
-        let &Piece {
-            rank,
-            steps,
-            flags,
-            lr,
-            keys,
-            grads,
-        } = piece;
-        if self.lanes.len() <= rank as usize {
-            self.lanes.resize_with(rank as usize + 1, Lane::default);
+        let rank = piece.rank as usize;
+        if self.lanes.len() <= rank {
+            self.lanes.resize_with(rank + 1, Lane::default);
         }
-        let lane = &mut self.lanes[rank as usize];
-        let mut push = match (lane.partial.take(), flags & flag::CONTINUED != 0) {
-            (Some(partial), true) => partial,
-            (None, true) => {
-                return Err(Error::invalid(format!(
-                    "it was cleared or loaded in the middle of rank {rank}'s push"
-                )));
-            }
-            (abandoned, false) => {
-                let mut push = abandoned.or_else(|| self.spare.pop()).unwrap_or_default();
-                push.keys.clear();
-                push.grads.clear();
-                push
-            }
-        };
-        // Only a tensor's push comes in pieces, and they rise, which bounds them and keeps keys distinct.
-        let in_pieces = flags & (flag::MORE | flag::CONTINUED) != 0;
-        let rises = || {
-            push.keys
-                .last()
-                .into_iter()
-                .chain(keys)
-                .is_sorted_by(|a, b| a < b)
-        };
-        if in_pieces && !(table.spec.kind.is_dense() && rises()) {
-            return Err(Error::protocol(format!(
-                "rank {rank} sent pieces that are not a dense tensor's in order"
-            )));
-        }
-        push.extend(keys, grads, pool)
-            .map_err(|error| error.context("no room to stage a push"))?;
-        (push.steps, push.lr, push.round) = (steps, lr, None);
-        push.has_gradient = flags & flag::NO_GRADIENT == 0;
-        if flags & flag::MORE != 0 {
-            lane.partial = Some(push);
-        } else {
-            lane.staged.push_back(push);
-            lane.unsettled = true;
+        let push = self.lanes[rank].stage(table, piece, &mut self.spare, pool)?;
+        if let Some(push) = push.filter(|_| table.placement.servers() == 1) {
+            push.unconfirmed = None;
+            self.ready += 1;
         }
         Ok(())
     }
 
+    /// Every server has the worker's push of request `seq`, and the first has it in `generation`.
+    pub fn confirm(&mut self, table: &Table, rank: u32, seq: u64, generation: u64) {
+        // Only a change that this server has prepared can have started a later one.
+        if self.is_held_by(Holder::Change) {
+            self.enter(generation);
+        }
+        let is_discarded = generation < self.generation;
+        if let Some(lane) = self.lanes.get_mut(rank as usize) {
+            if let Some(at) = lane.taken_early.iter().position(|&taken| taken == seq) {
+                lane.taken_early.swap_remove(at);
+                return;
+            }
+            if let Some(at) = lane
+                .staged
+                .iter()
+                .position(|it| it.unconfirmed == Some(seq))
+            {
+                if is_discarded {
+                    lane.staged.remove(at);
+                } else {
+                    lane.staged[at].unconfirmed = None;
+                    self.ready += 1;
+                }
+                return;
+            }
+        }
+        if !is_discarded {
+            let message = format!("it was cleared or loaded in the middle of rank {rank}'s push");
+            self.fail(table, Error::invalid(message));
+        }
+    }
+
     /// A load has set the global step, and every worker's part of it to 0.
     pub fn restart_steps(&mut self, step: u64) {
-        self.closed.iter_mut().for_each(|closed| *closed = step);
+        self.closed.iter_mut().for_each(|closed| closed.1 = step);
         for lane in &mut self.lanes {
             lane.staged.iter_mut().for_each(|push| push.steps = 0);
         }
     }
 
-    /// A worker died. If its last push may have reached only some servers, the table fails.
-    pub fn bury(&mut self, table: &Table, rank: u32) {
+    /// A worker is gone. If its last push may have reached only some servers, the table fails.
+    pub fn note_gone(&mut self, table: &Table, rank: u32) {
         let Some(lane) = self.lanes.get_mut(rank as usize) else {
             return;
         };
-        if lane.unsettled || lane.partial.is_some() {
+        // Its successor numbers its requests anew.
+        lane.taken_early.clear();
+        if lane.is_in_doubt() {
             self.fail(table, died(vec![rank]));
         }
     }
 
     /// Closes and applies what it can. Returns whether any waiter has news.
     pub fn advance(&mut self, table: &Table, catalog: &Catalog, roster: &Mutex<Roster>) -> bool {
-        let before = self.applied;
-        // An embedder's update rule or schedule may panic, which fails the round for everyone.
-        let advanced = catch_unwind(AssertUnwindSafe(|| {
-            let closed = self.close(&roster.lock());
-            self.apply(table, catalog).and(closed)
-        }));
-        if let Err(cause) = advanced.unwrap_or_else(|_| Err(super::task::panicked())) {
+        if self.failure.is_some() {
+            return true;
+        }
+        let (before, complete) = (self.applied, self.close_complete(&roster.lock()));
+        while self.holds == [false; 2] && !self.closed.is_empty() {
+            self.apply_or_fail(table, catalog);
+        }
+        if let Err(cause) = complete {
             self.fail(table, cause);
         }
         self.applied != before || self.failure.is_some()
     }
 
-    fn is_open(&self) -> bool {
-        self.lanes.iter().any(|lane| lane.next().is_some())
+    /// Applies rounds up to `round`, which another server has applied, even if the table has failed.
+    /// Returns whether it got there.
+    pub fn catch_up(
+        &mut self,
+        round: u64,
+        table: &Table,
+        catalog: &Catalog,
+        roster: &Mutex<Roster>,
+    ) -> bool {
+        while self.applied < round {
+            if self.closed.is_empty() && !self.close(&roster.lock()) {
+                return false;
+            }
+            self.apply_or_fail(table, catalog);
+        }
+        true
     }
 
-    fn next_of(&self, rank: usize) -> Option<&Contribution> {
-        self.lanes.get(rank).and_then(Lane::next)
+    fn is_lacking(&self, rank: usize, roster: &Roster) -> bool {
+        roster.workers[rank].out.is_none() && self.lanes.get(rank).and_then(Lane::next).is_none()
     }
 
     /// The ranks that the open round lacks.
     fn missing<'a>(&'a self, roster: &'a Roster) -> impl Iterator<Item = u32> + 'a {
-        let ranks = 0..if self.is_open() {
-            roster.workers.len()
-        } else {
-            0
-        };
+        let is_open = self.ready > 0 && self.failure.is_none();
+        let ranks = 0..if is_open { roster.workers.len() } else { 0 };
         ranks
-            .filter(|&rank| self.next_of(rank).is_none() && roster.workers[rank].out.is_none())
+            .filter(|&rank| self.is_lacking(rank, roster))
             .map(|rank| rank as u32)
     }
 
@@ -279,7 +284,7 @@ impl Rounds {
 
     /// Why `rank`'s pull of the table of this id is parked.
     pub fn explain(&self, id: u32, table: &Table, rank: u32, roster: &Roster) -> Waiting {
-        if self.hold_at.is_some() {
+        if self.holds != [false; 2] {
             return Waiting::Save;
         }
         let (name, ranks) = (&table.spec.name, self.waiting_for(roster));
@@ -295,25 +300,26 @@ impl Rounds {
         }
     }
 
-    fn close(&mut self, roster: &Roster) -> Result<()> {
-        while self.is_open() && self.missing(roster).next().is_none() {
-            let steps = roster.workers.iter().enumerate();
-            let steps = steps.filter_map(|(rank, worker)| {
-                self.next_of(rank).map(|push| push.steps).or(worker.out)
-            });
-            let step = roster.other_steps + steps.sum::<u64>();
-            let round = self.applied + self.closed.len() as u64;
-            for lane in &mut self.lanes {
-                if let Some(push) = lane.staged.iter_mut().find(|push| push.round.is_none()) {
-                    push.round = Some(round);
+    /// Closes the rounds that lack no one. It fails if the next one lacks a dead worker.
+    fn close_complete(&mut self, roster: &Roster) -> Result<()> {
+        while self.ready > 0 {
+            // The search goes on where it stopped, so a round costs each worker a constant. A barrier
+            // may have brought an earlier rank back since, so the last look is at all.
+            let mut ranks = (self.checked..roster.workers.len()).chain(0..self.checked);
+            match ranks.find(|&rank| self.is_lacking(rank, roster)) {
+                Some(rank) => {
+                    self.checked = rank;
+                    break;
                 }
+                None if self.close(roster) => {}
+                None => break,
             }
-            self.closed.push_back(step);
         }
-        let dead: Vec<u32> = self
-            .missing(roster)
-            .filter(|&rank| roster.workers[rank as usize].presence == Presence::Dead)
-            .collect();
+        if !roster.has_dead() {
+            return Ok(());
+        }
+        let is_dead = |&rank: &u32| roster.workers[rank as usize].presence == Presence::Dead;
+        let dead: Vec<u32> = self.missing(roster).filter(is_dead).collect();
         if dead.is_empty() {
             Ok(())
         } else {
@@ -321,40 +327,72 @@ impl Rounds {
         }
     }
 
-    fn apply(&mut self, table: &Table, catalog: &Catalog) -> Result<()> {
-        while self.hold_at.is_none_or(|hold_at| self.applied < hold_at)
-            && let Some(step) = self.closed.pop_front()
-        {
-            // The round's pushes go to the end of `spare`, in rank order.
-            let start = self.spare.len();
-            for lane in &mut self.lanes {
-                if lane
-                    .staged
-                    .front()
-                    .is_some_and(|push| push.round == Some(self.applied))
-                {
-                    self.spare.extend(lane.staged.pop_front());
+    /// Makes a round of each worker's next push. Returns whether there was any.
+    fn close(&mut self, roster: &Roster) -> bool {
+        let (round, mut step, mut is_empty) = (self.last_closed + 1, roster.other_steps, true);
+        for (rank, worker) in roster.workers.iter().enumerate() {
+            let mut steps = worker.out.unwrap_or(worker.steps);
+            if let Some(lane) = self.lanes.get_mut(rank)
+                && let Some(push) = lane.staged.iter_mut().find(|push| push.round.is_none())
+            {
+                match push.unconfirmed.take() {
+                    Some(seq) => lane.taken_early.push(seq),
+                    None => self.ready -= 1,
                 }
+                (push.round, steps, is_empty) = (Some(round), push.steps, false);
             }
-            let pushes = &mut self.spare[start..];
-            if !pushes.iter().any(|push| push.has_gradient) {
-                self.applied += 1;
-                continue;
-            }
-            let moment = catalog.moment(table, step, pushes.iter().find_map(|push| push.lr))?;
-            let contributors = pushes.len();
-            let (keys, grads) = combine(pushes, table.dim, &mut self.sum)?;
-            if contributors > 1 {
-                check_finite(&table.spec.name, keys, grads)
-                    .map_err(|error| error.context("the round's sum overflowed"))?;
-                if table.spec.options.reduce == Reduce::Mean {
-                    vector::divide(grads, contributors as f32);
-                }
-            }
-            table.reserve_push(keys, &mut self.work)?;
-            table.apply_push(keys, grads, &moment, &mut self.work);
-            self.applied += 1;
+            step = step.saturating_add(steps);
         }
+        if !is_empty {
+            self.closed.push_back((round, step));
+            (self.last_closed, self.checked) = (round, 0);
+        }
+        !is_empty
+    }
+
+    /// Applies the next closed round. If that fails, no later one can be applied either.
+    fn apply_or_fail(&mut self, table: &Table, catalog: &Catalog) {
+        // An embedder's update rule or schedule may panic, which fails the round for everyone.
+        let applied = catch_unwind(AssertUnwindSafe(|| self.apply(table, catalog)));
+        match applied.unwrap_or_else(|_| Err(super::task::panicked())) {
+            Ok(()) => self.applied += 1,
+            Err(cause) => {
+                self.discard_pushes();
+                self.work = Work::default();
+                self.fail(table, cause);
+            }
+        }
+    }
+
+    fn apply(&mut self, table: &Table, catalog: &Catalog) -> Result<()> {
+        let (round, step) = self.closed.pop_front().expect("a round has closed");
+        // The round's pushes go to the end of `spare`, in rank order.
+        let start = self.spare.len();
+        for lane in &mut self.lanes {
+            if lane
+                .staged
+                .front()
+                .is_some_and(|push| push.round == Some(round))
+            {
+                self.spare.extend(lane.staged.pop_front());
+            }
+        }
+        let pushes = &mut self.spare[start..];
+        if !pushes.iter().any(|push| push.has_gradient) {
+            return Ok(());
+        }
+        let moment = catalog.moment(table, step, pushes.iter().find_map(|push| push.lr))?;
+        let contributors = pushes.len();
+        let (keys, grads) = combine(pushes, table.dim, &mut self.sum)?;
+        if contributors > 1 {
+            check_finite(&table.spec.name, keys, grads)
+                .map_err(|error| error.context("the round's sum overflowed"))?;
+            if table.spec.options.reduce == Reduce::Mean {
+                vector::divide(grads, contributors as f32);
+            }
+        }
+        table.reserve_push(keys, &mut self.work)?;
+        table.apply_push(keys, grads, &moment, &mut self.work);
         Ok(())
     }
 }

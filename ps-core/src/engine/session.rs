@@ -179,7 +179,8 @@ impl Engine {
         }
     }
 
-    /// Gives up the clients whose grace period is over. Returns whether any is still running.
+    /// Gives up the clients whose grace period is over, and a change whose lease is. Returns whether
+    /// any is still running.
     pub fn expire(&self, now: Instant) -> bool {
         let mut broken = self.sessions.broken.lock();
         let overdue: Vec<_> = broken
@@ -195,19 +196,18 @@ impl Engine {
                 self.end_session(&mut session, Presence::Dead);
             }
         }
-        running
+        self.expire_change(now) || running
     }
 
     pub(super) fn end_session(&self, session: &mut Session, presence: Presence) {
         // No connection has this number, and none can follow it.
         session.connection = u64::MAX;
         self.sessions.by_client.lock().remove(&session.client);
+        self.abandon_changes_of(session.client);
         for table in self.catalog.read().tables() {
             table.end_claim(session.client, Claim::Free);
-            if let (Some(rounds), Some(rank), Presence::Dead) =
-                (&table.rounds, session.rank, presence)
-            {
-                rounds.lock().bury(table, rank);
+            if let (Some(rounds), Some(rank)) = (&table.rounds, session.rank) {
+                rounds.lock().note_gone(table, rank);
             }
         }
         if let Some(rank) = session.rank {

@@ -7,16 +7,18 @@ use parking_lot::Mutex;
 
 use super::catalog::Moment;
 use super::roster::Roster;
-use super::rounds::Rounds;
+use super::rounds::{Holder, Rounds};
+use super::successor::Successor;
 use crate::distinct::Distinct;
 use crate::finite::check_within;
 use crate::optim::{Optimizer, UpdateRule};
 use crate::placement::Placement;
 use crate::store::{Plan, RowMut, Rows, make_room};
-use crate::wire::{Opened, Place};
+use crate::wire::{HeldTable, Opened, Place};
 use crate::{Error, Result, TableSpec, TableStats};
 
 /// What clearing, loading or a new kind of optimizer replaces.
+#[derive(Clone)]
 pub(super) struct Contents {
     pub rows: Arc<Rows>,
     /// With admission, the keys that have no row yet. Their one value counts their pushes.
@@ -70,6 +72,12 @@ pub(super) struct Table {
     pub server: usize,
     pub dim: usize,
     pub contents: Contents,
+    /// The copy that another kind of optimizer will take over. Every write goes there too.
+    pub successor: Option<Arc<Successor>>,
+    /// Each shrink that is running has a clone.
+    pub shrinking: Arc<()>,
+    /// How often it has been cleared.
+    pub clears: u64,
     /// Pushes or rounds applied under the current optimizer state.
     pub updates: AtomicU64,
     /// Added to the global step, this gives the clock that rows are stamped by. A load moves the
@@ -88,6 +96,7 @@ pub(super) struct Table {
 pub(super) struct Work {
     stored: Vec<u64>,
     plan: Plan,
+    successor_plan: Plan,
     admission: Admission,
     touched: Distinct,
     zeros: Vec<f32>,
@@ -108,6 +117,7 @@ impl Work {
     /// Gives back a reservation that will not be used.
     pub fn cancel(&mut self) {
         self.plan.cancel();
+        self.successor_plan.cancel();
         self.admission.plan.cancel();
     }
 }
@@ -123,6 +133,9 @@ impl Table {
             server: place.index,
             dim: spec.kind.row_len(),
             contents,
+            successor: None,
+            shrinking: Arc::default(),
+            clears: 0,
             updates: AtomicU64::new(0),
             step_offset: 0,
             used: AtomicBool::new(false),
@@ -141,6 +154,58 @@ impl Table {
             used: self.used.load(Ordering::Relaxed),
             max_gradient: self.contents.max_gradient,
         }
+    }
+
+    /// Keeps it from applying rounds, and says where it stands. It has this id.
+    pub fn hold(&self, id: u32, holder: Holder) -> HeldTable {
+        let mut rounds = self.rounds.as_ref().map(Mutex::lock);
+        if let Some(rounds) = &mut rounds {
+            rounds.set_held(holder, true);
+        }
+        HeldTable {
+            name: self.spec.name.clone(),
+            id,
+            used: self.used.load(Ordering::Relaxed),
+            round: rounds.as_ref().map(|rounds| rounds.applied()),
+            generation: rounds.as_ref().map_or(0, |rounds| rounds.generation()),
+            failed: rounds.is_some_and(|rounds| rounds.failure().is_some()),
+        }
+    }
+
+    /// Swaps in other rows, which sends mapped readers back to the server for the new address.
+    pub fn replace_contents(&mut self, contents: Contents) -> Contents {
+        let old = std::mem::replace(&mut self.contents, contents);
+        self.mark();
+        if !Arc::ptr_eq(&old.rows, &self.contents.rows) {
+            old.rows.retire();
+        }
+        old
+    }
+
+    /// See [`Rounds::restart`].
+    pub fn restart(&mut self, generation: u64, has_failed: bool) {
+        if let Some(rounds) = &mut self.rounds {
+            rounds.get_mut().restart(generation, has_failed);
+        }
+        self.mark();
+    }
+
+    /// Shows mapped readers whether it has failed.
+    pub fn mark(&mut self) {
+        let has_failed = self
+            .rounds
+            .as_mut()
+            .is_some_and(|it| it.get_mut().failure().is_some());
+        self.contents
+            .rows
+            .set_mark(if has_failed { Self::FAILED } else { 0 });
+    }
+
+    /// Its definition, with the optimizer that it was created with.
+    pub fn as_created(&self) -> TableSpec {
+        let mut spec = self.spec.clone();
+        spec.options.optimizer = self.created_with.clone();
+        spec
     }
 
     /// What a row that is written at this global step is stamped with.
@@ -195,10 +260,19 @@ impl Table {
             make_room(&mut work.stored, keys.len())?;
         }
         let stored = self.placement.stored(keys, &mut work.stored);
-        self.contents
-            .rows
-            .reserve(stored, &mut work.plan)
-            .map_err(|error| self.no_room(error.into()))
+        self.reserve(stored, &mut work.plan, &mut work.successor_plan)
+    }
+
+    fn reserve(&self, stored: &[u64], plan: &mut Plan, successor_plan: &mut Plan) -> Result<()> {
+        let mut reserved = self.contents.rows.reserve(stored, plan);
+        if let (Ok(()), Some(successor)) = (&reserved, &self.successor) {
+            reserved = successor
+                .contents
+                .rows
+                .reserve(stored, successor_plan)
+                .inspect_err(|_| plan.cancel());
+        }
+        reserved.map_err(|error| self.no_room(error.into()))
     }
 
     /// Overwrites weights. Unless `state` is given, rows that exist keep theirs.
@@ -223,6 +297,9 @@ impl Table {
                 .copy_from_slice(&values[i * self.dim..][..self.dim]);
             row.counters.last_step = self.stamp(step);
         });
+        if let Some(successor) = &self.successor {
+            successor.follow(stored, &mut work.successor_plan);
+        }
         self.contents
             .candidates
             .as_ref()
@@ -268,13 +345,10 @@ impl Table {
                 waiting.push(key);
             }
         }
-        let reserved = rows
-            .reserve(admitted, &mut work.plan)
-            .and_then(|()| candidates.reserve(waiting, plan));
-        reserved.map_err(|error| {
-            work.cancel();
-            self.no_room(error.into())
-        })
+        let counted = candidates.reserve(waiting, plan);
+        counted.map_err(|error| self.no_room(error.into()))?;
+        self.reserve(admitted, &mut work.plan, &mut work.successor_plan)
+            .inspect_err(|_| plan.cancel())
     }
 
     fn no_room(&self, error: Error) -> Error {
@@ -345,6 +419,9 @@ impl Table {
                 admitted
             }
         };
+        if let Some(successor) = &self.successor {
+            successor.follow(touched, &mut work.successor_plan);
+        }
         if sweep.is_some() {
             work.touched.reset(touched.len());
             touched.iter().for_each(|&key| _ = work.touched.insert(key));
@@ -354,6 +431,9 @@ impl Table {
                     rule.update(&step, row.weights, row.state, &work.zeros);
                 }
             });
+            if let Some(successor) = &self.successor {
+                successor.follow_all();
+            }
         }
     }
 
@@ -374,7 +454,10 @@ impl Table {
             .candidates
             .as_ref()
             .map(|candidates| candidates.remove(keys));
-        self.contents.rows.remove(keys)
+        match &self.successor {
+            None => self.contents.rows.remove(keys),
+            Some(successor) => successor.remove(keys),
+        }
     }
 
     pub fn stats(&self, roster: &Mutex<Roster>) -> TableStats {

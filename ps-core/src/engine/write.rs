@@ -2,8 +2,8 @@
 
 use super::Engine;
 use super::catalog::{Catalog, Moment};
+use super::lane::Piece;
 use super::peer::Outcome;
-use super::rounds::Piece;
 use super::sum::Sum;
 use super::table::{Table, Work};
 use crate::distinct::Distinct;
@@ -91,11 +91,13 @@ impl Engine {
         writer.batches(sections, self.config.max_request_bytes() / 4)
     }
 
+    /// The first of several servers replies with the generation of each synchronous table.
     pub(super) fn push(
         &self,
         sections: Sections<'_>,
         writer: &mut Writer,
         rank: Option<u32>,
+        seq: u64,
     ) -> Result<Outcome> {
         let catalog = self.catalog.read();
         let mut admission = false;
@@ -120,8 +122,8 @@ impl Engine {
         // All that can fail comes before any asynchronous table changes.
         let taken = self
             .prepare(&catalog, sections, batches)
-            .and_then(|()| self.stage_push(&catalog, sections, batches, rank));
-        if let Err(error) = taken {
+            .and_then(|()| self.stage_push(&catalog, sections, batches, rank, seq));
+        let generations = taken.inspect_err(|error| {
             batches.iter_mut().for_each(|batch| batch.work.cancel());
             // Other servers may have staged their part, so the rounds can no longer agree.
             for (table, _) in catalog.with_tables(sections) {
@@ -130,15 +132,14 @@ impl Engine {
                 }
             }
             self.changed();
-            return Err(error);
-        }
+        })?;
         for ((table, section), batch) in catalog.with_tables(sections).zip(batches) {
             if let Some(moment) = batch.moment.take() {
                 let (keys, grads) = summed(&section, &batch.sum);
                 table.apply_push(keys, grads, &moment, &mut batch.work);
             }
         }
-        Ok(Outcome::EMPTY)
+        Ok(Outcome::Done(generations))
     }
 
     /// Checks and sums every section, and reserves the rows of those that apply at once.
@@ -183,11 +184,12 @@ impl Engine {
         sections: Sections<'_>,
         batches: &[Batch],
         rank: Option<u32>,
-    ) -> Result<()> {
+        seq: u64,
+    ) -> Result<Vec<u8>> {
+        let (mut generations, mut is_staged) = (Vec::new(), false);
         let Some(rank) = rank else {
-            return Ok(());
+            return Ok(generations);
         };
-        let mut is_staged = false;
         for ((table, section), batch) in catalog.with_tables(sections).zip(batches) {
             let Some(mut rounds) = table.rounds.as_ref().map(|rounds| rounds.lock()) else {
                 continue;
@@ -195,6 +197,7 @@ impl Engine {
             let (keys, grads) = summed(&section, &batch.sum);
             let piece = Piece {
                 rank,
+                seq,
                 steps: self.roster.lock().workers[rank as usize].steps,
                 flags: section.flags,
                 lr: section.lr,
@@ -206,18 +209,58 @@ impl Engine {
             }
             rounds.check()?;
             is_staged = true;
-        }
-        let mut news = false;
-        for (table, _) in catalog.with_tables(sections).filter(|_| is_staged) {
-            if let Some(mut rounds) = table.rounds.as_ref().map(|rounds| rounds.lock()) {
-                news |= rounds.advance(table, catalog, &self.roster);
-                rounds.check()?;
+            if table.server == 0 && table.placement.servers() > 1 && !section.has(flag::MORE) {
+                generations.extend(rounds.generation().to_le_bytes());
             }
         }
+        if is_staged {
+            self.advance(
+                catalog,
+                catalog.with_tables(sections).map(|(table, _)| table),
+            )?;
+        }
+        Ok(generations)
+    }
+
+    /// Counts a push that every server has staged.
+    pub(super) fn confirm(&self, rank: u32, seq: u64, tables: &[(u32, u64)]) -> Result<Outcome> {
+        let catalog = self.catalog.read();
+        // A table that was dropped meanwhile has taken the push with it.
+        let found = tables
+            .iter()
+            .filter_map(|&(id, generation)| Some((catalog.get(id).ok()?, generation)));
+        for (table, generation) in found.clone() {
+            if let Some(mut rounds) = table.rounds.as_ref().map(|rounds| rounds.lock()) {
+                let before = (rounds.generation(), rounds.unapplied(rank));
+                rounds.confirm(table, rank, seq, generation);
+                // A pull may be waiting for a push that was discarded.
+                if before != (rounds.generation(), rounds.unapplied(rank)) {
+                    self.changed();
+                }
+            }
+        }
+        self.advance(&catalog, found.map(|(table, _)| table))?;
+        Ok(Outcome::EMPTY)
+    }
+
+    /// Applies the rounds that these tables can close, until one of them fails.
+    fn advance<'a>(
+        &self,
+        catalog: &Catalog,
+        mut tables: impl Iterator<Item = &'a Table>,
+    ) -> Result<()> {
+        let mut news = false;
+        let advanced = tables.try_for_each(|table| {
+            let Some(mut rounds) = table.rounds.as_ref().map(|rounds| rounds.lock()) else {
+                return Ok(());
+            };
+            news |= rounds.advance(table, catalog, &self.roster);
+            rounds.check()
+        });
         if news {
             self.changed();
         }
-        Ok(())
+        advanced
     }
 
     /// Whether this client may push to the table at all.

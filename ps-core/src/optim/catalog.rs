@@ -42,6 +42,7 @@ const FTRL: Group = &[
     ("beta", Number(NonNegative, 0.0)),
     ("lr_power", Number(NonPositive, -0.5)),
     ("initial_accumulator", Number(NonNegative, 0.1)),
+    ("keep_weights", Flag(false)),
 ];
 const RMSPROP: Group = &[
     ("alpha", Number(BelowOne, 0.99)),

@@ -142,9 +142,6 @@ fn sign<V: Lanes>(x: V) -> V {
 pub(super) trait Formula<const M: usize>: Send + Sync + 'static {
     /// Steps `column`, which is a weight followed by its state.
     fn step<V: Lanes>(&self, factors: Factors, column: &mut [V; M], g: V);
-
-    /// Makes a new column's state one from which a step goes on from its weight.
-    fn adopt_weight(&self, _: Factors, _column: &mut [f32; M]) {}
 }
 
 /// Keeps `before` in each lane where the step to `after` has overflowed.
@@ -248,6 +245,7 @@ pub(super) struct Ftrl<const SQRT: bool> {
     pub(super) l2: f32,
     pub(super) beta: f32,
     pub(super) power: f32,
+    pub(super) keep_weights: bool,
 }
 
 impl<const SQRT: bool> Ftrl<SQRT> {
@@ -274,18 +272,17 @@ impl<const SQRT: bool> Formula<3> for Ftrl<SQRT> {
         }
         let (zero, per_rate) = (V::splat(0.0), V::splat(1.0 / factors.rate));
         let before = self.raise(*n);
+        if self.keep_weights {
+            // The step's last line, solved for `z`. A weight of 0 says only that `z` is within `l1`.
+            let solved =
+                zero - *w * self.curvature(before, per_rate) - sign(*w) * V::splat(self.l1);
+            *z = (sign(*w) * *w).if_greater(zero, solved, clamp(*z, self.l1));
+        }
         *n = *n + g * g;
         let after = self.raise(*n);
         *z = *z + (g - (after - before) * per_rate * *w);
         let curvature = self.curvature(after, per_rate);
         *w = curvature.if_greater(zero, (clamp(*z, self.l1) - *z) / curvature, *w);
-    }
-
-    /// A step derives the weight from `z`, so this solves its last line for `z`.
-    fn adopt_weight(&self, factors: Factors, [w, n, z]: &mut [f32; 3]) {
-        if factors.rate >= SMALLEST_FTRL_RATE {
-            *z -= *w * self.curvature(self.raise(*n), 1.0 / factors.rate) + sign(*w) * self.l1;
-        }
     }
 }
 

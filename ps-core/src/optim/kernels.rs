@@ -36,18 +36,21 @@ pub(super) fn build(builtin: Builtin, optimizer: &Optimizer, isa: Isa) -> Arc<dy
         }),
         Builtin::Ftrl => {
             let [l1, l2, beta] = ["l1", "l2", "beta"].map(|key| number(key) as f32);
+            let keep_weights = optimizer.flag("keep_weights");
             match -number("lr_power") as f32 {
                 power @ 0.5 => common.columnwise(Ftrl::<true> {
                     l1,
                     l2,
                     beta,
                     power,
+                    keep_weights,
                 }),
                 power => common.columnwise(Ftrl::<false> {
                     l1,
                     l2,
                     beta,
                     power,
+                    keep_weights,
                 }),
             }
         }
@@ -138,9 +141,6 @@ trait Row: Send + Sync + 'static {
     /// How many floats at the front of `state_len` are sums of squares, if the rule has any.
     fn accumulators(state_len: usize) -> usize;
 
-    /// See [`Formula::adopt_weight`].
-    fn adopt_weights(&self, _: Factors, _weights: &[f32], _state: &mut [f32]) {}
-
     fn step<V: Lanes>(
         &self,
         prepare: &impl Prepare,
@@ -173,11 +173,6 @@ impl<R: Row, const ADJUSTS: bool> UpdateRule for Rule<R, ADJUSTS> {
             let accumulators = R::accumulators(state.len());
             state[..accumulators].fill(self.common.initial_accumulator);
         }
-    }
-
-    fn init_state_for(&self, step: &Step, weights: &[f32], state: &mut [f32]) {
-        self.init_state(state);
-        self.row.adopt_weights(factors_of(step), weights, state);
     }
 
     fn counts_steps(&self) -> bool {
@@ -235,17 +230,6 @@ impl<F: Formula<M>, const M: usize> Row for ByColumn<F, M> {
 
     fn accumulators(state_len: usize) -> usize {
         state_len.checked_div(M - 1).unwrap_or(0)
-    }
-
-    fn adopt_weights(&self, factors: Factors, weights: &[f32], state: &mut [f32]) {
-        for (i, &weight) in weights.iter().enumerate() {
-            let at = |vector: usize| (vector - 1) * weights.len() + i;
-            let before = std::array::from_fn(|n| if n == 0 { weight } else { state[at(n)] });
-            let mut column = before;
-            self.0.adopt_weight(factors, &mut column);
-            keep_finite(&before, &mut column);
-            (1..M).for_each(|n| state[at(n)] = column[n]);
-        }
     }
 
     #[inline(always)]

@@ -192,6 +192,8 @@ impl Optimizer {
         beta: f64;
         /// The power of the sum of squares by which FTRL's rate falls.
         lr_power: f64;
+        /// Makes FTRL step from a row's weights, which it otherwise derives from its state alone.
+        keep_weights: bool;
         /// The decay of RMSProp's averages.
         alpha: f64;
         /// Makes RMSProp divide by the gradient's deviation, not its root mean square.
@@ -251,6 +253,16 @@ impl Optimizer {
     /// [`state_len`](super::UpdateRule::state_len) too.
     pub fn keeps_state_of(&self, other: &Optimizer) -> bool {
         self.state_layout() == other.state_layout()
+    }
+
+    /// The rule as a table runs it that had `earlier` until now. The table's weights stay, so FTRL
+    /// steps from them, unless it has derived them itself.
+    pub(crate) fn after(&self, earlier: Option<&Optimizer>) -> Self {
+        let is_ftrl = |it: &Optimizer| it.builtin() == Some(Builtin::Ftrl);
+        if is_ftrl(self) && earlier.is_none_or(|it| !is_ftrl(it) || it.flag("keep_weights")) {
+            return self.clone().keep_weights(true);
+        }
+        self.clone()
     }
 
     /// Whether the rule has state for a row as a whole, so that cutting a row changes the result.

@@ -172,10 +172,6 @@ impl UpdateRule for Custom {
         self.rule.init_state(state);
     }
 
-    fn init_state_for(&self, step: &Step, weights: &[f32], state: &mut [f32]) {
-        self.rule.init_state_for(step, weights, state);
-    }
-
     fn counts_steps(&self) -> bool {
         self.rule.counts_steps()
     }

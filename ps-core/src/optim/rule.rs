@@ -58,12 +58,6 @@ pub trait UpdateRule: Send + Sync {
         state.fill(0.0);
     }
 
-    /// Writes the state of a row that already has `weights`, because its table changes to this rule.
-    /// Only a rule that derives the weights from its state needs more than a new row's.
-    fn init_state_for(&self, _step: &Step, _weights: &[f32], state: &mut [f32]) {
-        self.init_state(state);
-    }
-
     /// Whether the rule reads [`Step::count`]. Every push then visits every server.
     fn counts_steps(&self) -> bool {
         false

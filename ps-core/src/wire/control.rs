@@ -2,11 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::optim::{Optimizer, Schedule};
+use super::{Change, Decision};
 use crate::{Error, ErrorKind, Result, TableSpec};
 
 /// The protocol's version, checked by [`Control::Hello`].
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// A request without rows. Unless a variant names its reply, the reply's body means nothing.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -34,15 +34,48 @@ pub enum Control {
     Goodbye {
         withdraw: bool,
     },
-    /// Creates or opens a table; replies [`Opened`].
-    Create {
-        spec: TableSpec,
+    /// Makes a change on a server that is alone in its list.
+    Change {
+        change: Change,
     },
-    /// Replies [`Opened`], or null if there is no such table and it is `optional`.
+    /// Takes the lock for the change `id`, or replies [`Busy`](super::Busy). The change is given up
+    /// if the client leaves, dies, or says nothing of it for `lease_ms`.
+    Lock {
+        id: u64,
+        lease_ms: u64,
+    },
+    /// Shows that the client is still at it.
+    Renew {
+        id: u64,
+    },
+    /// Does all of the change that can fail, and holds its tables. Replies a list of
+    /// [`HeldTable`](super::HeldTable).
+    Prepare {
+        id: u64,
+        change: Change,
+    },
+    /// Makes the change, and frees the lock. Any client may send it, any number of times.
+    Commit {
+        id: u64,
+        decision: Decision,
+    },
+    /// Gives the change up. Unless it is known to `abort`, a server that has prepared it waits to be
+    /// told the outcome.
+    Release {
+        id: u64,
+        abort: bool,
+    },
+    /// To the first server: replies the change's [`Decision`], or null and aborts it.
+    Outcome {
+        id: u64,
+    },
+    /// Replies [`Opened`], or null if there is no such table and it is `optional`. With `spec`,
+    /// it refuses a table of another definition.
     Open {
         name: String,
         #[serde(default)]
         optional: bool,
+        spec: Option<TableSpec>,
     },
     /// Replies [`Opened`].
     Describe {
@@ -50,16 +83,10 @@ pub enum Control {
     },
     /// Replies a list of [`TableSpec`].
     List,
-    Drop {
-        name: String,
-    },
     /// Replies [`Mapping`], after passing the descriptors of the segments from `from` on.
     Map {
         table: u32,
         from: usize,
-    },
-    Clear {
-        table: u32,
     },
     /// Replies the number of rows dropped.
     Shrink {
@@ -79,14 +106,6 @@ pub enum Control {
     SetUpdates {
         table: u32,
         updates: u64,
-    },
-    /// Without a table, it sets the default.
-    SetOptimizer {
-        table: Option<u32>,
-        optimizer: Optimizer,
-    },
-    SetSchedule {
-        schedule: Schedule,
     },
     /// Replies [`Clock`].
     AdvanceStep {
@@ -117,6 +136,12 @@ pub enum Control {
     /// Replies how many of this worker's pushes to the table are staged and not yet applied.
     Unapplied {
         table: u32,
+    },
+    /// Every server has staged the push that was request `seq` here. Each table comes with the
+    /// generation in which the first server staged it.
+    Confirm {
+        seq: u64,
+        tables: Vec<(u32, u64)>,
     },
     /// Fails a synchronous table, because another server refused a part of its round.
     FailRound {
@@ -195,6 +220,8 @@ pub struct Welcome {
     pub place: Option<Place>,
     /// The largest request that its memory allows.
     pub max_request_bytes: usize,
+    /// After how long it gives up a connection that the network has dropped.
+    pub timeout_ms: u64,
 }
 
 /// The reply to [`Control::Join`].
@@ -208,7 +235,7 @@ pub struct Joined {
     pub run: Option<u64>,
 }
 
-/// The reply to [`Control::Create`], [`Control::Open`] and [`Control::Describe`].
+/// The reply to [`Control::Open`] and [`Control::Describe`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Opened {
     /// The table's id on this server. Ids are never reused.
@@ -263,8 +290,13 @@ pub enum Waiting {
         /// Who is at the barrier.
         ranks: Vec<u32>,
     },
-    /// A save, which suspends the deadline.
+    /// A save or a change that holds the table, which suspends the deadline.
     Save,
+    /// Not a request, but the server itself: it has prepared a change whose client is lost.
+    Outcome {
+        /// The change.
+        id: u64,
+    },
     /// The request's own work.
     Work {
         /// Units done. The request times out only if this stands still.

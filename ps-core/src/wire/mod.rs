@@ -2,10 +2,12 @@
 //!
 //! This module touches no socket and no clock, and decoding cannot overrun.
 
+mod change;
 mod control;
 mod frame;
 mod section;
 
+pub use change::*;
 pub use control::*;
 pub use frame::*;
 pub use section::*;

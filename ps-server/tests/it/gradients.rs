@@ -103,8 +103,34 @@ fn a_change_to_ftrl_goes_on_from_the_weights(transport: &str) {
         let rows = pull(&table, &KEYS);
         assert_close(&rows, &weights.repeat(8), 2e-5);
         assert!(rows[0] < 1.0 && rows[1] < -2.0, "{optimizer}: {rows:?}");
+
+        // So it does after a new rate, an assignment, and a change of the schedule's multiplier.
+        table
+            .set_optimizer(&optimizer.clone().with_lr(1e-6))
+            .unwrap();
+        table.assign(&KEYS[..1], &[4.0, 0.0, -4.0, 1.0]).unwrap();
+        client.advance_step(1).unwrap();
+        let before = pull(&table, &KEYS);
+        table.push(&KEYS, &[1.0; 32]).unwrap();
+        assert_close(&pull(&table, &KEYS), &before, 2e-5);
+        assert_eq!(
+            table.optimizer().unwrap().unwrap(),
+            optimizer.clone().with_lr(1e-6)
+        );
         client.drop_table("t").unwrap();
     }
+
+    // From weights of 0, both forms take the same steps.
+    let ftrl = Optimizer::ftrl(0.1).l1(0.7).l2(0.2).beta(0.5);
+    let [plain, keeping] = [false, true].map(|keep| {
+        let options = TableOptions::new(ftrl.clone().keep_weights(keep));
+        let table = client.sparse_table(&keep.to_string(), 4, &options).unwrap();
+        let mut rng = fastrand::Rng::with_seed(1);
+        (0..20).for_each(|_| table.push(&KEYS, &random_values(&mut rng, 32)).unwrap());
+        pull(&table, &KEYS)
+    });
+    assert!(plain.contains(&0.0) && plain.iter().any(|weight| weight.abs() > 0.01));
+    assert_close(&keeping, &plain, 1e-5);
 }
 
 fn a_refused_push_to_several_tables_changes_none(transport: &str) {

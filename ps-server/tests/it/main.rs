@@ -6,6 +6,7 @@ mod support;
 mod access;
 mod bench;
 mod catalog;
+mod changes;
 mod chaos;
 mod checkpoint;
 mod deadlock;

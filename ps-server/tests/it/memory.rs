@@ -142,6 +142,13 @@ fn a_client_that_stops_in_a_long_request_loses_its_turn() {
     assert_eq!(pull(&table, &[3])[0], 1.0);
     let connections = &cluster.client().server_stats().unwrap()[0].connections;
     assert_eq!(connections["tcp"], 2, "the one that stopped is gone");
+    proxy.switches.allowance.store(0, SeqCst);
+    let end = stuck.recv().map(drop).unwrap_err();
+    assert_ne!(
+        end.kind(),
+        transport::ErrorKind::Closed,
+        "a client would not resume"
+    );
 }
 
 #[test]

@@ -76,8 +76,8 @@ fn forward(mut from: TcpStream, mut to: TcpStream, switches: &Switches) {
     let mut carried = 0;
     while let Ok(len @ 1..) = from.read(&mut buffer) {
         carried += len;
-        let is_spent = (1..carried).contains(&switches.allowance.load(SeqCst));
-        while (is_spent || switches.silent.load(SeqCst)) && !switches.stopped.load(SeqCst) {
+        let is_spent = || (1..carried).contains(&switches.allowance.load(SeqCst));
+        while (is_spent() || switches.silent.load(SeqCst)) && !switches.stopped.load(SeqCst) {
             std::thread::sleep(Duration::from_millis(5));
         }
         if !is_dropped() && to.write_all(&buffer[..len]).is_err() {

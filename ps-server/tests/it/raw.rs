@@ -39,7 +39,7 @@ impl Raw {
             seq: 0,
         };
         let welcome =
-            raw.control(json!({"op": "hello", "version": 1, "client": 77, "resume": resume}));
+            raw.control(json!({"op": "hello", "version": 2, "client": 77, "resume": resume}));
         (raw, welcome)
     }
 
@@ -200,4 +200,13 @@ fn a_client_that_never_reads_slows_no_one(transport: &str) {
         16 + (1 << 20),
         "it is served when it does read"
     );
+}
+
+#[test]
+fn another_version_is_refused_with_both_numbers() {
+    let cluster = Cluster::start("tcp", 1);
+    let channel = connect(&cluster.addresses[0], &cluster.transport_config()).unwrap();
+    let hello = json!({"op": "hello", "version": 1, "client": 77}).to_string();
+    let refusal = Raw { channel, seq: 0 }.refusal(1, hello.as_bytes());
+    assert_eq!(refusal["message"], "it speaks protocol version 2, not 1");
 }

@@ -183,7 +183,7 @@ fn descriptors_of_rows(cluster: &Cluster) -> Vec<OwnedFd> {
         seq += 1;
         crate::support::ask(&mut channel, seq, &message)
     };
-    let welcome = ask(json!({"op": "hello", "version": 1, "client": 7}));
+    let welcome = ask(json!({"op": "hello", "version": 2, "client": 7}));
     ask(json!({"op": "join", "place": welcome["place"]}));
     let opened = ask(json!({"op": "open", "name": "t"}));
     let mapping = ask(json!({"op": "map", "table": opened["table"], "from": 0}));

@@ -131,7 +131,7 @@ fn a_new_run_starts_on_a_server_only_after_the_old_one_has_ended_there(transport
     let place = ask(
         &mut straggler,
         1,
-        &json!({"op": "hello", "version": 1, "client": 7}),
+        &json!({"op": "hello", "version": 2, "client": 7}),
     )["place"]
         .clone();
     ask(

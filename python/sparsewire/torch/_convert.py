@@ -101,6 +101,8 @@ def convert(
     for plan in plans:
         plan.name = prefix + next(iter(plan.modules)) or "embedding"
         plan.optimizer = plan.optimizer or optimizer
+        if plan.optimizer.name == "ftrl":
+            plan.optimizer = plan.optimizer.replace(keep_weights=True)
         plan.is_sparse = plan in sparse_plans
         if plan.is_sparse or plan.weight.is_meta:
             plan.init = init or _default_init(model, plan)

@@ -184,6 +184,11 @@ impl Channel {
         inner.waiter.close(&mut inner.state)
     }
 
+    /// Ends the channel without a goodbye, so that the peer sees a broken connection.
+    pub fn abort(mut self) {
+        self.state().is_aborted = true;
+    }
+
     /// The private memory that it holds for messages, in use or kept for later ones.
     #[inline]
     pub fn private_bytes(&self) -> usize {

@@ -87,6 +87,8 @@ pub(crate) struct State {
     pub was_backlogged: bool,
     /// Whether the connection ended with messages still in the backlog.
     pub(super) lost_output: bool,
+    /// Whether its end is to look like a broken connection.
+    pub(super) is_aborted: bool,
     pub(super) sent_records: u64,
 
     pub(super) inbox: Queue,
@@ -125,6 +127,7 @@ impl State {
             unflushed_bytes: 0,
             was_backlogged: false,
             lost_output: false,
+            is_aborted: false,
             sent_records: 0,
             inbox: Queue::default(),
             received_records: 0,
@@ -364,6 +367,7 @@ impl Drop for State {
     fn drop(&mut self) {
         // A channel that loses messages, or whose thread panicked, must not look cleanly closed.
         if !self.is_ending()
+            && !self.is_aborted
             && self.push().is_ok()
             && !self.has_output()
             && !std::thread::panicking()

@@ -157,20 +157,25 @@ fn a_workers_save_includes_its_last_push_and_a_load_keeps_one_that_awaits_its_ro
 #[test]
 fn a_table_that_a_death_has_failed_is_saved_at_its_last_round_and_mended_by_a_load() {
     let disk = Disk::new();
-    let cluster = disk.cluster("shm", 2, &["--workers", "1"]);
-    let worker = cluster.worker(0);
-    let table = worker.bounded_table("t", 2, 1, &counting()).unwrap();
-    table.push(&[0, 1], &[1.0; 2]).unwrap();
-    worker.abort();
+    let cluster = disk.cluster("shm", 2, &["--workers", "2"]);
+    let workers = [0, 1].map(|rank| cluster.worker(rank));
+    // The second round lacks rank 1.
+    for rank in [0, 1, 0] {
+        let table = workers[rank].bounded_table("t", 2, 1, &counting()).unwrap();
+        table.push(&[0, 1], &[1.0; 2]).unwrap();
+    }
+    workers.iter().for_each(Client::abort);
     let client = cluster.client();
     let table = client.open_table("t").unwrap();
     wait_until(|| (table.stats().unwrap().iter()).all(|share| share.failure.is_some()));
     client.save("a").unwrap();
     client.load("a").unwrap();
 
-    let table = cluster.worker(0).open_table("t").unwrap();
-    table.push(&[0, 1], &[1.0; 2]).unwrap();
-    assert_eq!(pull(&table, &[0, 1]), [-2.0; 2]);
+    let tables = [0, 1].map(|rank| cluster.worker(rank).open_table("t").unwrap());
+    tables
+        .iter()
+        .for_each(|table| table.push(&[0, 1], &[1.0; 2]).unwrap());
+    assert_eq!(pull(&tables[0], &[0, 1]), [-2.0; 2]);
 }
 
 #[test]
