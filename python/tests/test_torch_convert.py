@@ -10,6 +10,7 @@ import pytest
 import torch
 from ported import DIM, ROWS, RULE, Model, Scaled, assert_same, batch, optimizer_for, train
 from torch import nn
+from torch.optim import lr_scheduler
 from torch.testing import assert_close
 
 import sparsewire as sw
@@ -37,6 +38,91 @@ def test_a_converted_model_trains_as_it_would_have(client, sparse):
     assert_same(pickle.loads(pickle.dumps(model)), plain)
     if not sparse:
         assert_close(model.state_dict(), plain.state_dict(), atol=1e-5, rtol=1e-5)
+
+
+SCHEDULES = {
+    "steps": lambda it: lr_scheduler.StepLR(it, 2, 0.5),
+    "warm-up from 0": lambda it: lr_scheduler.LambdaLR(it, lambda step: step / 8),
+    "one cycle": lambda it: lr_scheduler.OneCycleLR(it, 0.3, total_steps=10),
+}
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES.values(), ids=SCHEDULES)
+@pytest.mark.parametrize("is_made_first", [False, True])
+@pytest.mark.parametrize("has_own_group", [False, True])
+def test_a_scheduler_that_stays_on_the_old_optimizer_reaches_the_tables(
+    client, schedule, is_made_first, has_own_group
+):
+    def start(prefix):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.EmbeddingBag(ROWS, DIM), nn.Linear(DIM, 1))
+        if prefix:
+            sw.torch.convert(model, client, sw.SGD(0.1, momentum=0.9), prefix=prefix)
+        parts = list(model) if has_own_group else [model]
+        old = torch.optim.SGD([{"params": it.parameters()} for it in parts], 0.1, momentum=0.9)
+        scheduler = schedule(old) if is_made_first else None
+        optimizer = sw.torch.Optimizer(model, dense=old) if prefix else old
+        return model, optimizer, scheduler or schedule(old)
+
+    def run(parts, steps):
+        model, optimizer, scheduler = parts
+        for step in steps:
+            optimizer.zero_grad()
+            model(torch.tensor([[step, 1], [2, 3]])).square().mean().backward()
+            optimizer.step()
+            scheduler.step()
+
+    plain, first, resumed = start(None), start("a"), start("b")
+    run(plain, range(8))
+    run(first, range(4))
+    for source, target in zip(first, resumed, strict=True):
+        target.load_state_dict(source.state_dict())
+    run(resumed, range(4, 8))
+    assert_close(resumed[0].state_dict(), plain[0].state_dict(), atol=1e-5, rtol=1e-5)
+
+
+def test_a_tables_rate_keeps_its_proportion_unless_it_is_set_or_was_never_converted(client):
+    converted = sw.torch.convert(nn.Embedding(1, 1), client, sw.SGD(1.0))
+    made = sw.torch.Embedding(client.bounded_table("made", 1, 1, sw.SGD(1.0)))
+    model = nn.ModuleList([converted, made, nn.Linear(1, 1)])
+    optimizer = sw.torch.Optimizer(model, dense=torch.optim.Adam(model.parameters(), lr=0.25))
+
+    def rates():
+        key = torch.tensor([0])
+        before = [it(key).item() for it in (converted, made)]
+        optimizer.zero_grad()
+        (converted(key) + made(key)).sum().backward()
+        optimizer.step()
+        moved = [old - it(key).item() for old, it in zip(before, (converted, made), strict=True)]
+        return pytest.approx(moved, abs=1e-5)
+
+    assert rates() == [1, 1]
+    optimizer.param_groups[0]["lr"] = 0.125
+    assert rates() == [0.5, 1]
+    for group in optimizer.param_groups:
+        group["lr"] = 0.5
+    assert rates() == [0.5, 0.5]
+
+
+@pytest.mark.parametrize("sparse", [False, ["user", "towers"]])
+def test_a_second_optimizer_starts_afresh_unless_it_loads_the_firsts_state(client, sparse):
+    plain, model = Model(), sw.torch.convert(Model(), client, RULE, sparse=sparse)
+    for it in (plain, model):
+        train(it, optimizer_for(it), range(3))
+        second = optimizer_for(it)
+        train(it, second, range(3, 6))
+        third = optimizer_for(it)
+        third.load_state_dict(second.state_dict())
+        train(it, third, range(6, 9))
+    assert_same(model, plain)
+
+
+def test_ftrl_goes_on_from_the_models_weights(client):
+    model = sw.torch.convert(nn.Embedding(4, DIM), client, sw.Ftrl(lr=1e-5))
+    before = model.weight.detach().clone()
+    model(torch.arange(4)).sum().backward()
+    sw.torch.Optimizer(model).step()
+    assert_close(model.weight.detach().clone(), before - 1e-5 / 1.1**0.5, atol=1e-6, rtol=0)
 
 
 def test_an_embedding_alone_keeps_its_options_and_a_padding_row_with_values(client):

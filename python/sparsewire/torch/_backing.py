@@ -53,6 +53,8 @@ class Backing:
         self.device, self.dtype, self.trainable = device, dtype, trainable
         # Whether state dicts hold the rows and their optimizer state.
         self.persistent = True
+        # Whether `convert` made it, for a program that was written for a plain model.
+        self.is_converted = False
         self.gradient = Gradient(self.dim)
         self.is_detached = False
         # Whether hooks on the weight have to see a gradient before it is accumulated.

@@ -105,9 +105,7 @@ def load(
             raise CheckpointError(f"checkpoint {name!r} was replaced meanwhile: load it again")
         for table, rule in rules.items():
             if optimizer is None and rule is not None:
-                # A rule without state, in between, discards the checkpoint's.
-                table.set_optimizer(Replace())
-                table.set_optimizer(rule)
+                _state.restart(table, rule)
 
     with _dropping_the_bytes(client) if ranks.is_first else contextlib.nullcontext():
         ranks.on_first(fetch)

@@ -260,7 +260,7 @@ def _adopt(model: nn.Module, plan: _Plan, table: Table, persistent: bool) -> Non
         del source.num_embeddings
         source.__class__ = class_on(type(source), type(ours))
         vars(source).update({k: v for k, v in vars(ours).items() if k not in vars(source)})
-        source.weight = ours.weight
+        source.weight, ours._backing.is_converted = ours.weight, True
         if not plan.weight.is_meta:
             ours._backing.note_written(np.arange(len(plan.weight)))
     for module, name in holders:

@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from ..errors import InvalidArgumentError
 from ..optim import Optimizer
 from ._backing import Backing
@@ -66,9 +68,66 @@ def _settings_of(rule: Optimizer | None) -> dict[str, Any]:
 class Entries(dict[str, Any]):
     """A group of tables in `param_groups`."""
 
+    # Whether `lr` has been assigned since a `Leader` last looked.
+    is_steered = False
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self.is_steered |= name == "lr"
+        super().__setitem__(name, value)
+
     def __missing__(self, name: str) -> Any:
         advice = f". {_NO_CYCLES}" if name in ("betas", "momentum") else ""
         raise KeyError(f"the optimizer of this group's tables has no `{name}`{advice}")
+
+
+class Leader:
+    """The group of `dense` that held the weights of converted tables.
+
+    In the plain model, a change to that group reached them. So it does here, unless the tables' own
+    group is changed too. A rate that differs from the group's keeps its proportion.
+    """
+
+    def __init__(self, dense: torch.optim.Optimizer, index: int, entries: Entries) -> None:
+        # Loading a state dict replaces an optimizer's groups, so this goes by index.
+        self._dense, self.index, self._entries = dense, index, entries
+        self._seen = {**dense.defaults, **self._settings()}
+        # A scheduler may have been made first, and have changed the rate already.
+        made_with = [self._group.get("initial_lr", self._seen.get("lr")), dense.defaults.get("lr")]
+        start = entries["lr"] if entries["lr"] in made_with else made_with[0]
+        self._ratio = entries["lr"] / float(start) if start else 1.0
+        if "initial_lr" in self._group:
+            self._seen = {**self._seen, **dense.defaults, "lr": start}
+
+    @property
+    def _group(self) -> dict[str, Any]:
+        return self._dense.param_groups[self.index]
+
+    def _settings(self) -> dict[str, Any]:
+        group = self._group
+        settings = {name: group[name] for name in ("lr", *_NAMES) if name in group}
+        return {k: v.item() if isinstance(v, torch.Tensor) else v for k, v in settings.items()}
+
+    def lead(self) -> None:
+        """Passes on what has changed since the last call."""
+        entries, seen, now = self._entries, self._seen, self._settings()
+        for name, value in now.items():
+            if name == "lr" and entries.is_steered:
+                self._ratio = float(entries["lr"]) / value if value else self._ratio
+            elif name == "lr" and value != seen.get("lr"):
+                entries["lr"] = self._ratio * value
+            elif name in entries and value != seen.get(name) == entries[name]:
+                entries[name] = value
+        self._seen, entries.is_steered = now, False
+
+    def note_loaded(self) -> None:
+        """Call it when the tables' group and `dense` have been given a saved state."""
+        group, entries = self._group, self._entries
+        if not group["params"] and self._ratio:
+            # A state dict leaves such a group out, and a scheduler goes on from its settings.
+            group.update({name: entries[name] for name in _NAMES if name in group.keys() & entries})
+            group["lr"] = float(entries["lr"]) / self._ratio
+        self._seen, entries.is_steered = self._settings(), True
+        self.lead()
 
 
 class TableGroup:
@@ -76,13 +135,14 @@ class TableGroup:
 
     def __init__(self, rule: Optimizer | None, weights: list[Weight]) -> None:
         # `tables` tells our own state dicts from those of a plain model.
-        self.entries: dict[str, Any] = Entries(params=weights, tables=True)
+        self.entries = Entries(params=weights, tables=True)
         by_table: dict[tuple[int, str], list[Backing]] = {}
         for weight in weights:
             table = weight.backing.table
             by_table.setdefault((id(table.client), table.name), []).append(weight.backing)
         # A table has several weights if its modules differ in device or type.
         self.tables = list(by_table.values())
+        self.leader: Leader | None = None
         self.follow(rule)
 
     def follow(self, rule: Optimizer | None) -> None:
@@ -95,8 +155,13 @@ class TableGroup:
     def load(self, saved: Mapping[str, Any]) -> None:
         self.entries.update({k: v for k, v in saved.items() if k not in ("params", "param_names")})
 
+    def catch_up(self) -> None:
+        if self.leader is not None:
+            self.leader.lead()
+
     def rate(self) -> float | None:
         """The rate for the next push, or None for as long as the group leaves the tables' own."""
+        self.catch_up()
         rate = float(self.entries["lr"])
         if rate == self._own_rate:
             return None

@@ -16,12 +16,14 @@ from ._backing import Backing
 from ._clipping import table_norms
 from ._ddp import link_by_dense_part
 from ._eager import never_compiled
-from ._groups import TableGroup
+from ._groups import Leader, TableGroup
 from ._state_view import State
 from ._step import Stepper
 from ._weight import Weight
 
 StateDict = dict[str, Any]
+# Weights, by the index of the group of `dense` that they follow.
+_LedWeights = list[tuple[int | None, list[Weight]]]
 
 
 def weights_of(model: nn.Module | Iterable[nn.Module]) -> list[Weight]:
@@ -61,11 +63,17 @@ class Optimizer(torch.optim.Optimizer):
             raise ArgumentTypeError(
                 f"dense must be one of torch.optim's optimizers, not {type(dense).__qualname__}"
             )
-        self._set_up([weights], dense, process_group)
+        groups = enumerate(() if dense is None else dense.param_groups)
+        holders = {id(it): index for index, group in groups for it in group["params"]}
+        by_leader: dict[int | None, list[Weight]] = {}
+        for weight in weights:
+            leader = holders.get(id(weight)) if weight.backing.is_converted else None
+            by_leader.setdefault(leader, []).append(weight)
+        self._set_up(list(by_leader.items()), dense, process_group)
 
     def _set_up(
         self,
-        weights: list[list[Weight]],
+        weights: _LedWeights,
         dense: torch.optim.Optimizer | None,
         process_group: "dist.ProcessGroup | None",
     ) -> None:
@@ -78,8 +86,10 @@ class Optimizer(torch.optim.Optimizer):
         self._stepper = Stepper()
         # The tables that have optimizer state to lose.
         self._started: set[Backing] = set()
-        for some in weights:
-            self._add_tables(some)
+        for leader, some in weights:
+            for group in self._add_tables(some):
+                if dense is not None and leader is not None:
+                    group.leader = Leader(dense, leader, group.entries)
         # The groups of `dense` as it was made, which are those of a model without tables.
         self._given = [] if dense is None else [list(it["params"]) for it in dense.param_groups]
         if dense is not None:
@@ -158,9 +168,17 @@ class Optimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         if len(self._started) < len(self._backings):
-            self._started.update(self._backings)
+            self._start()
         self._stepper.step(self.dense)
         return loss
+
+    @never_compiled
+    def _start(self) -> None:
+        """As in the plain model, a new optimizer does not inherit an earlier one's state."""
+        for backing in self._backings:
+            if backing.is_converted and backing.steps and backing not in self._started:
+                _state.write_state(backing, {})
+        self._started.update(self._backings)
 
     @never_compiled
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -212,6 +230,7 @@ class Optimizer(torch.optim.Optimizer):
         groups = [group for group in saved["param_groups"] if group["params"]]
         place = sum(len(group["params"]) for group in groups)
         for group in self._groups:
+            group.catch_up()
             weights = group.entries["params"]
             groups.append({**group.entries, "params": list(range(place, place + len(weights)))})
             for weight in weights:
@@ -246,6 +265,8 @@ class Optimizer(torch.optim.Optimizer):
             weights = [weight for weight in table_group.entries["params"] if weight in saved]
             if weights:
                 table_group.load(copy.deepcopy(saved[weights[0]][1]))
+                if table_group.leader is not None:
+                    table_group.leader.note_loaded()
             if len({repr(saved[weight][1].get("lr")) for weight in weights}) > 1:
                 raise InvalidArgumentError(
                     "tables of one group were saved with different rates: give them different "
@@ -322,13 +343,16 @@ class Optimizer(torch.optim.Optimizer):
             backing.gradient.end_step(keep=self.dense is not None)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        weights = [group.entries["params"] for group in self._groups]
+        weights = [
+            (None if group.leader is None else group.leader.index, group.entries["params"])
+            for group in self._groups
+        ]
         return _rebuild, (type(self), weights, self.dense, self.state_dict())
 
 
 def _rebuild(
     kind: type[Optimizer],
-    weights: list[list[Weight]],
+    weights: _LedWeights,
     dense: torch.optim.Optimizer | None,
     state: StateDict,
 ) -> Optimizer:

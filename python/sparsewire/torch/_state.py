@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from .._native import Table
 from ..errors import InvalidArgumentError
-from ..optim import Optimizer
+from ..optim import SGD, Optimizer
 from ._backing import Backing
 from ._transfer import Floats, Integers
 
@@ -150,6 +151,13 @@ def _fresh_state(backing: Backing, rule: Optimizer | None, count: int, length: i
     return state
 
 
+def restart(table: Table, rule: Optimizer) -> None:
+    """Has the servers give the table `rule` with new state, whatever its size."""
+    # A rule without state, in between, discards the old one's.
+    table.set_optimizer(SGD(lr=0.0))
+    table.set_optimizer(rule)
+
+
 def write_state(backing: Backing, entry: Mapping[str, Any]) -> None:
     """Loads what `read_state` gave, or PyTorch's own entry. An empty one resets the state."""
     table = backing.table
@@ -169,7 +177,10 @@ def write_state(backing: Backing, entry: Mapping[str, Any]) -> None:
         ) from None
     with backing.writing("state") as here:
         if here:
-            if length:
+            if length and rule is not None and not saved:
+                table.flush()
+                restart(table, rule)
+            elif length:
                 later = np.setdiff1d(backing.stored_keys(), keys, assume_unique=True)
                 fresh = _fresh_state(backing, rule, len(later), length)
                 backing.assign(later, backing.read(later), fresh)

@@ -235,7 +235,8 @@ class Weight(Rows, nn.Parameter):
         # In a tensor, the device follows `torch.load`'s map_location.
         place = torch.empty(0, device=backing.device)
         rows = torch.from_numpy(backing.read(keys))
-        return table.spec, table.optimizer(), torch.from_numpy(keys), rows, place, *options
+        stored = table.spec, table.optimizer(), torch.from_numpy(keys), rows
+        return *stored, place, *options, backing.is_converted
 
     def __deepcopy__(self, memo: Any) -> "Weight":
         if id(self) not in memo:
@@ -280,11 +281,13 @@ def private_weight(
     trainable: bool,
     persistent: bool,
     padding: dict[int, Floats],
+    is_converted: bool,
 ) -> Weight:
     """A weight on a table of this process's own. Pickled models name this function."""
     private = PrivateTable(spec, optimizer)
     backing = Backing(private.table, place.device, dtype, trainable)
     backing.private, backing.persistent, backing.padding = private, persistent, padding
+    backing.is_converted = is_converted
     backing.assign(np.asarray(keys.cpu()), rows)
     return Weight(backing)
 
