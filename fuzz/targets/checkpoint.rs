@@ -1,7 +1,7 @@
 //! The checkpoint reader.
 #![no_main]
 
-use sparsewire::checkpoint::fuzz;
+use sparsewire_checkpoint::fuzz;
 
 /// A small checkpoint: its manifest without the checksum, a zero byte and its parts.
 fn sample() -> Vec<u8> {

@@ -1,7 +1,7 @@
 //! The frame decoder.
 #![no_main]
 
-use sparsewire::fuzz::{frame, samples};
+use sparsewire_engine::fuzz::{frame, samples};
 
 libfuzzer_sys::fuzz_target!(
     init: sparsewire_fuzz::seed("frame", samples().concat().into_iter().map(|step| step.1)),

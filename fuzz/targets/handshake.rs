@@ -1,7 +1,7 @@
 //! Both sides of the transport's handshake.
 #![no_main]
 
-use sparsewire::transport::fuzz::handshake;
+use sparsewire_transport::fuzz::handshake;
 
 /// A Hello, a Proof and a Try, as `docs/transport.md` gives them.
 fn opening() -> Vec<u8> {

@@ -2,5 +2,5 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    sparsewire::transport::fuzz::ring(bytes);
+    sparsewire_transport::fuzz::ring(bytes);
 });

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use sparsewire::Result;
-use sparsewire::engine::EngineConfig;
 use sparsewire::optim::Registry;
+use sparsewire_engine::EngineConfig;
 use sparsewire_transport::Config;
 
 /// A server's settings. By default it listens on a free port of the loopback interface.
@@ -30,12 +30,11 @@ pub struct ServerConfig {
 
 impl Default for ServerConfig {
     fn default() -> Self {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
         Self {
             listen: "127.0.0.1:0".into(),
             metrics: None,
             metrics_token: None,
-            threads: (cores / 2).clamp(1, 8),
+            threads: sparsewire_job::resources::default_threads(),
             memory_limit_bytes: None,
             checkpoint_dir: None,
             transport: Config::default(),
@@ -109,6 +108,16 @@ impl ServerConfig {
     /// The most clients at once. 16,384 by default.
     pub fn max_clients(mut self, clients: usize) -> Self {
         self.engine.max_clients = clients;
+        self
+    }
+
+    /// Handles [`KvStore::send_command`](sparsewire::kvstore::KvStore::send_command). It gets the
+    /// command's head and body, on a thread of its own, and the sender gets its result.
+    pub fn command_handler(
+        mut self,
+        handler: impl Fn(i32, &str) -> Result<String> + Send + Sync + 'static,
+    ) -> Self {
+        self.engine.command_handler = Some(std::sync::Arc::new(handler));
         self
     }
 

@@ -18,12 +18,10 @@
 mod bench;
 mod budget;
 pub mod cli;
-mod command;
 mod config;
+mod host;
 pub mod job;
-mod memory;
 mod metrics;
-mod saving;
 mod server;
 mod serving;
 

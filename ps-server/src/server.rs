@@ -5,19 +5,22 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use sparsewire::checkpoint::{Directory, steps};
-use sparsewire::engine::{Engine, EngineConfig};
 use sparsewire::{Error, ErrorKind, Result, ServerStats};
+use sparsewire_checkpoint::Directory;
+use sparsewire_engine::{Engine, EngineConfig};
+use sparsewire_store::{MAX_SHARDS, Pool};
 use sparsewire_transport::fork::Origin;
 use sparsewire_transport::{Acceptor, Listener, Poller};
 
 use crate::ServerConfig;
 use crate::budget::Budget;
+use crate::host::Threads;
 use crate::metrics::{Endpoint, Monitor};
-use crate::saving::Saver;
-use crate::serving::{self, Bell};
+use crate::serving::{self, ThreadHandle};
 
 const MAX_THREADS: usize = 1024;
+/// How often a wait looks at what it has no signal for.
+pub(crate) const POLL: Duration = Duration::from_millis(10);
 
 type Prepare<'a> = &'a dyn Fn(&str) -> Result<()>;
 
@@ -26,10 +29,9 @@ type Prepare<'a> = &'a dyn Fn(&str) -> Result<()>;
 pub struct Server {
     address: String,
     pub(crate) engine: Arc<Engine>,
-    pub(crate) saver: Saver,
     timeout: Duration,
     acceptor: Option<Acceptor>,
-    threads: Vec<(Arc<Bell>, JoinHandle<()>)>,
+    threads: Vec<(Arc<ThreadHandle>, JoinHandle<()>)>,
     origin: Origin,
     pub(crate) metrics: Option<Endpoint>,
 }
@@ -49,69 +51,81 @@ impl Server {
             );
             return Err(Error::new(ErrorKind::InvalidArgument, message));
         }
-        let directory = config.checkpoint_dir.as_deref().map(Directory::create);
-        let saver = Saver::new(directory.transpose()?);
-        let mut services = config.engine.services.clone();
-        services.insert(steps::SERVICE.into(), Arc::new(saver.clone()));
         let engine_config = EngineConfig {
-            memory_limit_bytes: config
-                .memory_limit_bytes
-                .unwrap_or_else(crate::memory::default_limit_bytes),
-            services,
+            // With two shards a thread, a write nearly always finds one free.
+            shards: if config.threads == 1 {
+                1
+            } else {
+                (2 * config.threads).next_power_of_two().min(MAX_SHARDS)
+            },
+            checkpoints: config
+                .checkpoint_dir
+                .as_deref()
+                .map(Directory::create)
+                .transpose()?,
             timeout: config.transport.get_timeout(),
             ..config.engine.clone()
         };
-        let largest =
-            (config.transport.get_max_message_bytes()).min(engine_config.max_request_bytes());
+        let limit_bytes = config
+            .memory_limit_bytes
+            .unwrap_or_else(sparsewire_job::resources::default_limit_bytes);
+        let largest = config
+            .transport
+            .get_max_message_bytes()
+            .min(EngineConfig::max_request_bytes(limit_bytes));
         let transport = config.transport.clone().max_message_bytes(largest);
         let listener = Listener::bind(&config.listen, &transport)?;
         let pollers = (0..config.threads)
             .map(|_| Poller::new(&config.transport))
             .collect::<Result<Vec<_>, _>>()?;
-        let handles: Vec<_> = pollers.iter().map(Poller::handle).collect();
-        let bells: Vec<_> = handles.iter().cloned().map(Bell::new).collect();
-        let monitor = Monitor::new(config, &bells);
-        let to_ring = bells.clone();
-        let wake = Arc::new(move || to_ring.iter().for_each(|bell| bell.ring_if_parked()));
-        let budget = Budget::new(engine_config.memory_limit_bytes, wake.clone());
-        let engine = Engine::new(EngineConfig {
-            on_report: monitor.reporter(),
-            on_change: wake,
-            ..engine_config
-        })?;
+        let targets: Vec<_> = pollers.iter().map(Poller::handle).collect();
+        let handles: Vec<_> = targets.iter().cloned().map(ThreadHandle::new).collect();
+        let (monitor, to_wake) = (Monitor::new(config, &handles), handles.clone());
+        let budget = Budget::new(
+            limit_bytes,
+            Arc::new(move || to_wake.iter().for_each(|thread| thread.move_line())),
+        );
+        let host = Arc::new(Threads {
+            serving: handles.clone(),
+            monitor: monitor.clone(),
+        });
+        let failed = |what: &str, cause: &dyn fmt::Display| {
+            Error::new(ErrorKind::Other, format!("{what}: {cause}"))
+        };
+        let pool =
+            Pool::new(limit_bytes).map_err(|cause| failed("cannot set up table memory", &cause))?;
+        let seed = getrandom::u64().map_err(|cause| failed("cannot get random bytes", &cause))?;
+        let engine = Arc::new(Engine::new(engine_config, pool, host, seed)?);
         let address = listener.local_addr().to_owned();
         let mut server = Self {
             metrics: Endpoint::start(config, &engine, monitor)?,
             address,
             engine,
-            saver,
             timeout: config.transport.get_timeout(),
             acceptor: None,
             threads: Vec::new(),
             origin: Origin::current(),
         };
-        for (number, (poller, bell)) in pollers.into_iter().zip(bells).enumerate() {
+        for (number, (poller, handle)) in pollers.into_iter().zip(handles).enumerate() {
             let (engine, budget, theirs, timeout) = (
-                server.engine.clone(),
+                Engine::clone(&server.engine),
                 budget.clone(),
-                bell.clone(),
+                handle.clone(),
                 config.transport.get_timeout(),
             );
             let thread = thread::Builder::new().name(format!("sw-serve-{number}"));
             let thread =
                 thread.spawn(move || serving::run(engine, budget, poller, theirs, timeout));
-            let thread = thread.map_err(|error| {
-                Error::new(ErrorKind::Other, format!("cannot start a thread: {error}"))
-            })?;
-            server.threads.push((bell, thread));
+            let thread = thread.map_err(|cause| failed("cannot start a thread", &cause))?;
+            server.threads.push((handle, thread));
         }
         if let Some(prepare) = prepare {
             let private = Listener::bind("127.0.0.1:0", &config.transport)?;
             let address = private.local_addr().to_owned();
-            let _acceptor = private.serve(handles.clone())?;
+            let _acceptor = private.serve(targets.clone())?;
             prepare(&address)?;
         }
-        server.acceptor = Some(listener.serve(handles)?);
+        server.acceptor = Some(listener.serve(targets)?);
         Ok(server)
     }
 
@@ -122,7 +136,7 @@ impl Server {
 
     /// The server's state.
     pub fn stats(&self) -> ServerStats {
-        self.engine.report()
+        self.engine.stats()
     }
 
     /// Waits up to `timeout` for the job to end, and returns whether every worker has left.
@@ -139,6 +153,19 @@ impl Server {
             }
         }
     }
+
+    /// Refuses new saves and loads, and waits for the one that has begun. Clearing up after it may then
+    /// take the time-out.
+    fn finish_checkpoints(&self) {
+        self.engine.close_checkpoints();
+        while self.engine.checkpoint_status().is_running {
+            thread::sleep(POLL);
+        }
+        let start = Instant::now();
+        while self.engine.checkpoint_status().is_ending && start.elapsed() < self.timeout {
+            thread::sleep(POLL);
+        }
+    }
 }
 
 impl Drop for Server {
@@ -148,9 +175,9 @@ impl Drop for Server {
             return std::mem::forget(std::mem::take(&mut self.threads));
         }
         sparsewire_transport::goodbye::hasten_for(&self.address);
-        self.saver.close(self.timeout);
+        self.finish_checkpoints();
         self.acceptor = None;
-        self.threads.iter().for_each(|(bell, _)| bell.stop());
+        self.threads.iter().for_each(|(handle, _)| handle.stop());
         for (_, thread) in self.threads.drain(..) {
             // A panic has been reported where it happened.
             _ = thread.join();

@@ -1,22 +1,27 @@
 //! One serving thread: it joins a poller's channels to the engine.
 
 use std::os::fd::BorrowedFd;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{
+    AtomicBool,
+    Ordering::{Release, SeqCst},
+};
+use std::sync::{Arc, Weak};
+use std::task::Wake;
 use std::time::{Duration, Instant};
 
 use crossbeam::utils::CachePadded;
-use rustix::process::{Resource, getrlimit, setrlimit};
+use parking_lot::Mutex;
 use sparsewire::ErrorKind;
-use sparsewire::engine::{Engine, Flow, Outbox, Peer, Workspace};
-use sparsewire::wire::Header;
+use sparsewire_engine::{Engine, Flow, Outbox, Peer, Workspace};
+use sparsewire_protocol::Header;
 use sparsewire_transport::{Channel, ChannelId, Event, Poller, PollerHandle};
 
 use crate::budget::{Account, Budget};
 use crate::metrics::Meter;
 
-/// Requests taken from one client before the others get a turn.
+/// Requests, and bytes of them, that are taken from one client before the others get a turn.
 const BURST: usize = 16;
+const BURST_BYTES: usize = 256 << 10;
 /// Replies that may wait for a client. Above this its requests are not read, so a client that
 /// never reads costs bounded memory and no time.
 const MAX_BACKLOG_BYTES: usize = 1 << 20;
@@ -30,45 +35,68 @@ const LONGEST_STALL: Duration = Duration::from_secs(3);
 /// How long a connection that is over stays open, so that its last reply arrives.
 const LINGER: Duration = Duration::from_secs(1);
 
-/// Raises the soft limit on descriptors to the hard one. The usual 1,024 would end at some 340
-/// clients, because a connection over shared memory holds three.
-pub(crate) fn raise_descriptor_limit() {
-    let mut limit = getrlimit(Resource::Nofile);
-    limit.current = limit.maximum;
-    if let Err(error) = setrlimit(Resource::Nofile, limit) {
-        tracing::warn!("cannot raise the limit on open files: {error}");
-    }
-}
-
 /// Wakes a serving thread from outside, and shows what it has done.
-pub(crate) struct Bell {
+pub(crate) struct ThreadHandle {
     poller: PollerHandle,
-    has_parked: AtomicBool,
-    stopped: AtomicBool,
+    /// The thread sets this before it looks at what it may be woken for, and whoever has news for it
+    /// looks at this afterwards, so one of the two sees the other.
+    is_polling: AtomicBool,
+    has_news: AtomicBool,
+    /// The connections whose parked requests are to be tried again.
+    woken: Mutex<Vec<Arc<ConnectionWaker>>>,
+    has_line: AtomicBool,
+    is_stopped: AtomicBool,
     pub meter: CachePadded<Meter>,
 }
 
-impl Bell {
+impl ThreadHandle {
     pub fn new(poller: PollerHandle) -> Arc<Self> {
         Arc::new(Self {
             poller,
-            has_parked: false.into(),
-            stopped: false.into(),
+            is_polling: false.into(),
+            has_news: false.into(),
+            woken: Mutex::default(),
+            has_line: false.into(),
+            is_stopped: false.into(),
             meter: Meter::new().into(),
         })
     }
 
-    /// The engine has counted a change before this, and the thread sets `has_parked` before it
-    /// reads that count, so one of the two sees the other.
-    pub fn ring_if_parked(&self) {
-        if self.has_parked.load(SeqCst) {
+    /// Has the thread go round its loop once more.
+    pub fn wake(&self) {
+        self.has_news.store(true, SeqCst);
+        if self.is_polling.swap(false, SeqCst) {
             self.poller.wake();
         }
     }
 
+    /// A connection that is in line for memory may have its turn.
+    pub fn move_line(&self) {
+        if self.has_line.load(SeqCst) {
+            self.wake();
+        }
+    }
+
     pub fn stop(&self) {
-        self.stopped.store(true, SeqCst);
-        self.poller.wake();
+        self.is_stopped.store(true, SeqCst);
+        self.wake();
+    }
+}
+
+struct ConnectionWaker {
+    id: ChannelId,
+    thread: Weak<ThreadHandle>,
+    is_woken: AtomicBool,
+}
+
+impl Wake for ConnectionWaker {
+    fn wake(self: Arc<Self>) {
+        if let Some(thread) = self.thread.upgrade()
+            && !self.is_woken.swap(true, SeqCst)
+        {
+            thread.woken.lock().push(self);
+            thread.wake();
+        }
     }
 }
 
@@ -123,8 +151,9 @@ impl Outbox for Replies<'_> {
 }
 
 struct Thread<'a> {
+    handle: &'a Arc<ThreadHandle>,
     meter: &'a Meter,
-    engine: Arc<Engine>,
+    engine: Engine,
     budget: Arc<Budget>,
     poller: Poller,
     workspace: Workspace,
@@ -137,17 +166,18 @@ struct Thread<'a> {
     hello_timeout: Duration,
 }
 
-/// Serves until the bell stops it.
+/// Serves until the handle stops it.
 pub(crate) fn run(
-    engine: Arc<Engine>,
+    engine: Engine,
     budget: Arc<Budget>,
     poller: Poller,
-    bell: Arc<Bell>,
+    handle: Arc<ThreadHandle>,
     hello_timeout: Duration,
 ) {
-    let _alive = bell.meter.alive();
+    let _alive = handle.meter.alive();
     let mut thread = Thread {
-        meter: &bell.meter,
+        handle: &handle,
+        meter: &handle.meter,
         engine,
         budget,
         poller,
@@ -157,24 +187,29 @@ pub(crate) fn run(
         in_line: Vec::new(),
         hello_timeout,
     };
-    let mut events = Vec::new();
+    let (mut events, mut woken) = (Vec::new(), Vec::new());
     let mut now = Instant::now();
     let (mut ticked_at, mut busy_at, mut has_deadlines) = (now, now, false);
-    let mut seen_changes = thread.engine.changes();
-    while !bell.stopped.load(SeqCst) {
+    while !handle.is_stopped.load(SeqCst) {
         let tick = if has_deadlines || thread.has_waiters() {
             TICK
         } else {
             IDLE_TICK
         };
-        if let Err(error) = thread
-            .poller
-            .poll(&mut events, tick.saturating_sub(now - ticked_at))
-        {
+        handle.is_polling.store(true, SeqCst);
+        let timeout = if handle.has_news.load(SeqCst) {
+            Duration::ZERO
+        } else {
+            tick.saturating_sub(now - ticked_at)
+        };
+        let polled = thread.poller.poll(&mut events, timeout);
+        handle.is_polling.store(false, Release);
+        if let Err(error) = polled {
             tracing::error!("a serving thread has stopped: {error}");
             break;
         }
         for &event in &events {
+            thread.engine.help();
             match event {
                 Event::Accepted(id) => thread.accept(id),
                 Event::Readable(id) => has_deadlines |= !thread.serve(id),
@@ -187,27 +222,29 @@ pub(crate) fn run(
                 _ => {}
             }
         }
+        if handle.has_news.load(SeqCst) {
+            handle.has_news.store(false, SeqCst);
+            thread.engine.help();
+            std::mem::swap(&mut woken, &mut *handle.woken.lock());
+            for connection in woken.drain(..) {
+                connection.is_woken.store(false, SeqCst);
+                thread.retry(connection.id, false);
+            }
+        }
         now = Instant::now();
         busy_at = if events.is_empty() { busy_at } else { now };
-        let is_tick = now - ticked_at >= tick;
-        if is_tick {
+        if now - ticked_at >= tick {
             has_deadlines = thread.check_deadlines(now);
             ticked_at = now;
             thread.ask_for_outcome();
+            thread.explain_parked();
             thread.meter.tick(now);
             thread.trim_connections(now);
             if now - busy_at >= TRIM_AFTER {
-                thread.workspace.trim();
+                thread.workspace.trim(&thread.engine);
             }
         }
-        if bell.has_parked.load(SeqCst) != thread.has_waiters() {
-            bell.has_parked.store(thread.has_waiters(), SeqCst);
-        }
         thread.move_line();
-        let changes = thread.engine.changes();
-        if std::mem::replace(&mut seen_changes, changes) != changes || is_tick {
-            thread.retry_all(is_tick);
-        }
     }
 }
 
@@ -257,7 +294,15 @@ impl Thread<'_> {
         let deadline = Instant::now().checked_add(self.hello_timeout);
         self.connections[id.index()] = Some(Connection {
             id,
-            peer: Peer::default(),
+            peer: Peer::new(
+                &self.engine,
+                Arc::new(ConnectionWaker {
+                    id,
+                    thread: Arc::downgrade(self.handle),
+                    is_woken: false.into(),
+                })
+                .into(),
+            ),
             deadline,
             is_over: false,
             is_listed: false,
@@ -275,20 +320,20 @@ impl Thread<'_> {
             return true;
         };
         connection.usage = Usage::Busy;
-        let mut is_full = false;
+        let (mut is_full, mut bytes) = (false, 0);
         for _ in 0..BURST {
             let execute = |frame: &[u8], channel: &mut Channel| {
                 if connection.is_over {
                     return Flow::Close;
                 }
+                bytes += frame.len();
                 let op = Header::split(frame).and_then(|(header, _)| header.op());
                 let (peer, replies) = (
                     &mut connection.peer,
                     &mut Replies(channel, self.meter, &self.budget),
                 );
                 self.meter.requests(op.ok()).measure(frame.len(), || {
-                    self.engine
-                        .execute(frame, peer, &mut self.workspace, replies)
+                    peer.execute(frame, &mut self.workspace, replies)
                 })
             };
             match channel.try_serve(execute) {
@@ -307,8 +352,8 @@ impl Thread<'_> {
                     return false;
                 }
             }
-            if Replies(channel, self.meter, &self.budget).is_full() {
-                is_full = true;
+            is_full = Replies(channel, self.meter, &self.budget).is_full();
+            if is_full || bytes >= BURST_BYTES {
                 break;
             }
         }
@@ -334,8 +379,7 @@ impl Thread<'_> {
         for connection in self.connections.iter().flatten() {
             if let Some(channel) = self.poller.channel(connection.id) {
                 let replies = &mut Replies(channel, self.meter, &self.budget);
-                self.engine
-                    .ask_for_outcome(change, &connection.peer, replies);
+                connection.peer.ask_for_outcome(change, replies);
             }
         }
     }
@@ -346,6 +390,9 @@ impl Thread<'_> {
 
     /// Resumes the connections whose turn has come.
     fn move_line(&mut self) {
+        if self.handle.has_line.load(SeqCst) == self.in_line.is_empty() {
+            self.handle.has_line.store(!self.in_line.is_empty(), SeqCst);
+        }
         self.in_line.retain(|&id| {
             let Some(connection) = find(&mut self.connections, id) else {
                 return false;
@@ -367,8 +414,7 @@ impl Thread<'_> {
             return false;
         };
         if connection.peer.has_parked() && !connection.is_over {
-            let flow = self.engine.retry(
-                &mut connection.peer,
+            let flow = connection.peer.retry(
                 &mut self.workspace,
                 &mut Replies(channel, self.meter, &self.budget),
                 explain,
@@ -379,10 +425,10 @@ impl Thread<'_> {
         connection.peer.has_parked()
     }
 
-    fn retry_all(&mut self, explain: bool) {
+    fn explain_parked(&mut self) {
         let mut parked = std::mem::take(&mut self.parked);
         parked.retain(|&id| {
-            let still = self.retry(id, explain);
+            let still = self.retry(id, true);
             find(&mut self.connections, id)
                 .into_iter()
                 .for_each(|connection| connection.is_listed = still);
@@ -395,7 +441,7 @@ impl Thread<'_> {
         let mut is_over = true;
         if let Some(connection) = self.connections[id.index()].take() {
             is_over = connection.is_over;
-            self.engine.disconnect(connection.peer, Instant::now());
+            connection.peer.disconnect(Instant::now());
         }
         if let Some(channel) = self.poller.remove(id) {
             self.meter.connected(channel.transport(), -1);
@@ -427,7 +473,7 @@ impl Thread<'_> {
         }
     }
 
-    /// Drops what is overdue. Returns whether a client's grace period is running.
+    /// Drops what is overdue. Returns whether the engine has a deadline.
     fn check_deadlines(&mut self, now: Instant) -> bool {
         let overdue: Vec<_> = self
             .connections
@@ -437,6 +483,6 @@ impl Thread<'_> {
             .map(|connection| connection.id)
             .collect();
         overdue.into_iter().for_each(|id| self.disconnect(id));
-        self.engine.expire(now)
+        self.engine.expire(now).is_some()
     }
 }

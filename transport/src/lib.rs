@@ -26,14 +26,11 @@ mod config;
 pub mod conformance;
 mod error;
 pub mod fork;
-#[doc(hidden)]
 pub mod fuzz;
-#[doc(hidden)]
 pub mod goodbye;
 mod handshake;
 mod listener;
 mod liveness;
-#[doc(hidden)]
 pub mod lock;
 mod poller;
 pub mod rdma;

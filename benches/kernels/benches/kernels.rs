@@ -3,8 +3,8 @@
 use std::hint::black_box;
 
 use criterion::{BatchSize, BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
-use sparsewire::optim::{Optimizer, Registry};
-use sparsewire::store::{Layout, Plan, Pool, PoolView, Rows};
+use sparsewire_store::optim::{Optimizer, Registry};
+use sparsewire_store::{Layout, Reservation, Pool, PoolView, Rows};
 
 const BATCH: usize = 1024;
 const DIM: usize = 32;
@@ -70,11 +70,11 @@ fn rows(criterion: &mut Criterion) {
             state_len: rule.state_len(DIM),
             array_rows,
         };
-        let (table, mut plan) = (Rows::new(&pool, layout, 7).unwrap(), Plan::default());
+        let (table, mut reservation) = (Rows::new(&pool, layout, 7).unwrap(), Reservation::default());
         for first in (0..TABLE_ROWS).step_by(BATCH) {
             let keys: Vec<_> = (first..).take(BATCH).collect();
-            table.reserve(&keys, &mut plan).unwrap();
-            table.update(&keys, &mut plan, |_, row| {
+            table.reserve(&keys, &mut reservation).unwrap();
+            table.update(&keys, &mut reservation, |_, row| {
                 row.weights.fill(1.0);
                 rule.init_state(row.state);
             });
@@ -95,8 +95,8 @@ fn rows(criterion: &mut Criterion) {
         });
         group.bench_function(BenchmarkId::new("adagrad", kind), |bencher| {
             let mut update = |keys: &mut Vec<u64>| {
-                table.reserve(keys, &mut plan).unwrap();
-                table.update(keys, &mut plan, |_, row| {
+                table.reserve(keys, &mut reservation).unwrap();
+                table.update(keys, &mut reservation, |_, row| {
                     rule.update(&step, row.weights, row.state, &grad)
                 })
             };

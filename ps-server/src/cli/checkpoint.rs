@@ -9,7 +9,7 @@ use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use sparsewire::TableKind;
-use sparsewire::checkpoint::{Checkpoint, MANIFEST, Manifest, TableEntry};
+use sparsewire_checkpoint::{Checkpoint, MANIFEST, Manifest, TableEntry};
 
 /// How often progress is printed where there is no terminal for a bar.
 const LINE_INTERVAL: Duration = Duration::from_secs(10);

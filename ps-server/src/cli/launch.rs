@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::ServerConfig;
-use crate::job::{self, Launch, guard, node};
+use crate::job::{self, Launch};
+use sparsewire_job::{guard, node};
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {
@@ -111,13 +112,17 @@ pub(super) fn run(command: Command, cli: &[OsString]) -> anyhow::Result<u8> {
             memory_limit_bytes,
         } => {
             let config = ServerConfig::from_env()?.listen(listen).job(job);
-            node::serve_launched(
-                &config
-                    .threads(threads)
-                    .memory_limit_bytes(memory_limit_bytes),
-            )?
+            let config = config
+                .threads(threads)
+                .memory_limit_bytes(memory_limit_bytes);
+            node::serve_launched(|| crate::Server::start(&config))?
         }
         Command::LaunchGuard { id } => guard::run(&id)?,
-        Command::TorchrunServer => node::serve_torchrun()?,
+        Command::TorchrunServer => {
+            let config = ServerConfig::from_env()?;
+            node::serve_torchrun(&config.transport, &|assignment| {
+                job::start(&config, assignment)
+            })?
+        }
     })
 }

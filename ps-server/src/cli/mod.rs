@@ -13,7 +13,6 @@ use std::ffi::OsString;
 use clap::{Parser, Subcommand};
 use tracing::level_filters::LevelFilter;
 
-#[doc(hidden)]
 pub use self::size::parse_bytes;
 
 /// A low-latency parameter server over shared memory, RDMA and TCP.
@@ -58,7 +57,7 @@ pub fn run_as(
         Command::Serve(args) => serve::run(args),
         Command::Checkpoint(args) => checkpoint::run(args),
         Command::Stats(args) => stats::run(args),
-        Command::Bench(args) => bench::run(*args, crate::job::child::command(command)?),
+        Command::Bench(args) => bench::run(*args, sparsewire_job::child::command(command)?),
         Command::Doctor(args) => doctor::run(args, command),
         Command::Job(job) => launch::run(job, command),
     });

@@ -1,6 +1,6 @@
 //! `sparsewire serve`.
 
-mod keeper;
+mod autosave;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use signal_hook::flag;
 use signal_hook::iterator::Signals;
 use sparsewire_transport::Config;
 
-use self::keeper::Keeper;
+use self::autosave::AutoSave;
 use crate::ServerConfig;
 
 /// Run a server until it is signalled.
@@ -48,7 +48,7 @@ pub(super) struct Args {
     #[arg(long)]
     insecure: bool,
     #[command(flatten)]
-    keeper: Keeper,
+    autosave: AutoSave,
 }
 
 impl Args {
@@ -83,19 +83,19 @@ pub(super) fn run(args: Args) -> anyhow::Result<u8> {
         .name("sw-signals".into())
         .spawn(move || signalled.send(signals.forever().next()))?;
 
-    crate::serving::raise_descriptor_limit();
-    let (config, keeper) = (args.config()?, &args.keeper);
-    let server = keeper.start(&config, &stop)?;
+    sparsewire_job::resources::raise_descriptor_limit();
+    let (config, autosave) = (args.config()?, &args.autosave);
+    let server = autosave.start(&config, &stop)?;
     println!("listening on {}", server.address());
     if let Some(address) = server.metrics_address() {
         println!("metrics on {address}");
     }
-    let interval = keeper.save_every.unwrap_or(Duration::MAX);
+    let interval = autosave.save_every.unwrap_or(Duration::MAX);
     while signal.recv_timeout(interval) == Err(RecvTimeoutError::Timeout) {
-        if let Err(error) = keeper.save_now(&server, &config) {
+        if let Err(error) = autosave.save_now(&server, &config) {
             tracing::error!("{error:#}");
         }
     }
-    keeper.finish(&server, &config)?;
+    autosave.finish(&server, &config)?;
     Ok(0)
 }

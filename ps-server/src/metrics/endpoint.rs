@@ -11,8 +11,8 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, poll};
-use sparsewire::engine::Engine;
 use sparsewire::{Error, ErrorKind, Result};
+use sparsewire_engine::Engine;
 use sparsewire_transport::fork::CloseOnFork;
 
 use super::Monitor;
@@ -238,7 +238,7 @@ impl Pages {
 
     fn scrape(&self, detail: Detail) -> Option<String> {
         let _turn = self.scraping.try_lock_for(SCRAPE_PATIENCE)?;
-        let stats = self.engine.upgrade()?.report();
+        let stats = self.engine.upgrade()?.stats();
         Some(exposition::render(stats, detail))
     }
 }

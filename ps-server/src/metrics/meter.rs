@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use sparsewire::wire::Op;
 use sparsewire::{ErrorKind, ServerStats};
+use sparsewire_protocol::Op;
 
 /// One request in this many, of each kind, is timed. A prime, so that a training step that repeats
 /// a few requests has all of them timed in turn.

@@ -15,7 +15,7 @@ use sparsewire_transport::rdma::Rdma;
 pub(crate) use self::access::token_from_env;
 pub(crate) use self::endpoint::Endpoint;
 pub(crate) use self::meter::Meter;
-use crate::serving::Bell;
+use crate::serving::ThreadHandle;
 use crate::{Server, ServerConfig};
 
 /// A thread counts as stuck after a third of the request time-out, kept within these bounds. An
@@ -25,13 +25,13 @@ const STUCK_AFTER: [Duration; 2] = [Duration::from_secs(3), Duration::from_secs(
 /// Reads the serving threads' meters. It takes none of the engine's locks.
 #[derive(Clone)]
 pub(crate) struct Monitor {
-    threads: Arc<[Arc<Bell>]>,
+    threads: Arc<[Arc<ThreadHandle>]>,
     started: Instant,
     stuck_after: Duration,
 }
 
 impl Monitor {
-    pub fn new(config: &ServerConfig, threads: &[Arc<Bell>]) -> Self {
+    pub fn new(config: &ServerConfig, threads: &[Arc<ThreadHandle>]) -> Self {
         let [least, most] = STUCK_AFTER;
         Self {
             threads: threads.into(),
@@ -42,7 +42,7 @@ impl Monitor {
 
     /// A sentence for each serving thread that is stuck or gone.
     fn problems(&self) -> Vec<String> {
-        let problem = |(number, thread): (usize, &Arc<Bell>)| match thread.meter.silence() {
+        let problem = |(number, thread): (usize, &Arc<ThreadHandle>)| match thread.meter.silence() {
             None => Some(format!("serving thread {number} has ended")),
             Some(silence) => (silence > self.stuck_after).then(|| {
                 let seconds = silence.as_secs();
@@ -54,20 +54,17 @@ impl Monitor {
     }
 
     /// Adds what the engine does not know to its statistics.
-    pub fn reporter(&self) -> Arc<dyn Fn(&mut ServerStats) + Send + Sync> {
-        let monitor = self.clone();
-        Arc::new(move |stats| {
-            stats.uptime_ms = monitor.started.elapsed().as_millis() as u64;
-            stats.threads = monitor.threads.len();
-            stats.problems = monitor.problems();
-            for thread in monitor.threads.iter() {
-                thread.meter.add_to(stats);
-            }
-            // Asking opens the devices, which a server that has had no RDMA client leaves alone.
-            if stats.connections.contains_key("rdma") {
-                stats.rdma_pinned_bytes = Rdma::from_env().map_or(0, |rdma| rdma.pinned_bytes());
-            }
-        })
+    pub fn report(&self, stats: &mut ServerStats) {
+        stats.uptime_ms = self.started.elapsed().as_millis() as u64;
+        stats.threads = self.threads.len();
+        stats.problems = self.problems();
+        for thread in self.threads.iter() {
+            thread.meter.add_to(stats);
+        }
+        // Asking opens the devices, which a server that has had no RDMA client leaves alone.
+        if stats.connections.contains_key("rdma") {
+            stats.rdma_pinned_bytes = Rdma::from_env().map_or(0, |rdma| rdma.pinned_bytes());
+        }
     }
 }
 
@@ -114,12 +111,12 @@ mod tests {
     fn a_thread_that_panics_is_a_problem_at_once() {
         let config = ServerConfig::default();
         let poller = Poller::new(&config.transport).unwrap();
-        let bells = [(); 2].map(|()| Bell::new(poller.handle()));
-        let monitor = Monitor::new(&config, &bells);
+        let handles = [(); 2].map(|()| ThreadHandle::new(poller.handle()));
+        let monitor = Monitor::new(&config, &handles);
         assert_eq!(monitor.problems(), [""; 0]);
-        let [_, bell] = bells;
+        let [_, handle] = handles;
         let thread = std::thread::spawn(move || {
-            let _alive = bell.meter.alive();
+            let _alive = handle.meter.alive();
             panic!("on purpose");
         });
         thread.join().unwrap_err();

@@ -106,26 +106,18 @@ fn saves_that_race_with_clears_leave_the_servers_alike(transport: &str) {
         "--checkpoint-dir",
         directory.path().to_str().unwrap(),
     ];
-    let (cluster, saved) = (
-        Cluster::with_args(transport, 3, &args),
-        AtomicBool::new(false),
-    );
+    let cluster = Cluster::with_args(transport, 3, &args);
     let table = cluster.client().sparse_table("t", 1, &summing()).unwrap();
     let saver = cluster.client();
     train_against(&cluster, scaled(transport, 1000), |_| {
         thread::scope(|scope| {
             scope.spawn(|| table.clear().unwrap());
-            match saver.save("a") {
-                Ok(()) => saved.store(true, SeqCst),
-                Err(error) => assert_error(error, ErrorKind::Checkpoint, &["cleared"]),
-            }
+            saver.save("a").unwrap();
         });
     });
     level(&table);
-    if saved.load(SeqCst) {
-        saver.load("a").unwrap();
-        level(&table);
-    }
+    saver.load("a").unwrap();
+    level(&table);
 }
 
 fn nothing_overtakes_a_push_or_keeps_it_from_counting(transport: &str) {
@@ -236,10 +228,10 @@ fn a_table_that_is_created_and_dropped_at_once_is_on_all_servers_or_none(transpo
 }
 
 /// One connection of a client that follows `docs/protocol.md` only as far as a test wants.
-struct Raw(Channel, u64);
+pub struct Raw(Channel, u64);
 
 impl Raw {
-    fn join_all(cluster: &Cluster, rank: Option<u32>) -> Vec<Self> {
+    pub fn join_all(cluster: &Cluster, rank: Option<u32>) -> Vec<Self> {
         let client = fastrand::u32(1..);
         let join = |address: &String| {
             let mut raw = Self(connect(address, &cluster.transport_config()).unwrap(), 0);
@@ -251,27 +243,31 @@ impl Raw {
     }
 
     fn call(&mut self, op: u8, sections: u8, body: &[u8]) -> Vec<u8> {
+        self.try_call(op, sections, body).unwrap()
+    }
+
+    pub fn try_call(&mut self, op: u8, sections: u8, body: &[u8]) -> sparsewire::Result<Vec<u8>> {
         let head = [op, 0, sections, 0, 0, 0, 0, 0];
         self.0.post(&[&head, &self.1.to_le_bytes(), body]).unwrap();
         self.1 += 1;
         loop {
             let reply = self.0.recv().unwrap();
             match reply[0] {
-                0x81 => return reply[16..].to_vec(),
-                0x82 => panic!("{}", String::from_utf8_lossy(&reply[16..])),
+                0x81 => return Ok(reply[16..].to_vec()),
+                0x82 => return Err(serde_json::from_slice(&reply[16..]).unwrap()),
                 _ => {}
             }
         }
     }
 
-    fn ask(&mut self, message: Value) -> Value {
+    pub fn ask(&mut self, message: Value) -> Value {
         serde_json::from_slice(&self.call(1, 0, message.to_string().as_bytes())).unwrap_or_default()
     }
 
-    fn table(&mut self) -> u32 {
+    fn table(&mut self) -> u64 {
         self.ask(json!({"op": "open", "name": "t"}))["table"]
             .as_u64()
-            .unwrap() as u32
+            .unwrap()
     }
 }
 
@@ -339,13 +335,13 @@ fn a_worker_that_dies_in_mid_push_leaves_a_state_that_can_be_saved(transport: &s
         let mut generation = None;
         for raw in &mut victim[..staged] {
             let (id, seq) = (raw.table(), raw.1);
-            let reply = raw.call(3, 1, &[id, 0, 1, 0].map(u32::to_le_bytes).concat());
+            let reply = raw.call(3, 1, &crate::raw::section(id, 1, 0, &[], &[]));
             let first = *generation
                 .get_or_insert_with(|| u64::from_le_bytes(reply[..8].try_into().unwrap()));
-            confirmations.push(json!({"op": "confirm", "seq": seq, "tables": [[id, first]]}));
+            confirmations.push([seq, id, first].map(u64::to_le_bytes).concat());
         }
         for (raw, confirmation) in victim.iter_mut().zip(confirmations).take(confirmed) {
-            raw.ask(confirmation);
+            raw.call(7, 0, &confirmation);
         }
         victim.into_iter().for_each(|raw| raw.0.abort());
         let failure = table.pull(&keys(), &mut [0.0; ROWS]).unwrap_err();

@@ -21,10 +21,20 @@ struct Raw {
     seq: u64,
 }
 
-fn section(table: u32, dim: u32, flags: u32, keys: &[u64], values: &[f32]) -> Vec<u8> {
-    let mut bytes = [table, keys.len() as u32, dim, flags]
-        .map(u32::to_le_bytes)
-        .concat();
+/// A section's header, for epoch 1 and `f32` values.
+fn head(table: u64, keys: u32, dim: u32, flags: u16) -> Vec<u8> {
+    let counts = [1, keys, dim].map(u32::to_le_bytes).concat();
+    [
+        &table.to_le_bytes()[..],
+        &counts,
+        &flags.to_le_bytes(),
+        &[1, 0],
+    ]
+    .concat()
+}
+
+pub fn section(table: u64, dim: u32, flags: u16, keys: &[u64], values: &[f32]) -> Vec<u8> {
+    let mut bytes = head(table, keys.len() as u32, dim, flags);
     bytes.extend(keys.iter().flat_map(|key| key.to_le_bytes()));
     bytes.extend(values.iter().flat_map(|value| value.to_le_bytes()));
     bytes.resize(bytes.len().next_multiple_of(8), 0);
@@ -44,13 +54,13 @@ impl Raw {
     }
 
     /// Joins a lone server that has a place already, and opens its table "t".
-    fn join(cluster: &Cluster) -> (Self, Value, u32) {
+    fn join(cluster: &Cluster) -> (Self, Value, u64) {
         let (mut raw, welcome) = Self::greet(cluster, Value::Null);
         raw.control(json!({"op": "join", "place": welcome["place"]}));
         let table = raw.control(json!({"op": "open", "name": "t"}))["table"]
             .as_u64()
             .unwrap();
-        (raw, welcome, table as u32)
+        (raw, welcome, table)
     }
 
     fn post(&mut self, op: u8, body: &[u8]) {
@@ -148,7 +158,15 @@ fn the_server_checks_what_a_client_should_have(transport: &str) {
         (&refusal["kind"], &refusal["keys"]),
         (&json!("not_finite"), &json!([2]))
     );
+    let with_byte = |at: usize, byte| {
+        let mut pull = section(table, 4096, 0, &[1], &[]);
+        pull[at] = byte;
+        pull
+    };
+    let (other_epoch, other_element) = (with_byte(8, 2), with_byte(22, 9));
     for (op, body, kind) in [
+        (2, other_epoch, "wrong_server_list"),
+        (2, other_element, "protocol"),
         (4, section(table, 4096, 0, &[1, 2], &values), "not_finite"),
         (
             3,
@@ -157,17 +175,13 @@ fn the_server_checks_what_a_client_should_have(transport: &str) {
         ),
         (3, section(table, 4096, 0, &[1], &values[..10]), "protocol"),
         (2, section(table, 8, 0, &[1], &[]), "invalid_argument"),
-        (2, section(table + 1, 4096, 0, &[1], &[]), "not_found"),
+        (2, section(table ^ 1, 4096, 0, &[1], &[]), "not_found"),
         (
             2,
             section(table, 4096, 0, &[1; 70_000], &[]),
             "limit_exceeded",
         ),
-        (
-            2,
-            [table, u32::MAX, 1, 0].map(u32::to_le_bytes).concat(),
-            "limit_exceeded",
-        ),
+        (2, head(table, u32::MAX, 1, 0), "limit_exceeded"),
         (1, vec![b' '; (1 << 20) + 1], "limit_exceeded"),
         (1, br#"{"op": "format_disk"}"#.into(), "protocol"),
         (99, Vec::new(), "protocol"),

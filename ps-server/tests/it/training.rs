@@ -1,6 +1,6 @@
 //! Optimizers, the global step and schedules, through the servers.
 
-#[path = "../../../ps-core/tests/reference/mod.rs"]
+#[path = "../../../ps-core/store/tests/reference/mod.rs"]
 mod recorded;
 
 use std::sync::Arc;

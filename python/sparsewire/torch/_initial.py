@@ -1,4 +1,4 @@
-"""A table's initial rows, computed by PyTorch as `ps-core/src/optim/init.rs` defines them."""
+"""A table's initial rows, computed by PyTorch as `ps-core/store/src/optim/init.rs` defines them."""
 
 from typing import Any
 

@@ -8,8 +8,8 @@ use sparsewire_transport::Config;
 use sparsewire_transport::rdma::{DeviceReport, PortReport, Report};
 
 use super::{Check, Status};
-use crate::job::cores::{self, Cores};
 use crate::{Server, ServerConfig};
+use sparsewire_job::cores::{self, Cores};
 
 /// A limit that allows a process fewer RDMA connections than this is worth a warning.
 const ENOUGH_CONNECTIONS: u64 = 64;

@@ -106,7 +106,7 @@ fn examine(address: Option<&str>) -> (Vec<Check>, Option<Report>) {
         }
     };
     // The interface that leads to the server bears on the choice of GID.
-    let route = address.and_then(|address| crate::job::address::route(address).ok());
+    let route = address.and_then(|address| sparsewire_job::address::route(address).ok());
     let report = rdma.report(route.map(|(local, _)| local));
     let list = config.get_transports().join(",");
     let token = config.get_token().map_or("no token", |_| "a token");

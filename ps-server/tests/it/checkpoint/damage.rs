@@ -178,13 +178,13 @@ fn a_name_cannot_leave_the_directory() {
         "a\n",
         &long,
     ];
-    for (operation, name) in names.into_iter().enumerate() {
+    let mut raw = crate::changes::Raw::join_all(&cluster, None).remove(0);
+    for (id, name) in names.into_iter().enumerate() {
         // The server checks for itself, whatever the client does.
-        let begin = json!({
-            "do": "begin", "purpose": "save", "name": name, "client": 0, "lease_ms": 0,
-        });
-        let body = json!({ "operation": operation, "step": begin });
-        let begun = client.call_service("checkpoint", vec![(0, body)], &mut |_, _| {});
+        raw.ask(json!({"op": "lock", "id": id, "lease_ms": 100_000}));
+        let change = json!({"do": "save", "name": name, "is_last": false});
+        let prepare = json!({"op": "prepare", "id": id, "change": change});
+        let begun = raw.try_call(1, 0, prepare.to_string().as_bytes());
         for result in [begun.map(drop), client.save(name), client.load(name)] {
             assert_error(
                 result.unwrap_err(),

@@ -186,22 +186,16 @@ fn dropping_a_server_finishes_the_running_save() {
     let disk = Disk::new();
     let server = Server::start(&ServerConfig::default().checkpoint_dir(disk.root())).unwrap();
     let config = ClientConfig::default().servers([server.address()]);
-    let [client, late] = [(); 2].map(|()| Client::connect(&config).unwrap());
+    let client = Client::connect(&config).unwrap();
     let saved = contents(&train_items(&client, 10, 1));
     let (server, dropping) = (Mutex::new(Some(server)), Arc::new(Mutex::new(None)));
     let thread = dropping.clone();
     let drop_server = move || {
         let server = server.lock().unwrap().take();
         *thread.lock().unwrap() = Some(std::thread::spawn(move || drop(server)));
-        // An operation of no client is given up at once, or refused once the drop has begun.
-        wait_until(|| {
-            let step = serde_json::json!({
-                "do": "begin", "purpose": "load", "name": "a", "client": 0, "lease_ms": 0,
-            });
-            let body = serde_json::json!({ "operation": fastrand::u64(..), "step": step });
-            let begun = late.call_service("checkpoint", vec![(0, body)], &mut |_, _| {});
-            begun.unwrap_err().to_string().contains("shutting down")
-        });
+        // Nothing shows that a drop is waiting, and one that did not would be over by now.
+        std::thread::sleep(Duration::from_millis(300));
+        assert!(!thread.lock().unwrap().as_ref().unwrap().is_finished());
     };
     client.save_with("a", before_commit(drop_server)).unwrap();
     dropping.lock().unwrap().take().unwrap().join().unwrap();

@@ -7,7 +7,7 @@ use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::{Config, RngSeed};
 use serde_json::json;
-use sparsewire::checkpoint::fuzz;
+use sparsewire_checkpoint::fuzz;
 
 use super::round_trip::Model;
 use super::*;

@@ -3,10 +3,10 @@
 use std::io::Write;
 
 use rustix::process::{Resource, getrlimit, setrlimit};
-use sparsewire::job::meeting::{Kind, Meeting, Member, Reply, Request, Shape};
-use sparsewire::job::patience::Patience;
-use sparsewire::wire::{from_json, to_json};
 use sparsewire::{Client, ClientConfig, Mode, Reduce, transport};
+use sparsewire_job::deadline::Deadline;
+use sparsewire_job::meeting::{Kind, Meeting, Member, Reply, Request, Shape};
+use sparsewire_protocol::{from_json, to_json};
 
 use super::meeting::Dmlc;
 use super::*;
@@ -29,8 +29,8 @@ fn job(servers: u32, workers: u32) -> (Dmlc, Meeting) {
     )
 }
 
-fn settings() -> (transport::Config, Patience) {
-    let patience = Patience::new(&ClientConfig::default().round_timeout(PATIENCE));
+fn settings() -> (transport::Config, Deadline) {
+    let patience = Deadline::new(PATIENCE, None);
     (transport::Config::default().timeout(PATIENCE), patience)
 }
 

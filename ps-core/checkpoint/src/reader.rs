@@ -1,0 +1,266 @@
+//! Reads a checkpoint, one verified part at a time.
+
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use xxhash_rust::xxh3::xxh3_64;
+use zerocopy::IntoBytes;
+
+use crate::manifest::{MAX_MANIFEST_BYTES, hex};
+use crate::part::Part;
+use crate::{
+    Disk, FileSystem, MANIFEST, Manifest, PartEntry, RowSet, TableEntry, Tick, cannot, failure,
+};
+use sparsewire_protocol::{Error, ErrorKind, Result};
+use sparsewire_protocol::{Place, Placement, ServerId};
+
+/// A finished checkpoint whose manifest is valid.
+#[derive(Debug)]
+pub struct Checkpoint {
+    disk: Arc<dyn Disk>,
+    directory: PathBuf,
+    manifest: Manifest,
+}
+
+/// Reads a manifest's bytes.
+pub(crate) fn read_whole(disk: &dyn Disk, path: &Path) -> Result<Vec<u8>> {
+    let read = disk.open(path).and_then(|(mut file, len)| {
+        if len > MAX_MANIFEST_BYTES {
+            return Err(io::Error::other("it is too large for a manifest"));
+        }
+        let mut json = vec![0; len as usize];
+        file.read_exact(&mut json).map(|()| json)
+    });
+    read.map_err(cannot("read", path))
+}
+
+/// The first `len` bytes of `words`, which grows to hold them.
+fn aligned(words: &mut Vec<u64>, len: usize) -> &mut [u8] {
+    if words.len() * 8 < len {
+        *words = Vec::new();
+        *words = vec![0; len.div_ceil(8)];
+    }
+    &mut words.as_mut_bytes()[..len]
+}
+
+impl Checkpoint {
+    /// Reads the manifest in a checkpoint's directory.
+    pub fn open(directory: &Path) -> Result<Self> {
+        Self::open_on(&(Arc::new(FileSystem) as _), directory)
+    }
+
+    pub(crate) fn open_on(disk: &Arc<dyn Disk>, directory: &Path) -> Result<Self> {
+        let path = directory.join(MANIFEST);
+        if matches!(disk.exists(&path), Ok(false)) {
+            return Err(failure(format!(
+                "there is no such checkpoint: {path:?} does not exist"
+            )));
+        }
+        Self::from_json(disk, directory, &read_whole(&**disk, &path)?)
+    }
+
+    pub(crate) fn from_json(disk: &Arc<dyn Disk>, directory: &Path, json: &[u8]) -> Result<Self> {
+        Ok(Self {
+            manifest: Manifest::parse(json).map_err(cannot("use", &directory.join(MANIFEST)))?,
+            directory: directory.to_owned(),
+            disk: disk.clone(),
+        })
+    }
+
+    /// What it holds.
+    pub fn manifest(&self) -> &Manifest {
+        &self.manifest
+    }
+
+    /// Puts the manifest's path before an error's message.
+    pub fn blame(&self, error: Error) -> Error {
+        let error = match error.kind() {
+            ErrorKind::InvalidArgument => error.with_kind(ErrorKind::Checkpoint),
+            _ => error,
+        };
+        error.context(format_args!("{:?}", self.directory.join(MANIFEST)))
+    }
+
+    /// The server whose parts have all the rows of the server at `place`, or `None` if any part may.
+    pub fn source_for(&self, place: Place) -> Option<ServerId> {
+        (self.manifest.servers == place.map.servers).then_some(place.server)
+    }
+
+    /// The table of this name.
+    pub fn table(&self, name: &str) -> Result<&TableEntry> {
+        let mut tables = self.manifest.tables.iter();
+        tables.find(|table| table.name() == name).ok_or_else(|| {
+            let message = format!("it has no table {name:?}");
+            self.blame(Error::new(ErrorKind::NotFound, message))
+        })
+    }
+
+    /// Reads every part of every table, and checks it.
+    pub fn verify(&self, tick: Tick<'_>) -> Result<()> {
+        for table in &self.manifest.tables {
+            for set in [RowSet::Rows, RowSet::Candidates] {
+                self.read(table, set, tick, &mut |_| Ok(()))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn open_part(&self, part: &PartEntry) -> Result<(Box<dyn Read>, PathBuf)> {
+        let path = self.directory.join(&part.file);
+        let (file, len) = self.disk.open(&path).map_err(cannot("read", &path))?;
+        if len != part.bytes {
+            let problem = format!("it has {len} bytes, and the manifest says {}", part.bytes);
+            return Err(cannot("use", &path)(problem));
+        }
+        Ok((file, path))
+    }
+
+    /// Checks that a table's parts, or those of one server, exist and have their lengths.
+    pub fn check_present(
+        &self,
+        table: &TableEntry,
+        server: Option<ServerId>,
+        tick: Tick<'_>,
+    ) -> Result<()> {
+        let mut parts = table.files().filter(|part| part.is_from(server));
+        parts.try_for_each(|part| self.open_part(part).and_then(|_| tick(1)))
+    }
+
+    /// Shows `visit` each part of a table once it is verified.
+    pub(crate) fn read(
+        &self,
+        table: &TableEntry,
+        set: RowSet,
+        tick: Tick<'_>,
+        visit: &mut dyn FnMut(&Part<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let mut parts = Parts::new(self, table, set, None);
+        while parts.next(tick, visit)? {}
+        Ok(())
+    }
+}
+
+/// The parts of one set, or those of one server, that are yet to be read.
+pub(crate) struct Parts<'a> {
+    checkpoint: &'a Checkpoint,
+    entries: std::slice::Iter<'a, PartEntry>,
+    server: Option<ServerId>,
+    checker: Checker<'a>,
+    words: Vec<u64>,
+}
+
+impl<'a> Parts<'a> {
+    pub fn new(
+        checkpoint: &'a Checkpoint,
+        table: &'a TableEntry,
+        set: RowSet,
+        server: Option<ServerId>,
+    ) -> Self {
+        Self {
+            checkpoint,
+            entries: table.set(set).0.iter(),
+            server,
+            checker: Checker::new(&checkpoint.manifest, table, set),
+            words: Vec::new(),
+        }
+    }
+
+    /// Shows `visit` the next part once it is verified. Returns whether there was one.
+    pub fn next(
+        &mut self,
+        tick: Tick<'_>,
+        visit: &mut dyn FnMut(&Part<'_>) -> Result<()>,
+    ) -> Result<bool> {
+        let Some(entry) = self.entries.find(|part| part.is_from(self.server)) else {
+            return Ok(false);
+        };
+        let (mut file, path) = self.checkpoint.open_part(entry)?;
+        let bytes = aligned(&mut self.words, entry.bytes as usize);
+        for stretch in bytes.chunks_mut(1 << 20) {
+            file.read_exact(stretch).map_err(cannot("read", &path))?;
+            tick(stretch.len() as u64)?;
+        }
+        if hex(xxh3_64(bytes)) != entry.xxh3 {
+            return Err(cannot("use", &path)("its checksum is wrong"));
+        }
+        let part = self
+            .checker
+            .parse(entry, bytes)
+            .map_err(cannot("use", &path))?;
+        visit(&part).map_err(|error| error.context(format_args!("{path:?}")))?;
+        Ok(true)
+    }
+}
+
+impl PartEntry {
+    /// Whether that server wrote it. `None` stands for any.
+    pub fn is_from(&self, server: Option<ServerId>) -> bool {
+        server.is_none_or(|server| server == self.server)
+    }
+}
+
+/// Checks the parts of one set in order: each key is its server's, and an array has every row once.
+struct Checker<'a> {
+    table: &'a TableEntry,
+    set: RowSet,
+    placement: Placement,
+    /// The server of the last part, and its rows so far.
+    server: ServerId,
+    rows: u64,
+}
+
+impl<'a> Checker<'a> {
+    fn new(manifest: &Manifest, table: &'a TableEntry, set: RowSet) -> Self {
+        Self {
+            table,
+            set,
+            placement: Placement::new(&table.definition, manifest.servers),
+            server: ServerId::FIRST,
+            rows: 0,
+        }
+    }
+
+    fn parse<'f>(&mut self, entry: &PartEntry, file: &'f [u8]) -> Result<Part<'f>> {
+        let part = Part::parse(file, self.table.set(self.set).1, entry.rows as usize)?;
+        if self.server != entry.server {
+            (self.server, self.rows) = (entry.server, 0);
+        }
+        let is_array = self.table.definition.kind.fixed_rows().is_some();
+        let belongs = |stored, key| match is_array {
+            true => self.placement.key_of(self.server, stored) == key,
+            false => self.placement.server_of(key) == self.server,
+        };
+        let mut keys = (self.rows..).zip(part.keys);
+        if let Some((_, key)) = keys.find(|&(stored, &key)| !belongs(stored, key)) {
+            return Err(failure(format!("key {key} is out of place in it")));
+        }
+        self.rows += entry.rows;
+        Ok(part)
+    }
+}
+
+/// The reader's entry point for fuzzing, which must never panic. `input` is a manifest, a zero
+/// byte, and then the parts in the manifest's order. The parts' checksums are not compared, so that
+/// changed bytes reach the parser. Returns the number of rows read.
+pub fn fuzz(input: &[u8]) -> Result<u64> {
+    let mut halves = input.splitn(2, |&byte| byte == 0);
+    let manifest = Manifest::parse(halves.next().unwrap_or_default())?;
+    let mut files = halves.next().unwrap_or_default();
+    let (mut words, mut rows) = (Vec::new(), 0);
+    for table in &manifest.tables {
+        for set in [RowSet::Rows, RowSet::Candidates] {
+            let mut checker = Checker::new(&manifest, table, set);
+            for entry in table.set(set).0 {
+                let file = files.split_off(..entry.bytes as usize);
+                let file = file.ok_or_else(|| failure("a part is cut short"))?;
+                let bytes = aligned(&mut words, file.len());
+                bytes.copy_from_slice(file);
+                let part = checker.parse(entry, bytes)?;
+                (0..part.keys.len()).for_each(|i| _ = std::hint::black_box(part.row(i)));
+                rows += entry.rows;
+            }
+        }
+    }
+    Ok(rows)
+}

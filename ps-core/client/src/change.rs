@@ -1,0 +1,194 @@
+//! Leads the servers through a [change](sparsewire_protocol::Change).
+
+use std::time::Duration;
+
+use sparsewire_protocol::{Busy, Change, ChangeId, Control, Decision, Held, ServerId};
+
+use crate::call::Call;
+use crate::{Error, ErrorKind, Result, Session, order};
+
+/// Servers wait for a silent client twice its time-out, and at least this long.
+const SHORTEST_LEASE: Duration = Duration::from_secs(2);
+const SHORTEST_PAUSE: Duration = Duration::from_micros(200);
+const LONGEST_PAUSE: Duration = Duration::from_millis(200);
+
+/// Makes a change on every server, or on none.
+pub(crate) fn make(session: &Session, change: Change) -> Result<()> {
+    Lock::take(session)?.apply(change, &|_, _| {})
+}
+
+/// Every server's lock on changes. Dropping it gives the change up.
+pub(crate) struct Lock<'a> {
+    session: &'a Session,
+    id: ChangeId,
+    stage: Stage,
+    /// Whether giving up is waited for, because the servers have files to remove.
+    has_files: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    /// No server has a lock to free.
+    Free,
+    Locked,
+    /// The first server has been asked to commit.
+    Committing,
+}
+
+impl<'a> Lock<'a> {
+    /// Waits for the lock, for as long as other changes get on.
+    pub fn take(session: &'a Session) -> Result<Self> {
+        Ok(Self::take_unless(session, || Ok(false))?.expect("it is never moot"))
+    }
+
+    /// The same, but each time that it had to wait, it asks `is_moot` whether it still needs the lock.
+    pub fn take_unless(
+        session: &'a Session,
+        mut is_moot: impl FnMut() -> Result<bool>,
+    ) -> Result<Option<Self>> {
+        // The change comes after this client's earlier pushes.
+        order::await_confirmations(session)?;
+        let (exchange, timeout) = (
+            &session.exchange,
+            session.exchange.config.transport.get_timeout(),
+        );
+        let (start, id) = exchange
+            .enter()
+            .and_then(|mut turn| Ok((turn.now(), ChangeId(turn.random()?))))?;
+        let mut lock = Self {
+            session,
+            id,
+            stage: Stage::Free,
+            has_files: false,
+        };
+        let (mut seen, mut since) = (None, start);
+        while let Some((server, busy)) =
+            lock.try_once(timeout.saturating_mul(2).max(SHORTEST_LEASE))?
+        {
+            let mut turn = exchange.enter()?;
+            let now = turn.now();
+            if seen.replace(busy) != Some(busy) {
+                since = now;
+            } else if now - since >= timeout {
+                let address = &exchange.config.servers[server];
+                let message = format!(
+                    "server {address}: another client's change made no progress for {timeout:?}"
+                );
+                return Err(Error::new(ErrorKind::TimedOut, message));
+            }
+            if server != ServerId::FIRST {
+                // The first server is done with that change, so its outcome is known.
+                turn.input(|machine| machine.settle_change(busy.id));
+            }
+            // Clients that started together come back at different moments.
+            let pause = ((now - start) / 4).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
+            turn.pause(pause.mul_f64(0.5 + f64::from(id.0 as u8) / 512.0))?;
+            drop(turn);
+            if is_moot()? {
+                return Ok(None);
+            }
+        }
+        Ok(Some(lock))
+    }
+
+    /// Returns a server that is busy, if there is one.
+    fn try_once(&mut self, lease: Duration) -> Result<Option<(ServerId, Busy)>> {
+        let (session, id) = (self.session, self.id);
+        let lock = Control::Lock {
+            id,
+            lease_ms: lease.as_millis().try_into().unwrap_or(u64::MAX),
+        };
+        let before = std::mem::replace(&mut self.stage, Stage::Locked);
+        if let Some(busy) = session.ask_first(&lock)? {
+            self.stage = before;
+            return Ok(Some((ServerId::FIRST, busy)));
+        }
+        let mut turn = session.exchange.enter()?;
+        let now = turn.now();
+        turn.input(|machine| machine.hold_lease(id, now));
+        drop(turn);
+        let others: Vec<Option<Busy>> = session.ask_each(session.others(), |_| lock.clone())?;
+        Ok(session
+            .others()
+            .zip(others)
+            .find_map(|(server, busy)| Some((server, busy?))))
+    }
+
+    /// Makes the change. `report` is told the bytes of a save or a load that are done, and those in all.
+    pub fn apply(mut self, change: Change, report: &dyn Fn(u64, u64)) -> Result<()> {
+        let (session, id, is_save) = (self.session, self.id, matches!(change, Change::Save { .. }));
+        // A table can grow while it is saved.
+        let progress = |done: u64, total: u64| {
+            (total > 0)
+                .then(|| report(done.min(total - 1), total))
+                .unwrap_or(())
+        };
+        self.has_files = is_save;
+        let held: Vec<Held> = session.watch(
+            &Control::Prepare {
+                id,
+                change: change.clone(),
+            },
+            &progress,
+        )?;
+        let decision = Decision::new(&change, &held, &session.exchange.config.servers)?;
+        let bytes: Vec<u64> = match is_save {
+            true => session.watch(
+                &Control::Write {
+                    id,
+                    decision: decision.clone(),
+                },
+                &progress,
+            )?,
+            false => held.iter().map(|held| held.bytes).collect(),
+        };
+        let bytes = bytes.into_iter().fold(0, u64::saturating_add);
+        report(bytes, bytes);
+        if matches!(change, Change::SetOptimizer { .. } | Change::Load { .. }) {
+            session
+                .catalog
+                .tables()
+                .iter()
+                .for_each(|table| table.forget_rule());
+        }
+
+        let commit = Control::Commit { id, decision };
+        self.stage = Stage::Committing;
+        match session.tell([ServerId::FIRST], &commit) {
+            Err(error) if !is_save => {
+                return Err(error.context("the change is made on all servers or on none"));
+            }
+            decided => decided?,
+        }
+        match session.tell(session.others(), &commit) {
+            Ok(()) => self.stage = Stage::Free,
+            // The first server's commit has made the checkpoint whole.
+            Err(_) if is_save => self.has_files = false,
+            Err(error) => {
+                return Err(error.context("the change is decided, and not yet made everywhere"));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Lock<'_> {
+    fn drop(&mut self) {
+        let (session, id) = (self.session, self.id);
+        if let Ok(mut turn) = session.exchange.enter() {
+            turn.input(|machine| machine.drop_lease(id));
+        }
+        // A server that misses this gives the change up when the lease runs out.
+        let release = Control::Release {
+            id,
+            abort: self.stage == Stage::Locked,
+        };
+        match self.stage {
+            Stage::Free => {}
+            _ if self.has_files => _ = session.tell_all(&release),
+            _ => session
+                .exchange
+                .notify(Call::control(session.all(), &release)),
+        }
+    }
+}

@@ -1,0 +1,204 @@
+//! Reads the rows of a server on this host from its memory.
+
+use sparsewire_protocol::ServerId;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+use arc_swap::ArcSwap;
+
+use crate::Session;
+use crate::call::Call;
+use crate::limits::MAX_KEYS;
+use crate::state::{Location, TableState};
+use crate::{ErrorKind, Result};
+use sparsewire_protocol::{Control, Mapping, from_json};
+use sparsewire_store::{Address, PoolView, ReadError, Segment};
+
+/// Reads of one batch, each after catching up with the server's memory, before asking the server.
+const ATTEMPTS: usize = 4;
+
+/// One server's memory.
+pub(crate) struct Memory(ArcSwap<View>);
+
+/// The memory of one server process.
+pub(crate) struct View {
+    /// Counts the views of this server so far.
+    number: u64,
+    pool: PoolView,
+    /// Mapping failed, and the server is asked from now on.
+    broken: AtomicBool,
+}
+
+impl View {
+    fn new(number: u64) -> Arc<Self> {
+        let (pool, broken) = (PoolView::new(), AtomicBool::new(false));
+        Arc::new(Self {
+            number,
+            pool,
+            broken,
+        })
+    }
+
+    #[inline]
+    fn locate(&self, table: &TableState, server: ServerId) -> Option<Location> {
+        table.locations[server]
+            .load()
+            .filter(|at| at.view == self.number)
+    }
+}
+
+impl Memory {
+    pub fn new() -> Self {
+        Self(ArcSwap::new(View::new(0)))
+    }
+
+    /// Starts again, for another server process. The old one's memory goes with its last reader.
+    pub fn forget(&self) {
+        self.0.store(View::new(self.0.load().number + 1));
+    }
+}
+
+/// A whole pull, if it needs no request, no routing and no round. Returns false, having counted
+/// nothing, in any other case, a caller's mistake included.
+#[inline]
+pub(crate) fn pull_at_once(
+    session: &Session,
+    table: &TableState,
+    keys: &[u64],
+    out: &mut [f32],
+) -> bool {
+    let [Some(memory)] = &session.memories[..] else {
+        return false;
+    };
+    let is_plain = session.exchange.check_origin().is_ok()
+        && keys.len() <= MAX_KEYS
+        && out.len() == keys.len() * table.dim
+        && !table.spec.is_sync()
+        && table.is_settled()
+        && table.placement.is_in_range(keys);
+    if !is_plain {
+        return false;
+    }
+    let view = memory.0.load();
+    let Some(at) = view
+        .locate(table, ServerId::FIRST)
+        .filter(|_| is_readable(session, ServerId::FIRST, &view))
+    else {
+        return false;
+    };
+    let init = &table.spec.options.init;
+    let fill = |i: usize, row: &mut [f32]| init.fill_seeded(at.seed, keys[i], 0, row);
+    let is_read = view
+        .pool
+        .read(at.address, table.dim, keys, out, fill)
+        .is_ok();
+    if is_read {
+        crate::pull::count_pull(session, keys.len());
+        session.exchange.counters.mapped_reads.fetch_add(1, Relaxed);
+    }
+    is_read
+}
+
+#[inline]
+fn is_readable(session: &Session, server: ServerId, view: &View) -> bool {
+    session.exchange.counters.reachable[server].load(SeqCst) && !view.broken.load(Relaxed)
+}
+
+/// Returns whether `read` succeeded. If not, the server is to be asked, and has either the
+/// rows or the reason.
+#[inline]
+pub(crate) fn read_mapped(
+    session: &Session,
+    table: &TableState,
+    server: ServerId,
+    mut read: impl FnMut(&PoolView, Location) -> Result<(), ReadError>,
+) -> Result<bool> {
+    let Some(memory) = &session.memories[server] else {
+        return Ok(false);
+    };
+    for _ in 0..ATTEMPTS {
+        let view = memory.0.load();
+        if !is_readable(session, server, &view) {
+            break;
+        }
+        let location = view.locate(table, server).ok_or(ReadError::Stale);
+        let mark = location.and_then(|location| {
+            read(&view.pool, location)?;
+            if table.spec.is_sync() {
+                view.pool.mark(location.address)
+            } else {
+                Ok(0)
+            }
+        });
+        match mark {
+            Ok(0) => {
+                session.exchange.counters.mapped_reads.fetch_add(1, Relaxed);
+                return Ok(true);
+            }
+            Err(ReadError::Stale | ReadError::Unmapped) => catch_up(session, table, server, &view)?,
+            // Any other mark is a failed table's.
+            Ok(_) | Err(ReadError::Busy | ReadError::Dead) => break,
+        }
+    }
+    session
+        .exchange
+        .counters
+        .mapped_fallbacks
+        .fetch_add(1, Relaxed);
+    Ok(false)
+}
+
+/// Maps the segments that the server has added, and learns where the table is.
+#[cold]
+fn catch_up(session: &Session, table: &TableState, server: ServerId, view: &View) -> Result<()> {
+    let give_up = |cause: &dyn std::fmt::Display| {
+        let address = &session.exchange.config.servers[server];
+        tracing::warn!(
+            "cannot map the tables of server {address}, so pulls will go through it: {cause}"
+        );
+        view.broken.store(true, Relaxed);
+        Ok(())
+    };
+    loop {
+        let (from, mut mapping) = (view.pool.segments(), None);
+        let call = Call::control(
+            [server],
+            &Control::Map {
+                table: table.id(),
+                from,
+            },
+        );
+        let mut call = match session.exchange.run(call, &mut |_, body| {
+            from_json::<Mapping>(body).map(|got| mapping = Some(got))
+        }) {
+            Err(error) if error.kind() == ErrorKind::Refused => return give_up(&error),
+            result => result?,
+        };
+        let Mapping {
+            offset,
+            generation,
+            seed,
+            segments,
+        } = mapping.expect("the call had one request");
+        if segments.is_empty() {
+            let (view, address) = (view.number, Address { offset, generation });
+            table.locations[server].store(Some(Location {
+                view,
+                address,
+                seed,
+            }));
+            return Ok(());
+        }
+        if call.descriptors.len() != segments.len() {
+            return give_up(&"their descriptors did not arrive; check `ulimit -n`");
+        }
+        for (index, ((offset, len), descriptor)) in
+            (from..).zip(segments.into_iter().zip(call.descriptors.drain(..)))
+        {
+            if let Err(error) = view.pool.add(index, Segment { offset, len }, descriptor) {
+                return give_up(&error);
+            }
+        }
+    }
+}

@@ -1,0 +1,297 @@
+//! One table's part of a pull: where its rows come from, and how they reach the caller.
+
+use sparsewire_protocol::ServerId;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use super::Pull;
+use super::requests::Requests;
+use crate::Session;
+use crate::limits::MAX_REPLY_BYTES;
+use crate::route::{BagRun, BagShare, Route};
+use crate::state::{Location, TableState};
+use crate::{Pooling, Result};
+use sparsewire_protocol::{flag, take_array};
+use sparsewire_store::PoolView;
+
+/// A huge pull gets larger pieces instead, so that its parked requests leave room for others.
+const MAX_PIECES: usize = 128;
+/// No piece is larger, so that it fits a reply beside the small ones before it.
+const MAX_PIECE_BYTES: usize = MAX_REPLY_BYTES / 2;
+
+/// Where one [`Pull`]'s rows go on their way to the caller.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Path {
+    /// Straight into the caller's buffer.
+    #[default]
+    Direct,
+    /// Into [`Part::rows`], to be pooled or because the caller's buffer is not there yet.
+    Staged,
+    /// The servers pool, and their partial results are folded in the caller's buffer.
+    Folded,
+}
+
+/// All that is needed to finish one [`Pull`] once its arguments are gone.
+#[derive(Default)]
+pub(super) struct Part {
+    table: Option<Arc<TableState>>,
+    pub dim: usize,
+    pub output_len: usize,
+    path: Path,
+    /// Whether `route` is in use. A pull from one mapped server needs none.
+    routed: bool,
+    pub route: Route,
+    /// One row for each key. It keeps its greatest length.
+    rows: Vec<f32>,
+    pooling: Option<Pooling>,
+    ends: Vec<u32>,
+    weights: Vec<f32>,
+    /// The table's count of synchronous pushes when the pull began.
+    pushed: u64,
+    mapped: bool,
+}
+
+impl Part {
+    pub fn table(&self) -> &Arc<TableState> {
+        self.table.as_ref().expect("the part is in use")
+    }
+
+    /// Readies it for another pull, and returns the bytes that it holds on to.
+    pub fn reset(&mut self) -> usize {
+        self.table = None;
+        self.rows.capacity() * 4 + self.route.capacity_bytes()
+    }
+
+    /// Whether another thread has pushed to its synchronous table since its mapped reads began.
+    pub fn is_overtaken(&self) -> bool {
+        self.mapped && self.table().pushed.load(SeqCst) != self.pushed
+    }
+
+    /// Readies the caller's buffer for the servers' replies.
+    pub fn prepare(&self, out: &mut [f32]) {
+        if let (Path::Folded, Some(pooling)) = (self.path, self.pooling) {
+            out.fill(pooling.identity());
+        }
+    }
+
+    fn weights(&self) -> Option<&[f32]> {
+        Some(&self.weights[..]).filter(|weights| !weights.is_empty())
+    }
+
+    pub fn begin(&mut self, pull: &Pull<'_>, has_output: bool, may_map: bool, session: &Session) {
+        let table = &pull.table.state;
+        self.table = Some(table.clone());
+        (self.dim, self.output_len, self.routed) = (table.dim, pull.output_len(), false);
+        self.pushed = table.pushed.load(SeqCst);
+        self.mapped = may_map && session.any_mapped && table.is_settled();
+        self.pooling = pull.bags.map(|bags| bags.pooling());
+        self.ends.clear();
+        self.weights.clear();
+        if let Some(bags) = pull.bags {
+            self.ends
+                .extend(bags.ranges(pull.keys.len()).map(|bag| bag.end as u32));
+            self.weights
+                .extend_from_slice(bags.get_weights().unwrap_or_default());
+        }
+        // A synchronous table pools here, so that its bits do not depend on the number of servers.
+        let pools_here = table.spec.is_sync() || (self.mapped && session.all_mapped);
+        self.path = match self.pooling {
+            Some(_) if !pools_here => Path::Folded,
+            None if has_output || !self.mapped => Path::Direct,
+            _ => Path::Staged,
+        };
+        self.mapped &= self.path != Path::Folded;
+        if self.path == Path::Staged && self.rows.len() < pull.keys.len() * self.dim {
+            self.rows.resize(pull.keys.len() * self.dim, 0.0);
+        }
+    }
+
+    /// Reads what is mapped, and requests the rest.
+    pub fn fetch(
+        &mut self,
+        index: usize,
+        pull: &Pull<'_>,
+        out: &mut [f32],
+        requests: &mut Requests<'_>,
+        share: &mut BagShare,
+        stored: &mut Vec<u64>,
+    ) -> Result<()> {
+        let (session, table, dim) = (requests.session, &*pull.table.state, self.dim);
+        let fill = |seed: u64, key: u64, row: &mut [f32]| {
+            if pull.zeros {
+                row.fill(0.0)
+            } else {
+                table.spec.options.init.fill_seeded(seed, key, 0, row)
+            }
+        };
+        let mut try_mapped = self.mapped;
+        if try_mapped && session.servers() == 1 {
+            let rows = if self.path == Path::Staged {
+                &mut self.rows[..pull.keys.len() * dim]
+            } else {
+                &mut *out
+            };
+            let read = |view: &PoolView, Location { address, seed, .. }| {
+                view.read(address, dim, pull.keys, rows, |i, row| {
+                    fill(seed, pull.keys[i], row)
+                })
+            };
+            if crate::mapped::read_mapped(session, table, ServerId::FIRST, read)? {
+                return Ok(());
+            }
+            try_mapped = false;
+        }
+        self.routed = true;
+        self.route.plan(
+            pull.keys,
+            &table.placement,
+            !(try_mapped && session.all_mapped),
+        );
+        let flags = if pull.zeros { flag::ZEROS } else { 0 };
+        // The pull shows that the worker's rounds are applied only if it visits every server.
+        let visit_all = table.unapplied() > 0 || pull.keys.is_empty();
+        for server in session.all() {
+            let slots = self.route.of(server);
+            if slots.is_empty() {
+                if visit_all {
+                    requests.add(server, index, self, slots, flags, None);
+                }
+                continue;
+            }
+            if self.path == Path::Folded {
+                let flags = flags
+                    | if self.pooling == Some(Pooling::Max) {
+                        flag::MAX
+                    } else {
+                        0
+                    };
+                self.request_bags(server, index, flags, requests, share);
+                continue;
+            }
+            if try_mapped {
+                let rows = if self.path == Path::Staged {
+                    &mut self.rows[..]
+                } else {
+                    &mut *out
+                };
+                let (keys, positions) = (
+                    &self.route.keys[slots.clone()],
+                    &self.route.first[slots.clone()],
+                );
+                let stored = table.placement.stored(keys, stored);
+                let read = |view: &PoolView, Location { address, seed, .. }| {
+                    view.read_at(address, dim, stored, positions, rows, |i, row| {
+                        fill(seed, keys[i], row)
+                    })
+                };
+                if crate::mapped::read_mapped(session, table, server, read)? {
+                    continue;
+                }
+            }
+            let piece_len = requests
+                .piece_bytes(server)
+                .div_ceil(dim * 4)
+                .max((slots.len() / MAX_PIECES).min(self.longest_piece()));
+            for start in slots.clone().step_by(piece_len) {
+                requests.add(
+                    server,
+                    index,
+                    self,
+                    start..(start + piece_len).min(slots.end),
+                    flags,
+                    None,
+                );
+            }
+        }
+        Ok(())
+    }
+
+    /// The most rows, or bags, in one piece.
+    fn longest_piece(&self) -> usize {
+        MAX_PIECE_BYTES / (self.dim * 4)
+    }
+
+    /// Has a server pool its share of the bags.
+    fn request_bags(
+        &self,
+        server: ServerId,
+        index: usize,
+        flags: u16,
+        requests: &mut Requests<'_>,
+        share: &mut BagShare,
+    ) {
+        let keys = &self.route.keys[self.route.of(server)];
+        let bags = share.of(&self.route, server, &self.ends, self.weights());
+        let (count, longest) = (self.ends.len(), self.longest_piece());
+        if count <= longest {
+            return requests.add(server, index, self, 0..count, flags, Some((keys, bags)));
+        }
+        let mut run = BagRun::default();
+        for start in (0..count).step_by(longest) {
+            let range = start..count.min(start + longest);
+            let pooled = run.of(keys, bags, range.clone());
+            if !pooled.0.is_empty() {
+                requests.add(server, index, self, range, flags, Some(pooled));
+            }
+        }
+    }
+
+    pub fn absorb(&mut self, slots: Range<usize>, body: &mut &[u8], out: &mut [f32]) -> Result<()> {
+        if slots.is_empty() {
+            return Ok(());
+        }
+        if let (Path::Folded, Some(pooling)) = (self.path, self.pooling) {
+            let bags = &mut out[slots.start * self.dim..slots.end * self.dim];
+            pooling.fold(bags, take_array(body, bags.len())?);
+            return Ok(());
+        }
+        let (dim, rows) = (self.dim, take_array::<f32>(body, slots.len() * self.dim)?);
+        let out = if self.path == Path::Staged {
+            &mut self.rows[..]
+        } else {
+            out
+        };
+        // Positions rise within a server's slots, so this finds a run with no gaps.
+        let positions = &self.route.first[slots];
+        if (positions[positions.len() - 1] - positions[0]) as usize == positions.len() - 1 {
+            out[positions[0] as usize * dim..][..rows.len()].copy_from_slice(rows);
+        } else {
+            for (&position, row) in positions.iter().zip(rows.chunks_exact(dim)) {
+                out[position as usize * dim..][..dim].copy_from_slice(row);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn finish(&mut self, out: &mut [f32]) {
+        let dim = self.dim;
+        if self.table().spec.is_sync() {
+            self.table().applied.fetch_max(self.pushed, SeqCst);
+        }
+        if self.routed && self.path != Path::Folded {
+            let rows = if self.path == Path::Staged {
+                &mut self.rows[..]
+            } else {
+                &mut *out
+            };
+            for (position, slot) in self.route.repeats() {
+                let first = self.route.first[slot] as usize * dim;
+                rows.copy_within(first..first + dim, position * dim);
+            }
+        }
+        match (self.path, self.pooling) {
+            (Path::Staged, None) => out.copy_from_slice(&self.rows[..out.len()]),
+            (Path::Staged, Some(pooling)) => pooling.partial(
+                dim,
+                &self.ends,
+                self.weights(),
+                |entry| &self.rows[entry * dim..][..dim],
+                out,
+            ),
+            _ => {}
+        }
+        self.pooling
+            .inspect(|pooling| pooling.finish(dim, &self.ends, out));
+    }
+}

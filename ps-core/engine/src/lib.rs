@@ -1,0 +1,136 @@
+//! A Sparsewire server's logic, as a state machine: requests and the time in, replies out.
+//!
+//! The engine touches no socket, reads no clock, starts no thread, draws no random number and opens
+//! no file. Its driver gives it frames, tells it the time, steps its [`Task`]s, and lends it a
+//! [`Pool`] of memory and a checkpoint [`Directory`](sparsewire_checkpoint::Directory). Any number of
+//! threads may drive it, each with a [`Workspace`] of its own and a [`Peer`] for each connection. One
+//! thread is enough.
+//!
+//! Locks are taken in this order: a session, the catalog, a shard or a table's rounds, the roster.
+//! Requests share the catalog's, and only a change takes it alone.
+
+mod apply;
+mod catalog;
+mod change;
+mod config;
+mod contents;
+mod control;
+pub mod fuzz;
+mod lane;
+mod load;
+mod local;
+mod lock;
+mod peer;
+mod read;
+mod request;
+mod roster;
+mod rounds;
+mod save;
+mod sessions;
+mod shard;
+mod shrink;
+mod state;
+mod successor;
+mod sum;
+mod table;
+mod task;
+mod update;
+mod write;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use sparsewire_protocol::{ChangeId, Place, Result, ServerStats};
+use sparsewire_store::Pool;
+
+pub use self::config::{CommandHandler, EngineConfig, Host};
+pub use self::local::LocalEngine;
+pub use self::peer::{Flow, Peer, Workspace};
+pub use self::request::Outbox;
+pub use self::save::CheckpointStatus;
+use self::state::State;
+pub use self::task::Task;
+
+/// One server's tables, workers and clients. Clones are handles to the same engine.
+#[derive(Clone)]
+pub struct Engine(Arc<State>);
+
+impl Engine {
+    /// An engine with no tables. `seed` must differ from that of every other engine.
+    pub fn new(
+        config: EngineConfig,
+        pool: Arc<Pool>,
+        host: Arc<dyn Host>,
+        seed: u64,
+    ) -> Result<Self> {
+        State::new(config, pool, host, seed).map(Self)
+    }
+
+    /// The settings that it was made with.
+    pub fn config(&self) -> &EngineConfig {
+        &self.0.config
+    }
+
+    /// The server's place in its list, once a client has fixed it.
+    pub fn place(&self) -> Option<Place> {
+        self.0.place.get().copied()
+    }
+
+    /// Gives up the clients whose grace period is over, and a change whose lease is. Returns when it
+    /// next has to be called, unless a connection ends or a change begins before that.
+    pub fn expire(&self, now: Instant) -> Option<Instant> {
+        let (overdue, next) = self.0.sessions.take_overdue(now);
+        for attachment in overdue {
+            if let Some(mut session) = attachment.lock() {
+                if let Some(rank) = session.rank {
+                    tracing::warn!("rank {rank} is gone without a goodbye, and counts as dead");
+                }
+                control::end_session(&self.0, &mut session, roster::Presence::Dead);
+            }
+        }
+        next.into_iter().chain(lock::expire(&self.0, now)).min()
+    }
+
+    /// Works on a round that another thread is applying, after [`Host::ask_for_help`].
+    #[inline]
+    pub fn help(&self) {
+        if self.0.helpers.has_work() {
+            apply::help(&self.0);
+        }
+    }
+
+    /// A change whose outcome this server needs [a client](Peer::ask_for_outcome) to find out.
+    pub fn change_in_doubt(&self) -> Option<ChangeId> {
+        self.0.changes.in_doubt()
+    }
+
+    /// Refuses saves and loads from now on. Those that have begun go on.
+    pub fn close_checkpoints(&self) {
+        self.0.checkpoints.close();
+    }
+
+    /// What saves and loads are doing.
+    pub fn checkpoint_status(&self) -> CheckpointStatus {
+        save::status(&self.0)
+    }
+
+    /// Once every worker is gone, whether they all left cleanly.
+    pub fn job_outcome(&self) -> Option<Result<()>> {
+        self.0.roster.read().outcome()
+    }
+
+    /// The server's state, with all tables and what its [`Host`] adds.
+    pub fn stats(&self) -> ServerStats {
+        self.0.report()
+    }
+
+    /// How often rounds and barriers have looked at a worker. Beside [`Workspace::attempts`], this is
+    /// the work that grows with the size of a job.
+    pub fn workers_visited(&self) -> u64 {
+        let catalog = self.0.catalog.read();
+        let rounds = catalog
+            .tables()
+            .filter_map(|table| Some(table.rounds()?.visits()));
+        rounds.sum::<u64>() + self.0.roster.read().visits()
+    }
+}

@@ -1,0 +1,197 @@
+//! A load's part on one server: builds a checkpoint's tables beside the live ones, and puts them in place.
+
+use std::sync::atomic::Ordering::SeqCst;
+
+use sparsewire_checkpoint::{Checkpoint, Loader, RowSet, TableEntry, failure};
+use sparsewire_protocol::{Decision, Error, ErrorKind, Result, TableId};
+use sparsewire_store::optim::{Schedule, ScheduleFn};
+
+use crate::catalog::Catalog;
+use crate::contents::Contents;
+use crate::lock::Work;
+use crate::save::take_turn;
+use crate::state::State;
+use crate::table::{Claim, Table};
+
+/// A server's share of a checkpoint, verified and ready.
+pub(crate) struct Load {
+    checkpoint: Checkpoint,
+    tables: Vec<(TableEntry, Contents)>,
+    /// Whether the step, the schedule and the default optimizer are loaded too.
+    is_whole: bool,
+    schedule: Option<(Schedule, ScheduleFn)>,
+    bytes: u64,
+}
+
+impl Load {
+    /// Builds this server's share of the named tables of a checkpoint, or of all. Nothing that is
+    /// live changes.
+    pub async fn stage(
+        work: &Work,
+        name: &str,
+        names: Option<&[String]>,
+        keep_modes: bool,
+    ) -> Result<Self> {
+        let (directory, _turn) = take_turn(work).await?;
+        let (state, checkpoint) = (&*work.state, directory.open(name)?);
+        let (place, manifest) = (state.place()?, checkpoint.manifest());
+        let blame = |error| checkpoint.blame(error);
+        let mut entries = manifest.tables.clone();
+        if let Some(names) = names {
+            names
+                .iter()
+                .try_for_each(|name| checkpoint.table(name).map(drop))?;
+            entries.retain(|entry| names.contains(&entry.definition.name));
+        }
+        fit(&state.catalog.read(), &mut entries, keep_modes).map_err(blame)?;
+        let mut schedule = None;
+        if let (Some(saved), None) = (&manifest.schedule, names) {
+            let rate = state
+                .config
+                .registry
+                .schedule(saved)
+                .map_err(|error| blame(error.into()))?;
+            schedule = Some((saved.clone(), rate));
+        }
+
+        let source = checkpoint.source_for(place);
+        let parts = entries.iter().flat_map(|entry| entry.files());
+        let bytes = parts
+            .filter(|part| part.is_from(source))
+            .map(|part| part.bytes)
+            .sum();
+        work.progress.set_total(bytes);
+        for entry in &entries {
+            checkpoint.check_present(entry, source, &mut |units| work.tick(units))?;
+        }
+        let mut tables = Vec::new();
+        for entry in entries {
+            let contents = allocate(state, &entry).map_err(blame).map_err(hint)?;
+            for (set, rows) in [
+                (RowSet::Candidates, contents.candidates.as_ref()),
+                (RowSet::Rows, Some(&contents.rows)),
+            ] {
+                let Some(rows) = rows else { continue };
+                let mut loader = Loader::new(&checkpoint, &entry, set, place, rows);
+                while loader.step(&mut |units| work.tick(units)).map_err(hint)? {
+                    work.pause(0).await?;
+                }
+            }
+            tables.push((entry, contents));
+        }
+        Ok(Self {
+            checkpoint,
+            tables,
+            is_whole: names.is_none(),
+            schedule,
+            bytes,
+        })
+    }
+
+    /// The id of the save that was read, and the bytes.
+    pub fn describe(&self) -> (Option<String>, u64) {
+        (Some(self.checkpoint.manifest().id.clone()), self.bytes)
+    }
+
+    /// The live tables that it replaces, and those whose rate depends on the step that it sets.
+    pub fn held(&self, catalog: &Catalog) -> Vec<TableId> {
+        let names = std::collections::HashSet::<_>::from_iter(
+            self.tables.iter().map(|(entry, _)| entry.name()),
+        );
+        catalog.ids_where(|table| {
+            names.contains(&*table.spec.name) || (self.is_whole && table.spec.options.scheduled)
+        })
+    }
+
+    /// Puts the tables in place, and returns what they replace. Pushes that await their round will
+    /// apply to the loaded rows.
+    pub fn commit(
+        self,
+        work: &Work,
+        catalog: &mut Catalog,
+        decision: &Decision,
+    ) -> Result<Vec<Contents>> {
+        let (state, manifest, mut replaced) = (&work.state, self.checkpoint.manifest(), Vec::new());
+        if self.is_whole {
+            catalog.default_optimizer = manifest.default_optimizer.clone();
+            catalog.schedule = self.schedule;
+            let mut roster = state.roster.write();
+            roster.restart_steps(manifest.step);
+            let before = state.step.swap(manifest.step, SeqCst);
+            drop(roster);
+            for table in catalog.tables_mut() {
+                table.step_offset = table.stamp(before).wrapping_sub(manifest.step as u32);
+                table
+                    .rounds()
+                    .into_iter()
+                    .for_each(|mut rounds| rounds.restart_steps(manifest.step));
+            }
+        }
+        // The loaded rows are as idle as they were when they were saved.
+        let step_offset = if self.is_whole {
+            0
+        } else {
+            manifest.step.wrapping_sub(state.step()) as u32
+        };
+        for (entry, contents) in self.tables {
+            let id = decision.id_for(entry.name(), work.id);
+            let mut table = Table::new(
+                id,
+                entry.definition,
+                state.place()?,
+                contents,
+                decision.generation,
+            );
+            (table.created_with, table.step_offset, table.updates) =
+                (entry.created_with, step_offset, entry.updates.into());
+            table.note_use();
+            if entry.initialised {
+                table.claim = Claim::Done.into();
+            }
+            replaced.extend(catalog.insert(table)?.map(|live| live.contents));
+        }
+        Ok(replaced)
+    }
+}
+
+fn allocate(state: &State, entry: &TableEntry) -> Result<Contents> {
+    let contents = Contents::allocate(state, &entry.definition, entry.optimizer.clone())?;
+    match contents.rows.layout().state_len {
+        state_len if state_len == entry.state_len => Ok(contents),
+        state_len => Err(failure(format!(
+            "table {:?} has the wrong shape: {} values of state a row, and its optimizer keeps {state_len}",
+            entry.name(),
+            entry.state_len
+        ))),
+    }
+}
+
+fn hint(error: Error) -> Error {
+    match error.kind() {
+        ErrorKind::OutOfMemory => error.context(
+            "a load needs room beside the tables that it replaces, unless they are cleared first",
+        ),
+        _ => error,
+    }
+}
+
+/// Refuses tables that clients' handles to the live ones could not use.
+fn fit(catalog: &Catalog, entries: &mut [TableEntry], keep_modes: bool) -> Result<()> {
+    let mut new = 0;
+    for saved in entries.iter_mut().map(|entry| &mut entry.definition) {
+        let Some(Table { spec: live, .. }) = catalog.named(&saved.name) else {
+            new += 1;
+            continue;
+        };
+        if keep_modes {
+            (saved.options.mode, saved.options.reduce) = (live.options.mode, live.options.reduce);
+        }
+        if let Err(problem) = saved.can_replace(live) {
+            return Err(failure(format!(
+                "table {:?} has {problem}: it was saved as ({saved}), and exists as ({live}). Drop the table, and the load will create it",
+                saved.name
+            )));
+        }
+    }
+    catalog.check_room(new)
+}

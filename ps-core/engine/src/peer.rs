@@ -1,0 +1,358 @@
+//! One connection: executes its requests in order, and parks those that must wait.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::task::Waker;
+use std::time::Instant;
+
+use sparsewire_protocol::limits::{MAX_CONTROL_BYTES, MAX_IN_FLIGHT};
+use sparsewire_protocol::{
+    ChangeId, Control, Error, Frame, Header, Op, Result, Sections, Waiting, Welcome, from_json,
+    to_json,
+};
+
+use crate::read::Reader;
+use crate::request::{Outbox, Outcome, Request, send_frame};
+use crate::sessions::Attachment;
+use crate::state::State;
+use crate::task::unless_it_panics;
+use crate::write::{self, Origin, Writer};
+use crate::{Engine, control};
+
+/// Scratch that an idle thread keeps. More is given back to the system.
+const IDLE_SCRATCH_BYTES: usize = 16 << 20;
+/// Buffers of parked requests that a thread keeps for reuse, and their size.
+const SPARE_BUFFERS: usize = 256;
+const SPARE_BUFFER_BYTES: usize = 64 << 10;
+const SMALL_REQUEST_BYTES: usize = 1 << 10;
+
+/// Whether a connection goes on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub enum Flow {
+    /// It does.
+    Continue,
+    /// It is to be closed, once its replies have been sent.
+    Close,
+}
+
+/// One connection's state.
+pub struct Peer {
+    state: Arc<State>,
+    waker: Waker,
+    attachment: Option<Attachment>,
+    parked: VecDeque<Parked>,
+}
+
+/// A request that has to wait. It counts in its engine's parked bytes until it is dropped.
+struct Parked {
+    frame: Frame,
+    bytes: usize,
+    total: Arc<AtomicUsize>,
+}
+
+impl Drop for Parked {
+    fn drop(&mut self) {
+        self.total.fetch_sub(self.bytes, Relaxed);
+    }
+}
+
+/// One thread's private memory.
+#[derive(Default)]
+pub struct Workspace {
+    reader: Reader,
+    writer: Writer,
+    spare: Vec<Frame>,
+    attempts: u64,
+}
+
+impl Workspace {
+    /// Gives back the memory that an unusually large request or round took.
+    pub fn trim(&mut self, engine: &Engine) {
+        engine.0.helpers.trim();
+        if self.writer.capacity_bytes() > IDLE_SCRATCH_BYTES {
+            (self.writer, self.spare) = Default::default();
+        }
+    }
+
+    /// How often the thread has executed a request, or tried a parked one again.
+    pub fn attempts(&self) -> u64 {
+        self.attempts
+    }
+}
+
+fn send(outbox: &mut impl Outbox, op: Op, id: u64, body: &[u8]) {
+    send_frame(outbox, Header::new(op, id), body);
+}
+
+fn send_error(outbox: &mut impl Outbox, id: u64, error: &Error) {
+    tracing::debug!(?error, "refused a request");
+    outbox.failing(error.kind());
+    send(outbox, Op::Failed, id, &to_json(error));
+}
+
+fn decode_control(body: &[u8]) -> Result<Control> {
+    if body.len() > MAX_CONTROL_BYTES {
+        return Err(Error::limit(
+            "bytes in a control message",
+            body.len(),
+            MAX_CONTROL_BYTES,
+        ));
+    }
+    from_json(body)
+}
+
+impl Peer {
+    /// A new connection to `engine`. `waker` is woken when it has requests to [retry](Self::retry).
+    pub fn new(engine: &Engine, waker: Waker) -> Self {
+        Self {
+            state: engine.0.clone(),
+            waker,
+            attachment: None,
+            parked: VecDeque::new(),
+        }
+    }
+
+    /// Whether the client has said who it is.
+    pub fn is_greeted(&self) -> bool {
+        self.attachment.is_some()
+    }
+
+    /// Whether any of its requests waits.
+    pub fn has_parked(&self) -> bool {
+        !self.parked.is_empty()
+    }
+
+    /// Executes a request. `frame` is aligned to 8 bytes, and its sender can no longer change it.
+    pub fn execute(
+        &mut self,
+        frame: &[u8],
+        workspace: &mut Workspace,
+        outbox: &mut impl Outbox,
+    ) -> Flow {
+        let (header, body) = match Header::split(frame) {
+            Ok(parts) => parts,
+            Err(error) => {
+                send_error(outbox, 0, &error);
+                return Flow::Close;
+            }
+        };
+        let Some(attachment) = &self.attachment else {
+            return self.greet(&header, body, outbox);
+        };
+        let Some(mut session) = attachment.lock() else {
+            return Flow::Close;
+        };
+        if header.behind < u32::MAX {
+            let awaited = header.id.saturating_sub(header.behind.into());
+            session.forget_before(awaited);
+            while self
+                .parked
+                .front_mut()
+                .is_some_and(|parked| parked.frame.header_mut().id < awaited)
+            {
+                self.parked.pop_front();
+            }
+        }
+        let explain = header.flags & Header::BULK != 0;
+        let request = Request {
+            id: header.id,
+            session: &mut session,
+            outbox,
+            waker: &self.waker,
+            explain,
+        };
+        if !attempt(&self.state, &header, body, workspace, request) {
+            match self.park(frame, workspace.spare.pop().unwrap_or_default()) {
+                Ok(parked) => self.parked.push_back(parked),
+                Err(error) => send_error(outbox, header.id, &error),
+            }
+        }
+        Flow::Continue
+    }
+
+    /// Keeps a copy of a request in `buffer`.
+    fn park(&self, frame: &[u8], buffer: Frame) -> Result<Parked> {
+        let (state, waiting) = (&self.state, self.parked.len());
+        if waiting >= MAX_IN_FLIGHT {
+            return Err(Error::limit("waiting requests", waiting + 1, MAX_IN_FLIGHT));
+        }
+        let bytes = frame.len().max(buffer.capacity_bytes());
+        let total = state.parked_bytes.fetch_add(bytes, Relaxed) + bytes;
+        let mut parked = Parked {
+            frame: buffer,
+            bytes,
+            total: state.parked_bytes.clone(),
+        };
+        let share = usize::try_from(state.pool.limit_bytes() / 8).unwrap_or(usize::MAX);
+        let limit = share.max(state.max_request_bytes());
+        // A barrier, or the wait for a round, is small and always has room.
+        if total > limit && frame.len() > SMALL_REQUEST_BYTES {
+            return Err(Error::limit("bytes of waiting requests", total, limit));
+        }
+        parked.frame.try_set(frame).map(|()| parked)
+    }
+
+    /// Tries the parked requests again, for as long as the outbox has room. With `explain`, tells
+    /// the client why the rest still wait.
+    pub fn retry(
+        &mut self,
+        workspace: &mut Workspace,
+        outbox: &mut impl Outbox,
+        explain: bool,
+    ) -> Flow {
+        let Some(mut session) = self.attachment.as_ref().and_then(Attachment::lock) else {
+            return Flow::Close;
+        };
+        self.parked.retain_mut(|Parked { frame, .. }| {
+            let (header, body) =
+                Header::split(frame.bytes()).expect("a parked request has a header");
+            let is_full = outbox.is_full();
+            let request = Request {
+                id: header.id,
+                session: &mut session,
+                outbox: &mut *outbox,
+                waker: &self.waker,
+                explain,
+            };
+            if is_full || !attempt(&self.state, &header, body, workspace, request) {
+                return true;
+            }
+            if workspace.spare.len() < SPARE_BUFFERS && frame.capacity_bytes() <= SPARE_BUFFER_BYTES
+            {
+                workspace.spare.push(std::mem::take(frame));
+            }
+            false
+        });
+        Flow::Continue
+    }
+
+    /// Asks the client to find out the outcome of the [change](Engine::change_in_doubt) `id`.
+    pub fn ask_for_outcome(&self, id: ChangeId, outbox: &mut impl Outbox) {
+        let session = self.attachment.as_ref().and_then(Attachment::lock);
+        if session.is_some_and(|session| session.joined) && !outbox.is_full() {
+            send(outbox, Op::Waiting, 0, &to_json(&Waiting::Outcome { id }));
+        }
+    }
+
+    /// The connection has ended. Unless its client said goodbye, its grace period starts `now`.
+    pub fn disconnect(self, now: Instant) {
+        let Some(attachment) = self.attachment else {
+            return;
+        };
+        let Some(session) = attachment.lock() else {
+            return;
+        };
+        if let Some(rank) = session.rank {
+            self.state.roster.write().set_cut_off(rank, true);
+        }
+        drop(session);
+        self.state
+            .sessions
+            .detach(attachment, now + self.state.config.grace);
+    }
+
+    fn greet(&mut self, header: &Header, body: &[u8], outbox: &mut impl Outbox) -> Flow {
+        let state = &self.state;
+        let hello = header.op().and_then(|op| match op {
+            Op::Control => decode_control(body),
+            _ => Err(control::no_hello()),
+        });
+        match hello.and_then(|hello| control::greet(state, hello)) {
+            Ok(attachment) => {
+                self.attachment = Some(attachment);
+                let welcome = Welcome {
+                    incarnation: state.incarnation,
+                    place: state.place.get().copied(),
+                    max_request_bytes: state.max_request_bytes(),
+                    timeout_ms: state
+                        .config
+                        .timeout
+                        .as_millis()
+                        .try_into()
+                        .unwrap_or(u64::MAX),
+                };
+                send(outbox, Op::Done, header.id, &to_json(&welcome));
+                Flow::Continue
+            }
+            Err(error) => {
+                send_error(outbox, header.id, &error);
+                Flow::Close
+            }
+        }
+    }
+}
+
+/// Returns whether the request has been answered.
+fn attempt<O: Outbox>(
+    state: &Arc<State>,
+    header: &Header,
+    body: &[u8],
+    workspace: &mut Workspace,
+    mut request: Request<'_, O>,
+) -> bool {
+    workspace.attempts += 1;
+    let outcome = unless_it_panics(|| Ok(dispatch(state, header, body, workspace, &mut request)));
+    let outcome = outcome.unwrap_or_else(|panicked| {
+        (workspace.reader, workspace.writer) = Default::default();
+        request.session.remember(header.id, &Err(panicked.clone()));
+        Err(panicked)
+    });
+    match outcome {
+        Ok(Outcome::Sent) => {}
+        Ok(Outcome::Done(body)) => send(request.outbox, Op::Done, header.id, &body),
+        Ok(Outcome::Parked(reason)) => {
+            if let Some(reason) = reason {
+                send(request.outbox, Op::Waiting, header.id, &to_json(&reason));
+            }
+            return false;
+        }
+        Err(error) => send_error(request.outbox, header.id, &error),
+    }
+    true
+}
+
+fn dispatch<O: Outbox>(
+    state: &Arc<State>,
+    header: &Header,
+    body: &[u8],
+    workspace: &mut Workspace,
+    request: &mut Request<'_, O>,
+) -> Result<Outcome> {
+    let Workspace { reader, writer, .. } = workspace;
+    let origin = Origin {
+        operation: request.operation(),
+        rank: request.session.rank,
+    };
+    let sections = || Sections::parse(header, body);
+    // The shards know which writes they have applied.
+    let is_applied = || state.shards.has_applied(origin.operation);
+    match header.op()? {
+        Op::Control => control::execute(state, decode_control(body)?, request),
+        Op::Done | Op::Failed | Op::Waiting => {
+            Err(Error::protocol("a reply was sent as a request"))
+        }
+        _ if !request.session.joined => Err(control::not_joined()),
+        Op::Pull => reader.pull(state, sections()?, request),
+        Op::PullInto => reader.pull_into(state, header, body, request),
+        Op::Push => request.once(is_applied, |_| {
+            writer
+                .push(state, header.flags, sections()?, origin)
+                .map(Outcome::Done)
+        }),
+        Op::Assign => request.once(is_applied, |_| {
+            writer.assign(state, sections()?, origin).map(Outcome::Done)
+        }),
+        Op::Remove => request.once(is_applied, |_| {
+            writer.remove(state, sections()?, origin).map(Outcome::Done)
+        }),
+        Op::Confirm => request.once(
+            || true,
+            |request| {
+                write::confirm(state, body, request.session.require_rank("confirm a push")?)
+                    .map(Outcome::Done)
+            },
+        ),
+    }
+}

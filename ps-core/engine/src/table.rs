@@ -1,0 +1,306 @@
+//! One server's share of a table: its definition, its contents and its counts.
+
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+
+use parking_lot::{Mutex, MutexGuard, RwLock};
+use sparsewire_protocol::finite::check_within;
+use sparsewire_protocol::{
+    ClientId, Error, ErrorKind, HeldTable, Opened, Place, Placement, Rank, Result, Section,
+    TableId, TableSpec, TableStats,
+};
+use sparsewire_store::optim::Optimizer;
+
+use crate::contents::Contents;
+use crate::roster::Roster;
+use crate::rounds::Rounds;
+use crate::task::Waiters;
+
+/// The mark that sends mapped readers of a failed table to the server, which says why.
+const FAILED: u64 = 1;
+
+/// Who sets a dense tensor's first value.
+#[derive(Default)]
+pub(crate) enum Claim {
+    #[default]
+    Free,
+    Held {
+        client: ClientId,
+        rank: Option<Rank>,
+        waiters: Waiters,
+    },
+    Done,
+}
+
+pub(crate) struct Table {
+    pub id: TableId,
+    /// The definition, with its own optimizer as it is now.
+    pub spec: TableSpec,
+    /// Its own optimizer at creation. A worker that joins late opens the table with this one.
+    pub created_with: Option<Optimizer>,
+    pub place: Place,
+    pub placement: Placement,
+    pub dim: usize,
+    pub contents: Contents,
+    /// The copy that another kind of optimizer will take over. Every write goes there too.
+    pub successor: Option<Contents>,
+    /// Rounds, or pushes that visited every server, applied under the current optimizer state.
+    pub updates: AtomicU64,
+    /// Pushes that left some servers out, and that this one counts for all.
+    pub partial_updates: AtomicU64,
+    /// Added to the global step, this gives the clock that rows are stamped by. A load moves the
+    /// global step, and must make no row look more or less idle than it is.
+    pub step_offset: u32,
+    pub claim: Mutex<Claim>,
+    used: AtomicBool,
+    rounds: Option<Mutex<Rounds>>,
+}
+
+/// A table's rounds. If they have failed by the time that it is dropped, mapped readers are told.
+pub(crate) struct RoundsGuard<'a> {
+    rounds: MutexGuard<'a, Rounds>,
+    table: &'a Table,
+}
+
+impl Deref for RoundsGuard<'_> {
+    type Target = Rounds;
+
+    fn deref(&self) -> &Rounds {
+        &self.rounds
+    }
+}
+
+impl DerefMut for RoundsGuard<'_> {
+    fn deref_mut(&mut self) -> &mut Rounds {
+        &mut self.rounds
+    }
+}
+
+impl Drop for RoundsGuard<'_> {
+    fn drop(&mut self) {
+        if self.rounds.failure().is_some() {
+            self.table.contents.rows.set_mark(FAILED);
+        }
+    }
+}
+
+impl Table {
+    /// A table whose rounds, if it has any, start in `generation`.
+    pub fn new(
+        id: TableId,
+        spec: TableSpec,
+        place: Place,
+        contents: Contents,
+        generation: u64,
+    ) -> Self {
+        let rounds = || Mutex::new(Rounds::new(&spec.name, place.map.servers == 1, generation));
+        Self {
+            id,
+            created_with: spec.options.optimizer.clone(),
+            place,
+            placement: Placement::new(&spec, place.map.servers),
+            dim: spec.kind.row_len(),
+            contents,
+            successor: None,
+            updates: AtomicU64::new(0),
+            partial_updates: AtomicU64::new(0),
+            step_offset: 0,
+            claim: Mutex::default(),
+            used: AtomicBool::new(false),
+            rounds: spec.is_sync().then(rounds),
+            spec,
+        }
+    }
+
+    pub fn is_sync(&self) -> bool {
+        self.rounds.is_some()
+    }
+
+    /// Locks its rounds, if it is synchronous.
+    pub fn rounds(&self) -> Option<RoundsGuard<'_>> {
+        Some(RoundsGuard {
+            rounds: self.rounds.as_ref()?.lock(),
+            table: self,
+        })
+    }
+
+    /// Whether a push has to come here even if it has no keys for this server. A dense tensor's pieces
+    /// count their own steps.
+    pub fn needs_every_push(&self) -> bool {
+        let rule = &self.contents.rule;
+        !self.spec.kind.is_dense() && (rule.counts_steps() || rule.steps_untouched_rows())
+    }
+
+    /// Whether it has been written to.
+    pub fn is_used(&self) -> bool {
+        self.used.load(Relaxed)
+    }
+
+    pub fn note_use(&self) {
+        if !self.is_used() {
+            self.used.store(true, Relaxed);
+        }
+    }
+
+    /// Forgets that it was written to or initialised.
+    pub fn forget_use(&mut self) {
+        (self.updates, self.partial_updates, self.used, self.claim) = Default::default();
+    }
+
+    /// What a client is told of the table.
+    pub fn describe(&self) -> Opened {
+        Opened {
+            table: self.id,
+            spec: self.spec.clone(),
+            used: self.is_used(),
+            max_gradient: self.contents.max_gradient,
+            needs_every_push: self.needs_every_push(),
+            round: self.rounds().map(|rounds| rounds.open()),
+        }
+    }
+
+    /// Keeps it from applying rounds, and says where it stands. No request is running.
+    pub fn hold(&mut self) -> HeldTable {
+        let mut rounds = self.rounds();
+        HeldTable {
+            name: self.spec.name.clone(),
+            id: self.id,
+            used: self.is_used(),
+            round: rounds.as_mut().map(|rounds| rounds.hold()),
+            generation: rounds.as_ref().map_or(0, |rounds| rounds.open().generation),
+            failed: rounds.is_some_and(|rounds| rounds.failure().is_some()),
+            partial_updates: self.partial_updates.load(Relaxed),
+        }
+    }
+
+    /// Swaps in other rows, which sends mapped readers back to the server for the new address.
+    pub fn replace_contents(&mut self, contents: Contents) -> Contents {
+        let old = std::mem::replace(&mut self.contents, contents);
+        drop(self.rounds());
+        if !Arc::ptr_eq(&old.rows, &self.contents.rows) {
+            old.rows.retire();
+        }
+        old
+    }
+
+    /// Takes the place of `live`, whose rounds go on.
+    pub fn succeed(&mut self, live: &mut Self) {
+        self.rounds = live.rounds.take();
+        drop(self.rounds());
+        live.contents.rows.retire();
+    }
+
+    /// See [`Rounds::restart`].
+    pub fn restart(&mut self, generation: u64, has_failed: bool) {
+        if let Some(mut rounds) = self.rounds() {
+            rounds.restart(generation, has_failed);
+            if rounds.failure().is_none() {
+                self.contents.rows.set_mark(0);
+            }
+        }
+    }
+
+    /// Ends `client`'s claim, if it holds one.
+    pub fn end_claim(&self, client: ClientId, next: Claim) {
+        let mut claim = self.claim.lock();
+        if matches!(*claim, Claim::Held { client: holder, .. } if holder == client) {
+            *claim = next;
+        }
+    }
+
+    /// Its definition, with the optimizer that it was created with.
+    pub fn as_created(&self) -> TableSpec {
+        let mut spec = self.spec.clone();
+        spec.options.optimizer = self.created_with.clone();
+        spec
+    }
+
+    /// What a row that is written at this global step is stamped with.
+    pub fn stamp(&self, step: u64) -> u32 {
+        (step as u32).wrapping_add(self.step_offset)
+    }
+
+    #[inline]
+    pub fn shard_of(&self, key: u64) -> usize {
+        self.contents.rows.shard_of(self.placement.stored_key(key))
+    }
+
+    /// Refuses gradients that are not finite, or that the rule would overflow on.
+    pub fn check_gradients(&self, keys: &[u64], grads: &[f32]) -> Result<()> {
+        check_within(&self.spec.name, keys, grads, self.contents.max_gradient)
+    }
+
+    /// Refuses a section whose map, row length or keys do not belong here.
+    pub fn check(&self, section: &Section<'_>) -> Result<()> {
+        let (name, target, epoch) = (&self.spec.name, section.target, self.place.map.epoch);
+        if target.epoch != epoch {
+            let message = format!(
+                "its map has epoch {epoch}, and the request was routed by that of epoch {}",
+                target.epoch
+            );
+            return Err(Error::new(ErrorKind::WrongServerList, message));
+        }
+        if target.dim != self.dim {
+            return Err(Error::invalid(format!(
+                "table {name:?} has rows of {} values, not {}",
+                self.dim, target.dim
+            )));
+        }
+        self.placement.check_range(name, section.keys)?;
+        let is_foreign = |&&key: &&u64| self.placement.server_of(key) != self.place.server;
+        if self.placement.servers() > 1
+            && let Some(key) = section.keys.iter().find(is_foreign)
+        {
+            return Err(Error::protocol(format!(
+                "key {key} of table {name:?} belongs on another server"
+            )));
+        }
+        Ok(())
+    }
+
+    /// Refuses an operation that makes sense only where rows come and go.
+    pub fn require_sparse(&self, verb: &str) -> Result<()> {
+        match self.spec.kind.fixed_rows() {
+            None => Ok(()),
+            Some(_) => Err(Error::invalid(format!(
+                "cannot {verb} table {:?}, whose rows are fixed",
+                self.spec.name
+            ))),
+        }
+    }
+
+    pub fn read(&self, keys: &[u64], zeros: bool, out: &mut [f32], scratch: &mut Vec<u64>) {
+        let init = &self.spec.options.init;
+        self.contents
+            .rows
+            .read(self.placement.stored(keys, scratch), out, |i, row| {
+                if zeros {
+                    row.fill(0.0)
+                } else {
+                    init.fill(keys[i], row)
+                }
+            });
+    }
+
+    pub fn stats(&self, roster: &RwLock<Roster>) -> TableStats {
+        let Contents {
+            rows, candidates, ..
+        } = &self.contents;
+        let mut stats = TableStats::default();
+        stats.name = self.spec.name.clone();
+        (stats.rows, stats.bytes, stats.state_len) =
+            (rows.len(), rows.bytes(), rows.layout().state_len);
+        if let Some(candidates) = candidates {
+            stats.candidates = candidates.len();
+            stats.bytes += candidates.bytes();
+        }
+        stats.partial_updates = self.partial_updates.load(Relaxed);
+        stats.updates = self.updates.load(Relaxed) + stats.partial_updates;
+        if let Some(rounds) = self.rounds() {
+            stats.waiting_for = rounds.lacks(&roster.read()).map(|rank| rank.0).collect();
+            stats.failure = rounds.failure().map(Error::to_string);
+        }
+        stats
+    }
+}

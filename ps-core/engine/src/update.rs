@@ -1,0 +1,368 @@
+//! How a write changes one shard's rows of one table.
+//!
+//! Reserving takes all the memory that the write can need, and holds no shard. Applying holds the
+//! shard, and cannot fail. So a write to several shards is taken whole or refused whole.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use sparsewire_protocol::{Error, Result};
+use sparsewire_store::optim::{Step, UpdateRule};
+use sparsewire_store::{Distinct, Reservation, RowMut, Rows, make_room};
+
+use crate::shard::{ShardKeys, Writing};
+use crate::successor;
+use crate::table::Table;
+
+/// What a push or a round is applied with.
+#[derive(Clone)]
+pub(crate) struct Settings {
+    /// For the rows that it writes.
+    pub stamp: u32,
+    /// The learning rate's multiplier.
+    pub rate: f64,
+    /// The table's rule at another learning rate, if the push has brought one.
+    pub rule: Option<Arc<dyn UpdateRule>>,
+}
+
+/// Which of a table's counts a push adds to.
+#[derive(Clone, Copy)]
+pub(crate) enum Count {
+    /// Every server gets it.
+    Whole,
+    /// This server counts it for all.
+    Partial,
+    /// Another does.
+    Elsewhere,
+}
+
+/// One optimizer step, which all shards take alike.
+pub(crate) struct Update {
+    settings: Settings,
+    step: Step,
+}
+
+impl Update {
+    /// Counts a step that nothing can refuse any more.
+    pub fn begin(table: &Table, settings: Settings, count: Count) -> Self {
+        table.note_use();
+        let before = match count {
+            Count::Whole => table.updates.fetch_add(1, Relaxed),
+            Count::Partial => {
+                table.updates.load(Relaxed) + table.partial_updates.fetch_add(1, Relaxed)
+            }
+            Count::Elsewhere => table.updates.load(Relaxed),
+        };
+        let rule = settings.rule.as_ref().unwrap_or(&table.contents.rule);
+        Self {
+            step: rule.begin(before + 1, settings.rate),
+            settings,
+        }
+    }
+
+    pub fn sweeps(&self, table: &Table) -> bool {
+        sweeps(table, &self.settings)
+    }
+}
+
+/// Whether a step moves the rows that have no gradient too, and so needs every shard.
+pub(crate) fn sweeps(table: &Table, settings: &Settings) -> bool {
+    let rule = settings.rule.as_ref().unwrap_or(&table.contents.rule);
+    !table.spec.kind.is_dense() && rule.steps_untouched_rows()
+}
+
+/// Carries a write to one shard from reserving its rows to applying it.
+#[derive(Default)]
+pub(crate) struct ShardWrite {
+    stored: Vec<u64>,
+    reserved: Reserved,
+    /// The second is used if the shard's counts may have changed since the first was made.
+    admissions: Option<Box<[Admission; 2]>>,
+    touched: Option<Box<Distinct>>,
+}
+
+/// Rows in a table, and in its successor if it has one.
+#[derive(Default)]
+struct Reserved {
+    rows: Reservation,
+    successor: Reservation,
+}
+
+fn no_room(table: &Table, error: impl Into<Error>) -> Error {
+    error.into().context(format_args!(
+        "no room for new rows of table {:?}",
+        table.spec.name
+    ))
+}
+
+/// Refuses a whole batch that cannot fit, before its first shards take what is left.
+pub(crate) fn check_room(table: &Table, keys: &[u64]) -> Result<()> {
+    let contents = &table.contents;
+    if contents.rows.shards() == 1 || contents.candidates.is_some() {
+        return Ok(());
+    }
+    contents
+        .rows
+        .check_room(keys)
+        .map_err(|error| no_room(table, error))
+}
+
+impl Reserved {
+    fn reserve(&mut self, table: &Table, stored: &[u64]) -> Result<()> {
+        if table.spec.kind.fixed_rows().is_none() {
+            self.rows.make_room(stored.len())?;
+        }
+        let mut reserved = table.contents.rows.reserve(stored, &mut self.rows);
+        if let (Ok(()), Some(successor)) = (&reserved, &table.successor) {
+            reserved = successor.rows.reserve(stored, &mut self.successor);
+        }
+        reserved.map_err(|error| no_room(table, error))
+    }
+
+    #[inline]
+    fn update(&mut self, table: &Table, stored: &[u64], f: impl FnMut(usize, RowMut<'_>)) {
+        table.contents.rows.update(stored, &mut self.rows, f);
+        successor::follow(table, stored, &mut self.successor);
+    }
+
+    fn cancel(&mut self) {
+        self.rows.cancel();
+        self.successor.cancel();
+    }
+}
+
+/// A push's keys, split into those that have or get a row and those that are only counted.
+#[derive(Default)]
+struct Admission {
+    /// The shard's count of writes before the keys' counts were read.
+    writes: u64,
+    counts: Vec<f32>,
+    admitted: Vec<u64>,
+    /// For each admitted key, its position among the shard's and its pushes before it had a row.
+    origins: Vec<(usize, u32)>,
+    waiting: Vec<u64>,
+    reserved: Reserved,
+    counted: Reservation,
+}
+
+impl Admission {
+    /// `admits` is given the position of a key without a row, and its pushes so far.
+    fn reserve(
+        &mut self,
+        table: &Table,
+        candidates: &Rows,
+        keys: &[u64],
+        admits: impl Fn(usize, u32) -> bool,
+    ) -> Result<()> {
+        let Self {
+            counts,
+            admitted,
+            origins,
+            waiting,
+            ..
+        } = self;
+        make_room(counts, keys.len())?;
+        make_room(admitted, keys.len())?;
+        make_room(origins, keys.len())?;
+        make_room(waiting, keys.len())?;
+        self.counted.make_room(keys.len())?;
+        counts.resize(keys.len(), 0.0);
+        candidates.read(keys, counts, |_, count| count[0] = 0.0);
+        admitted.clear();
+        origins.clear();
+        waiting.clear();
+        for (i, (&key, &count)) in keys.iter().zip(&*counts).enumerate() {
+            if admits(i, count as u32) || table.contents.rows.contains(key) {
+                admitted.push(key);
+                origins.push((i, count as u32));
+            } else {
+                waiting.push(key);
+            }
+        }
+        candidates
+            .reserve(waiting, &mut self.counted)
+            .map_err(|error| no_room(table, error))?;
+        self.reserved.reserve(table, admitted)
+    }
+
+    fn cancel(&mut self) {
+        self.reserved.cancel();
+        self.counted.cancel();
+    }
+}
+
+fn is_due(table: &Table, pushes: u32) -> bool {
+    Some(pushes + 1) >= table.spec.options.admit_at
+}
+
+impl ShardWrite {
+    /// Gives back a reservation that will not be used.
+    pub fn cancel(&mut self) {
+        self.reserved.cancel();
+        self.admissions
+            .iter_mut()
+            .for_each(|both| both.iter_mut().for_each(Admission::cancel));
+    }
+
+    /// After this, [`assign`](Self::assign) cannot fail.
+    pub fn reserve_rows(&mut self, table: &Table, keys: &[u64]) -> Result<()> {
+        if table.spec.kind.fixed_rows().is_some() {
+            make_room(&mut self.stored, keys.len())?;
+        }
+        self.reserved
+            .reserve(table, table.placement.stored(keys, &mut self.stored))
+    }
+
+    /// After this, [`push`](Self::push) cannot fail. The keys are distinct, and their shard has had
+    /// `writes` writes.
+    pub fn reserve_push(
+        &mut self,
+        table: &Table,
+        settings: &Settings,
+        keys: &[u64],
+        writes: u64,
+    ) -> Result<()> {
+        if sweeps(table, settings) {
+            self.touched.get_or_insert_default().make_room(keys.len())?;
+        }
+        let Some(candidates) = &table.contents.candidates else {
+            return self.reserve_rows(table, keys);
+        };
+        let admission = &mut self.admissions.get_or_insert_default()[0];
+        admission.writes = writes;
+        admission.reserve(table, candidates, keys, |_, pushes| is_due(table, pushes))
+    }
+
+    /// Overwrites weights. Unless `state` is given, rows that exist keep theirs.
+    pub fn assign(
+        &mut self,
+        table: &Table,
+        batch: ShardKeys<'_>,
+        values: &[f32],
+        state: Option<&[f32]>,
+        stamp: u32,
+        _: &Writing<'_>,
+    ) {
+        let stored = table.placement.stored(batch.keys, &mut self.stored);
+        self.reserved.update(table, stored, |i, row| {
+            if let Some(state) = state {
+                row.state
+                    .copy_from_slice(batch.row(i, state, row.state.len()));
+            } else if row.is_new {
+                table.contents.rule.init_state(row.state);
+            }
+            row.weights.copy_from_slice(batch.row(i, values, table.dim));
+            row.counters.last_step = stamp;
+        });
+        if let Some(candidates) = &table.contents.candidates {
+            candidates.remove(batch.keys);
+        }
+    }
+
+    /// Takes the shard's part of an optimizer step.
+    pub fn push(
+        &mut self,
+        table: &Table,
+        batch: ShardKeys<'_>,
+        grads: &[f32],
+        update: &Update,
+        writing: &Writing<'_>,
+    ) {
+        let Update { settings, step } = update;
+        let rule = &**settings.rule.as_ref().unwrap_or(&table.contents.rule);
+        let (dim, is_dense) = (table.dim, table.spec.kind.is_dense());
+        let step_row = |i: usize, earlier_pushes: u32, row: RowMut<'_>| {
+            if row.is_new {
+                table.spec.options.init.fill(batch.keys[i], row.weights);
+                rule.init_state(row.state);
+                row.counters.pushes = earlier_pushes;
+            }
+            row.counters.pushes = row.counters.pushes.saturating_add(1);
+            row.counters.last_step = settings.stamp;
+            let grad = batch.row(i, grads, dim);
+            if is_dense {
+                // A large tensor's push arrives in pieces, so each piece counts its own steps.
+                let step = rule.begin(row.counters.pushes.into(), settings.rate);
+                rule.update(&step, row.weights, row.state, grad);
+            } else {
+                rule.update(step, row.weights, row.state, grad);
+            }
+        };
+        let touched = match (&table.contents.candidates, &mut self.admissions) {
+            (Some(candidates), Some(admissions)) => {
+                let Admission {
+                    admitted,
+                    origins,
+                    waiting,
+                    reserved,
+                    counted,
+                    ..
+                } = current(admissions, table, candidates, batch.keys, writing);
+                reserved.update(table, admitted, |i, row| {
+                    step_row(origins[i].0, origins[i].1, row)
+                });
+                candidates.update(waiting, counted, |_, row| {
+                    row.counters.pushes += 1;
+                    row.counters.last_step = settings.stamp;
+                    row.weights[0] = row.counters.pushes as f32;
+                });
+                candidates.remove(admitted);
+                &admitted[..]
+            }
+            _ => {
+                let stored = table.placement.stored(batch.keys, &mut self.stored);
+                self.reserved
+                    .update(table, stored, |i, row| step_row(i, 0, row));
+                stored
+            }
+        };
+        if sweeps(table, settings) {
+            let (stepped, zeros) = (self.touched.get_or_insert_default(), vec![0.0; dim]);
+            stepped.reset(touched.len());
+            touched.iter().for_each(|&key| _ = stepped.insert(key));
+            table.contents.rows.for_each_mut(writing.shard, |key, row| {
+                if !stepped.contains(key) {
+                    rule.update(step, row.weights, row.state, &zeros);
+                }
+            });
+            successor::follow_all(table, writing);
+        }
+        self.cancel();
+    }
+}
+
+/// The admission that is right for the shard's counts, which cannot change while it is held.
+fn current<'a>(
+    admissions: &'a mut [Admission; 2],
+    table: &Table,
+    candidates: &Rows,
+    keys: &[u64],
+    writing: &Writing<'_>,
+) -> &'a mut Admission {
+    let [first, second] = admissions;
+    if first.writes == writing.writes() {
+        return first;
+    }
+    // At the memory limit, a key that has only now become due waits for its next push. The rows of the
+    // others are reserved already.
+    let was_admitted = |i, _| {
+        first
+            .origins
+            .binary_search_by_key(&i, |origin| origin.0)
+            .is_ok()
+    };
+    let reserved = second.reserve(table, candidates, keys, |_, pushes| is_due(table, pushes));
+    match reserved.or_else(|_| second.reserve(table, candidates, keys, was_admitted)) {
+        Ok(()) => second,
+        Err(_) => first,
+    }
+}
+
+/// Removes rows, and returns how many there were.
+pub(crate) fn remove(table: &Table, keys: &[u64], _: &Writing<'_>) -> u64 {
+    let successor = table.successor.iter().map(|it| &it.rows);
+    for rows in table.contents.candidates.iter().chain(successor) {
+        rows.remove(keys);
+    }
+    table.contents.rows.remove(keys)
+}
