@@ -39,6 +39,7 @@ pub fn frame(bytes: &[u8]) -> bool {
         Ok(Op::Control) => from_json::<Control>(body).is_ok(),
         Ok(Op::Failed) => from_json::<Error>(body).is_ok(),
         Ok(Op::Waiting) => from_json::<Waiting>(body).is_ok(),
+        Ok(Op::Confirm) => body.len() % 16 == 8,
         Ok(op) => Sections::parse(&header, body).is_ok_and(|sections| {
             let again = encode(op, sections);
             assert_eq!(again.bytes().len(), bytes.len());

@@ -12,15 +12,8 @@ use crate::table::Table;
 /// Values that are copied in one step, and so the most that a write waits for.
 const STEP_VALUES: usize = 1 << 14;
 
-fn write(
-    table: &Table,
-    successor: &Contents,
-    row: RowMut<'_>,
-    weights: &[f32],
-    counters: Counters,
-) {
+fn write(table: &Table, row: RowMut<'_>, weights: &[f32], counters: Counters) {
     row.weights.copy_from_slice(weights);
-    successor.rule.init_state(row.state);
     // A dense piece's pushes are its optimizer's step count, which starts again.
     *row.counters = if table.spec.kind.is_dense() {
         Counters::default()
@@ -37,6 +30,9 @@ pub(crate) fn fill(
     cursor: u64,
 ) -> Result<Option<u64>> {
     let (old, dim) = (&table.contents.rows, table.dim);
+    // An embedder's rule may be slow, and the shard is other tables' too.
+    let mut state = vec![0.0; successor.rows.layout().state_len];
+    successor.rule.init_state(&mut state);
     let _writing = match table.spec.kind.fixed_rows() {
         None => vec![shards.lock(old.shard_at(cursor))],
         Some(_) => (0..shards.count())
@@ -52,13 +48,8 @@ pub(crate) fn fill(
     let mut reservation = Reservation::default();
     successor.rows.reserve(&keys, &mut reservation)?;
     successor.rows.update(&keys, &mut reservation, |i, row| {
-        write(
-            table,
-            successor,
-            row,
-            &weights[i * dim..][..dim],
-            counters[i],
-        );
+        row.state.copy_from_slice(&state);
+        write(table, row, &weights[i * dim..][..dim], counters[i]);
     });
     Ok(next)
 }
@@ -68,8 +59,9 @@ pub(crate) fn fill(
 pub(crate) fn follow(table: &Table, stored: &[u64], reservation: &mut Reservation) {
     if let Some(successor) = &table.successor {
         successor.rows.update(stored, reservation, |i, row| {
+            successor.rule.init_state(row.state);
             table.contents.rows.get(stored[i], |old| {
-                write(table, successor, row, old.weights, *old.counters)
+                write(table, row, old.weights, *old.counters)
             });
         });
     }

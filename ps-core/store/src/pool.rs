@@ -89,17 +89,12 @@ impl Pool {
 
     /// Like [`new`](Self::new), as if the kernel had at most `features`.
     pub fn with_features(limit_bytes: u64, features: KernelFeatures) -> io::Result<Arc<Self>> {
-        let shared = Arc::new(Shared::new(limit_bytes, features).map_err(|error| {
-            io::Error::new(
-                error.kind(),
-                format!("cannot set up shared memory for rows: {error}"),
-            )
-        })?);
+        let mut pool = Self::unattended(limit_bytes, features)?;
         let (started, start) = mpsc::channel();
         let allocator = thread::Builder::new()
             .name("sparsewire-pool".into())
             .spawn({
-                let shared = shared.clone();
+                let shared = pool.shared.clone();
                 move || {
                     lifeline::hold(&shared.control().lifeline, features.robust_futex, || {
                         let _ = started.send(());
@@ -108,11 +103,26 @@ impl Pool {
                 }
             })?;
         start.recv().map_err(io::Error::other)?;
-        Ok(Arc::new(Self {
-            shared,
-            allocator: Some(allocator),
+        pool.allocator = Some(allocator);
+        Ok(Arc::new(pool))
+    }
+
+    /// A pool with no thread. Writers allocate its memory as they need it, and no other process can
+    /// read it, because nothing shows that it is alive.
+    pub fn without_thread(limit_bytes: u64) -> io::Result<Arc<Self>> {
+        Self::unattended(limit_bytes, KernelFeatures::default()).map(Arc::new)
+    }
+
+    fn unattended(limit_bytes: u64, features: KernelFeatures) -> io::Result<Self> {
+        let shared = Shared::new(limit_bytes, features).map_err(|error| {
+            let message = format!("cannot set up shared memory for rows: {error}");
+            io::Error::new(error.kind(), message)
+        })?;
+        Ok(Self {
+            shared: Arc::new(shared),
+            allocator: None,
             origin: Origin::current(),
-        }))
+        })
     }
 
     /// At most `max` segments, in order, from index `from`.

@@ -81,7 +81,7 @@ fn metrics_count_what_clients_did(transport: &str) {
     for (series, value) in [
         (r#"requests_total{op="pull"}"#, 3),
         // A header, a section's header, and two keys.
-        (r#"request_bytes_total{op="pull"}"#, 3 * (16 + 16 + 16)),
+        (r#"request_bytes_total{op="pull"}"#, 3 * (16 + 24 + 16)),
         (r#"request_seconds_count{op="pull"}"#, 1),
         (r#"request_seconds_bucket{le="+Inf",op="pull"}"#, 1),
     ] {

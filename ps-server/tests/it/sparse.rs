@@ -236,7 +236,7 @@ fn several_tables_go_in_one_request(transport: &str) {
     a.push(&[7; 1000], &[1.0; 1000]).unwrap();
     assert_eq!(
         client.stats().request_bytes - before,
-        40 + 48,
+        48 + 56,
         "a repeated key is sent once"
     );
 }

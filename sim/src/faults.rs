@@ -1,0 +1,212 @@
+//! What can go wrong, and the storms that choose it at random.
+
+use std::time::Duration;
+
+use crate::network::Side;
+use crate::world::{Event, World};
+
+/// The connections between a process and a server. `None` stands for all of them.
+#[derive(Clone, Copy, Debug, Default)]
+#[allow(missing_docs, reason = "both are numbers from 0")]
+pub struct Link {
+    pub process: Option<usize>,
+    pub server: Option<usize>,
+}
+
+impl Link {
+    pub(crate) fn covers(self, process: usize, server: usize) -> bool {
+        self.process.is_none_or(|it| it == process) && self.server.is_none_or(|it| it == server)
+    }
+}
+
+/// One thing that goes wrong.
+#[derive(Clone, Copy, Debug)]
+pub enum Fault {
+    /// Connections are reset. Their ends learn of it at different moments.
+    Cut(Link),
+    /// Only the clients' ends are reset, and the servers' hear nothing.
+    HalfCut(Link),
+    /// The network forgets connections without a word. New ones work.
+    Drop(Link),
+    /// Nothing gets through for a while. What was sent arrives afterwards, if its connection lasts.
+    Partition(Link, Duration),
+    /// A process does not run for a while.
+    StallProcess(usize, Duration),
+    /// A server does not run for a while.
+    StallServer(usize, Duration),
+    /// A process is killed.
+    CrashProcess(usize),
+    /// A server is killed, and an empty one starts in its place after a while, if that is given.
+    CrashServer(usize, Option<Duration>),
+    /// All servers are killed and start again, and the disk may lose whatever was not synced.
+    PowerLoss,
+    /// An operation on the disk fails, before or after it has had its effect. Only storms make this.
+    DiskError,
+}
+
+/// Faults at random. Messages and disk operations set them off, so they come in the middle of things.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Storm {
+    /// One message in this many sets off a fault, and disk operations are ten times as likely to.
+    pub one_in: u32,
+    /// The most faults.
+    pub faults: u32,
+    /// Without this, it makes only faults that no call may fail by.
+    pub is_rough: bool,
+    /// Whether a rough one crashes processes.
+    pub crashes_processes: bool,
+    /// Whether a rough one crashes servers, and fails their disk.
+    pub crashes_servers: bool,
+}
+
+/// Even all of a gentle storm's delays together are well inside every time-out.
+const GENTLE_DELAYS: Duration = Duration::from_millis(1500);
+
+impl World {
+    /// Whether the storm has a fault for this moment.
+    fn roll(&mut self, weight: u32) -> Option<Storm> {
+        let storm = self.storm.filter(|storm| self.faults.len() < storm.faults as usize)?;
+        (self.rng.u32(..storm.one_in) < weight).then_some(storm)
+    }
+
+    pub fn roll_for_message(&mut self, wire: usize) {
+        let Some(storm) = self.roll(1) else { return };
+        let (process, server) = (self.wires[wire].process, self.wires[wire].server);
+        let one = Link { process: Some(process), server: Some(server) };
+        let links = [one, one, Link { process: None, ..one }, Link { server: None, ..one }];
+        let link = links[self.rng.usize(..links.len())];
+        let longest = match storm.is_rough {
+            true => self.settings.timeout * self.rng.u32(1..=30) / 10,
+            false => GENTLE_DELAYS / storm.faults,
+        };
+        let time = self.up_to(longest);
+        let is_spared = self.processes[process].is_spared;
+        let fault = match self.rng.u32(..if storm.is_rough { 12 } else { 8 }) {
+            0..=2 => Fault::Cut(link),
+            3 => Fault::HalfCut(link),
+            4 if storm.is_rough => Fault::Drop(link),
+            // A client replaces a silent connection once in a call.
+            4 if !std::mem::replace(&mut self.processes[process].has_lost_a_wire, true) => Fault::Drop(one),
+            5 => Fault::Partition(link, time),
+            6 => Fault::StallServer(server, time),
+            8 | 9 if storm.crashes_processes && !is_spared => Fault::CrashProcess(process),
+            10 if storm.crashes_servers => Fault::CrashServer(server, Some(time)),
+            11 if storm.crashes_servers => Fault::PowerLoss,
+            _ => Fault::StallProcess(process, time),
+        };
+        self.inject(fault);
+    }
+
+    /// Returns whether the operation fails.
+    pub fn roll_for_disk(&mut self, server: usize) -> bool {
+        if !self.roll(10).is_some_and(|storm| storm.is_rough && storm.crashes_servers) {
+            return false;
+        }
+        let fault = match self.rng.u32(..4) {
+            0 => Fault::PowerLoss,
+            1 => Fault::CrashServer(server, Some(self.up_to(self.settings.timeout))),
+            _ => Fault::DiskError,
+        };
+        self.inject(fault);
+        true
+    }
+
+    /// The wires of a link that have an open end. A gentle storm spares a client's first hello.
+    fn wires_of(&self, link: Link) -> Vec<usize> {
+        let is_gentle = self.storm.is_some_and(|storm| !storm.is_rough);
+        let wires = (0..self.wires.len()).filter(|&wire| {
+            let wire = &self.wires[wire];
+            link.covers(wire.process, wire.server)
+                && (wire.is_open(Side::Client) || wire.is_open(Side::Server))
+                && (wire.is_resumable() || !is_gentle)
+        });
+        wires.collect()
+    }
+
+    /// Each end gives a connection up that has been silent for its time-out.
+    fn give_up_within(&mut self, wire: usize, silence: Duration) {
+        let timeouts = [(Side::Client, self.settings.timeout), (Side::Server, self.settings.server_timeout)];
+        for (side, timeout) in timeouts.into_iter().filter(|&(_, timeout)| timeout <= silence) {
+            self.after(timeout, Event::Break(wire, side));
+        }
+    }
+
+    pub fn inject(&mut self, fault: Fault) {
+        self.trace(format_args!("FAULT {fault:?}"));
+        self.faults.push(fault);
+        match fault {
+            Fault::Cut(link) => {
+                for wire in self.wires_of(link) {
+                    let side = if self.rng.bool() { Side::Client } else { Side::Server };
+                    self.soon(Event::Break(wire, side));
+                }
+            }
+            Fault::HalfCut(link) | Fault::Drop(link) => {
+                for wire in self.wires_of(link) {
+                    self.wires[wire].is_dropped = true;
+                    self.give_up_within(wire, Duration::MAX);
+                    if matches!(fault, Fault::HalfCut(_)) {
+                        self.soon(Event::Break(wire, Side::Client));
+                    }
+                }
+            }
+            Fault::Partition(link, time) => {
+                self.partitions.push((link, self.now + time));
+                self.wires_of(link).into_iter().for_each(|wire| self.give_up_within(wire, time));
+            }
+            Fault::StallProcess(process, time) => {
+                let state = &mut self.processes[process];
+                state.stalled_until = state.stalled_until.max(self.now) + time;
+                // A call cannot end while its caller stands still.
+                state.call.iter_mut().for_each(|(_, deadline)| *deadline += time);
+            }
+            Fault::StallServer(server, time) => {
+                let state = &mut self.servers[server];
+                state.stalled_until = state.stalled_until.max(self.now + time);
+            }
+            Fault::CrashProcess(process) => {
+                self.end_process(process);
+                self.soon(Event::Resume(process));
+            }
+            Fault::CrashServer(server, restart) => self.crash_server(server, restart),
+            Fault::PowerLoss => {
+                for server in 0..self.servers.len() {
+                    let restart = self.up_to(self.settings.timeout);
+                    self.crash_server(server, Some(restart));
+                }
+                self.files.lose_power(&mut self.rng);
+            }
+            Fault::DiskError => {}
+        }
+    }
+
+    /// The system closes the connections of a process that is gone.
+    pub fn end_process(&mut self, process: usize) {
+        (self.processes[process].is_dead, self.processes[process].call) = (true, None);
+        for wire in std::mem::take(&mut self.processes[process].wires) {
+            self.close(wire, Side::Client);
+        }
+    }
+
+    fn crash_server(&mut self, server: usize, restart: Option<Duration>) {
+        if !std::mem::take(&mut self.servers[server].is_up) {
+            return;
+        }
+        self.servers[server].stalled_until = Duration::ZERO;
+        for wire in 0..self.wires.len() {
+            if self.wires[wire].server == server {
+                self.close(wire, Side::Server);
+            }
+        }
+        self.after(Duration::ZERO, Event::Bury(server));
+        restart.into_iter().for_each(|time| self.after(time, Event::Start(server)));
+    }
+
+    /// Ends the storm. Returns when the last of its effects will be over.
+    pub fn calm(&mut self) -> Duration {
+        self.storm = None;
+        let partitions = self.partitions.iter().map(|&(_, until)| until);
+        let stalls = self.servers.iter().map(|server| server.stalled_until);
+        partitions.chain(stalls).fold(self.now, Duration::max)
+    }
+}

@@ -1,0 +1,60 @@
+//! The simulator's command. `scripts/simulate` builds and runs it.
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use sparsewire_sim::{scale, scenarios};
+
+/// Runs whole Sparsewire clusters in one thread, in virtual time.
+#[derive(Parser)]
+enum Command {
+    /// Runs seeds, and names those that fail.
+    Seeds {
+        /// The first seed.
+        first: u64,
+        /// How many.
+        count: u64,
+        /// Stops after this many failures.
+        #[arg(long, default_value_t = 10)]
+        failures: usize,
+    },
+    /// Runs one seed, and prints all that happens.
+    Trace { seed: u64 },
+    /// Runs a large job without faults, and counts its messages and its servers' work.
+    Scale { workers: u32, servers: usize, rounds: u32 },
+}
+
+fn run_seeds(seeds: impl Iterator<Item = u64>, is_traced: bool, most_failures: usize) -> ExitCode {
+    if !is_traced {
+        // The outcome has the message.
+        std::panic::set_hook(Box::new(|_| {}));
+    }
+    let (mut ran, mut faults, mut failures) = (0, 0, 0);
+    for seed in seeds {
+        let outcome = scenarios::run(seed, is_traced);
+        (ran, faults) = (ran + 1, faults + outcome.faults);
+        if let Some(failure) = outcome.failure {
+            println!("seed {seed} ({}): {failure}", outcome.scenario);
+            failures += 1;
+            if failures == most_failures {
+                break;
+            }
+        }
+    }
+    println!("{ran} seeds, {faults} faults, {failures} failed");
+    if failures == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+fn main() -> ExitCode {
+    match Command::parse() {
+        Command::Seeds { first, count, failures } => run_seeds(first..first.saturating_add(count), false, failures),
+        Command::Trace { seed } => run_seeds([seed].into_iter(), true, 1),
+        Command::Scale { workers, servers, rounds } => {
+            println!("{:<10}{:>14}{:>14}", "phase", "messages", "server work");
+            for (phase, counts) in scale::PHASES.iter().zip(scale::run(workers, servers, rounds)) {
+                println!("{phase:<10}{:>14}{:>14}", counts.messages, counts.server_work);
+            }
+            ExitCode::SUCCESS
+        }
+    }
+}
