@@ -51,10 +51,8 @@ pub struct Storm {
     pub one_in: u32,
     /// The most faults.
     pub faults: u32,
-    /// Without this, it makes only faults that no call may fail by.
+    /// Without this, it makes only faults that no call may fail by. With it, processes crash too.
     pub is_rough: bool,
-    /// Whether a rough one crashes processes.
-    pub crashes_processes: bool,
     /// Whether a rough one crashes servers, and fails their disk.
     pub crashes_servers: bool,
 }
@@ -80,16 +78,19 @@ impl World {
             false => GENTLE_DELAYS / storm.faults,
         };
         let time = self.up_to(longest);
-        let is_spared = self.processes[process].is_spared;
+        let has_lost_a_wire = self.processes[process].has_lost_a_wire;
         let fault = match self.rng.u32(..if storm.is_rough { 12 } else { 8 }) {
             0..=2 => Fault::Cut(link),
             3 => Fault::HalfCut(link),
             4 if storm.is_rough => Fault::Drop(link),
-            // A client replaces a silent connection once in a call.
-            4 if !std::mem::replace(&mut self.processes[process].has_lost_a_wire, true) => Fault::Drop(one),
+            // A client replaces a silent connection once in a call, and not while it is replacing one.
+            4 if self.wires[wire].is_greeted() && self.wires_of(one) == [wire] && !has_lost_a_wire => {
+                self.processes[process].has_lost_a_wire = true;
+                Fault::Drop(one)
+            }
             5 => Fault::Partition(link, time),
             6 => Fault::StallServer(server, time),
-            8 | 9 if storm.crashes_processes && !is_spared => Fault::CrashProcess(process),
+            8 | 9 => Fault::CrashProcess(process),
             10 if storm.crashes_servers => Fault::CrashServer(server, Some(time)),
             11 if storm.crashes_servers => Fault::PowerLoss,
             _ => Fault::StallProcess(process, time),

@@ -61,9 +61,14 @@ impl Wire {
         self.ends[side as usize].is_open
     }
 
+    /// Whether its client has got past the hello.
+    pub fn is_greeted(&self) -> bool {
+        self.sent > 1
+    }
+
     /// Whether its client has a session that it could resume.
     pub fn is_resumable(&self) -> bool {
-        self.sent > 1 || self.id.number > 1
+        self.is_greeted() || self.id.number > 1
     }
 }
 

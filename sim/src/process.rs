@@ -50,11 +50,6 @@ impl Process {
         self.world.lock().inject(fault);
     }
 
-    /// Keeps storms from crashing it.
-    pub fn spare(&self) {
-        self.world.lock().processes[self.number].is_spared = true;
-    }
-
     /// Connects to all servers, as a worker if it is given a rank.
     pub fn connect(&self, rank: Option<u32>) -> Result<Client> {
         let settings = self.world.lock().settings;

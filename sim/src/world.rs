@@ -86,8 +86,6 @@ pub(crate) enum Event {
 pub(crate) struct ProcessState {
     pub name: String,
     pub is_dead: bool,
-    /// Random faults leave it alone.
-    pub is_spared: bool,
     /// It is suspended, and no `Resume` is on its way.
     pub is_waiting: bool,
     /// The earliest `Timer` that is on its way.

@@ -16,7 +16,7 @@ use crate::roster::{Joiner, Presence};
 use crate::sessions::{Attachment, Session};
 use crate::shrink::Shrink;
 use crate::state::State;
-use crate::table::Claim;
+use crate::table::{Claim, Table};
 use crate::task::Waiters;
 use crate::{apply, lock, read};
 
@@ -260,20 +260,7 @@ fn dispatch(
                 rate: state.catalog.read().rate(step),
             });
         }
-        Control::Barrier { generation } => {
-            // Any later write shows that the worker is not blocked.
-            let (rank, is_waiting) = (
-                session.require_rank("wait at a barrier")?,
-                request.id > session.last_id,
-            );
-            let mut roster = state.roster.write();
-            if !roster.arrive(rank, generation, is_waiting, request.waker)? {
-                return Ok(request.park(|| Waiting::Workers {
-                    what: "a barrier".into(),
-                    ranks: roster.barrier_awaits(),
-                }));
-            }
-        }
+        Control::Barrier { generation } => return barrier(state, generation, request),
         Control::StopWaiting => state
             .roster
             .write()
@@ -348,6 +335,28 @@ fn join(
         barrier,
         run,
     })
+}
+
+fn barrier<O>(state: &State, generation: u64, request: &Request<'_, O>) -> Result<Outcome> {
+    let session = &*request.session;
+    let rank = session.require_rank("wait at a barrier")?;
+    // Any later write shows that the worker is not blocked.
+    let is_waiting = request.id > session.last_id;
+    let mut roster = state.roster.write();
+    if !roster.arrive(rank, generation, is_waiting, request.waker)? {
+        return Ok(request.park(|| Waiting::Workers {
+            what: "a barrier".into(),
+            ranks: roster.barrier_awaits(),
+        }));
+    }
+    drop(roster);
+    // A worker that had finished early has no push in the last rounds, so its pulls would not wait for them.
+    let catalog = state.catalog.read();
+    let mut rounds = catalog.tables().filter_map(Table::rounds);
+    if rounds.any(|mut rounds| rounds.is_behind(session.client, request.waker)) {
+        return Ok(request.park(|| Waiting::Change));
+    }
+    Ok(Outcome::EMPTY)
 }
 
 fn claim<O>(state: &State, table: TableId, request: &Request<'_, O>) -> Result<Outcome> {

@@ -16,10 +16,11 @@ use std::collections::VecDeque;
 use std::task::Waker;
 
 use sparsewire_protocol::limits::{MAX_AWAITED_RANKS, MAX_STAGED};
-use sparsewire_protocol::{Error, ErrorKind, Rank, Result, Round, TableId, Waiting};
+use sparsewire_protocol::{ClientId, Error, ErrorKind, Rank, Result, Round, TableId, Waiting};
 
 use crate::lane::{Lane, Push};
 use crate::roster::{Roster, died};
+use crate::task::Waiters;
 
 /// A round that is to be applied.
 pub(crate) struct ClosedRound {
@@ -51,6 +52,8 @@ pub(crate) struct Rounds {
     failure: Option<Error>,
     /// The first ranks that the open round lacks, and the roster's version that they are of.
     awaited: Option<(u64, Vec<Rank>)>,
+    /// The workers whose barrier waits for the closed rounds to be applied.
+    at_barrier: Waiters,
     spare: Vec<Push>,
     spare_list: Vec<(Rank, Push)>,
     visits: u64,
@@ -109,6 +112,7 @@ impl Rounds {
         }
         (self.failure, self.spare) = (Some(failure), Vec::new());
         self.lanes.iter_mut().for_each(Lane::wake);
+        self.at_barrier.wake();
     }
 
     fn discard_pushes(&mut self) {
@@ -136,6 +140,7 @@ impl Rounds {
             lane.wake();
         }
         self.closed.clear();
+        self.at_barrier.wake();
         self.hold = self.hold.map(|_| 0);
         (self.generation, self.last_closed, self.last_applied) = (generation, 0, 0);
         (self.ready, self.awaited) = (0, None);
@@ -171,6 +176,16 @@ impl Rounds {
             self.lanes[rank].waker = Some(waker.clone());
         }
         is_admitted
+    }
+
+    /// Whether a round has closed and is yet to be applied, as while a change holds the table. If so,
+    /// `waker` is woken when that may have changed.
+    pub fn is_behind(&mut self, client: ClientId, waker: &Waker) -> bool {
+        let is_behind = self.failure.is_none() && (self.is_applying || !self.closed.is_empty());
+        if is_behind {
+            self.at_barrier.add(client, waker);
+        }
+        is_behind
     }
 
     /// Whether the worker may stage a push. A refusal here is the same on every server.
@@ -416,6 +431,7 @@ impl Rounds {
             self.spare.push(push);
         }
         self.spare_list = closed.pushes;
+        self.at_barrier.wake();
         match result {
             Ok(()) if closed.round.generation == self.generation => {
                 self.last_applied = closed.round.number

@@ -3,6 +3,9 @@
 //! Every push has one gradient for all keys, and the rule depends on the order and the grouping of
 //! pushes. So all rows of a table are equal exactly if every server has done the same.
 
+use std::rc::Rc;
+use std::time::Duration;
+
 use fastrand::Rng;
 use sparsewire::{Client, ErrorKind, Mode, Optimizer, Result, Schedule, Table, TableOptions};
 
@@ -23,24 +26,25 @@ fn any_optimizer(rng: &mut Rng) -> Optimizer {
     if rng.bool() { Optimizer::adagrad(lr) } else { Optimizer::lazy_adam(lr) }
 }
 
-/// A worker that leaves and comes back while the others go on.
-fn train(process: &Process, rank: u32) -> Result<()> {
+/// Joins, trains for a few rounds and for as long as it `stays`, and leaves.
+fn train(process: &Process, rank: u32, stays: impl Fn() -> bool) -> Result<()> {
     let mut rng = process.rng();
-    for _ in 0..rng.usize(1..=3) {
-        with_client(process, Some(rank), |client| {
-            let table = process.call("open", Limit::CHANGE, || client.open_table(TRAINED))?;
-            for _ in 0..rng.usize(1..10) {
-                let grad = rng.f32() + 0.1;
-                process.call("push", Limit::Workers(4), || push(&table, grad))?;
-                if rng.bool() {
-                    pull(process, &table, &KEYS)?;
-                }
-                think(client, &mut rng)?;
+    with_client(process, Some(rank), |client| {
+        let table = process.call("open", Limit::CHANGE, || client.open_table(TRAINED))?;
+        let rounds = rng.usize(1..10);
+        for round in (0..).take_while(|&round| round < rounds || stays()) {
+            let grad = rng.f32() + 0.1;
+            process.call("push", Limit::Workers(4), || push(&table, grad))?;
+            if rng.bool() {
+                pull(process, &table, &KEYS)?;
             }
-            pull(process, &table, &KEYS).map(drop)
-        })?;
-    }
-    Ok(())
+            think(client, &mut rng)?;
+            if round > 50 {
+                client.drive(Duration::from_millis(100))?;
+            }
+        }
+        pull(process, &table, &KEYS).map(drop)
+    })
 }
 
 /// Goes on after errors.
@@ -106,9 +110,16 @@ pub(super) fn run(simulation: &mut Simulation) {
     });
 
     simulation.storm(any_storm(&mut rng));
-    for rank in 0..workers {
-        simulation.spawn(format!("rank {rank}"), move |process| _ = train(process, rank));
+    // Rank 0 keeps the run going, while the others leave and come back.
+    let others = Rc::new(());
+    for rank in 1..workers {
+        let (alive, visits) = (others.clone(), rng.u32(1..=3));
+        simulation.spawn(format!("rank {rank}"), move |process| {
+            _ = (0..visits).try_for_each(|_| train(process, rank, || false));
+            drop(alive);
+        });
     }
+    simulation.spawn("rank 0", move |process| _ = train(process, 0, || Rc::strong_count(&others) > 1));
     for number in 0..rng.u32(..=3) {
         simulation.spawn(format!("changer {number}"), |process| _ = with_client(process, None, |client| change(process, client)));
     }

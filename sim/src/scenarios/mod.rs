@@ -96,7 +96,6 @@ fn any_storm(rng: &mut Rng) -> Storm {
         one_in: pick(rng, [20, 60, 200]),
         faults: rng.u32(1..=8),
         is_rough: rng.bool(),
-        crashes_processes: true,
         crashes_servers: false,
     }
 }
