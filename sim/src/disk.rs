@@ -32,7 +32,13 @@ impl Files {
         let paths = BTreeSet::from_iter(self.names.keys().chain(self.synced.keys()).cloned());
         // A directory sorts before what is in it.
         for path in paths {
-            let node = if rng.bool() { &self.names } else { &self.synced }.get(&path).cloned();
+            let node = if rng.bool() {
+                &self.names
+            } else {
+                &self.synced
+            }
+            .get(&path)
+            .cloned();
             match node.filter(|_| self.check_parent(&path).is_ok()) {
                 Some(node) => self.names.insert(path, node),
                 None => self.names.remove(&path),
@@ -46,7 +52,11 @@ impl Files {
     }
 
     fn check(&self, path: &Path) -> io::Result<()> {
-        if self.exists(path) { Ok(()) } else { Err(ErrorKind::NotFound.into()) }
+        if self.exists(path) {
+            Ok(())
+        } else {
+            Err(ErrorKind::NotFound.into())
+        }
     }
 
     fn check_parent(&self, path: &Path) -> io::Result<()> {
@@ -54,7 +64,9 @@ impl Files {
     }
 
     fn children<'a>(&'a self, path: &'a Path) -> impl Iterator<Item = (&'a PathBuf, &'a Node)> {
-        self.names.iter().filter(move |(child, _)| child.parent() == Some(path))
+        self.names
+            .iter()
+            .filter(move |(child, _)| child.parent() == Some(path))
     }
 }
 
@@ -72,21 +84,42 @@ impl fmt::Debug for Mount {
 }
 
 impl Mount {
-    fn operate<T>(&self, what: &str, path: &Path, operation: impl FnOnce(&mut Files) -> io::Result<T>) -> io::Result<T> {
-        let (world, failure) = (&mut *self.world.lock(), || io::Error::other("input/output error"));
+    fn operate<T>(
+        &self,
+        what: &str,
+        path: &Path,
+        operation: impl FnOnce(&mut Files) -> io::Result<T>,
+    ) -> io::Result<T> {
+        let (world, failure) = (&mut *self.world.lock(), || {
+            io::Error::other("input/output error")
+        });
         let state = &world.servers[self.server];
         if !state.is_up || state.life != self.life {
             return Err(failure());
         }
-        world.trace(format_args!("server {} disk: {what} {}", self.server, path.display()));
+        world.trace(format_args!(
+            "server {} disk: {what} {}",
+            self.server,
+            path.display()
+        ));
         // A server starts whatever the weather.
         let may_fail = path != Path::new(ROOT) || what == "sync";
+        // These are where a checkpoint can be lost.
+        let weight = if matches!(what, "sync" | "rename" | "remove") {
+            30
+        } else {
+            5
+        };
         let is_before = world.rng.bool();
-        if may_fail && is_before && world.roll_for_disk(self.server) {
+        if may_fail && is_before && world.roll_for_disk(self.server, weight) {
             return Err(failure());
         }
         let result = operation(&mut world.files);
-        if may_fail && !is_before && world.roll_for_disk(self.server) { Err(failure()) } else { result }
+        if may_fail && !is_before && world.roll_for_disk(self.server, weight) {
+            Err(failure())
+        } else {
+            result
+        }
     }
 }
 
@@ -111,17 +144,27 @@ impl Disk for Mount {
 
     fn remove_directory(&self, path: &Path) -> io::Result<()> {
         self.operate("remove", path, |files| {
-            if files.children(path).next().is_some() || files.locked.iter().any(|lock| lock.starts_with(path)) {
+            if files.children(path).next().is_some()
+                || files.locked.iter().any(|lock| lock.starts_with(path))
+            {
                 return Err(ErrorKind::DirectoryNotEmpty.into());
             }
-            files.names.remove(path).map(drop).ok_or(ErrorKind::NotFound.into())
+            files
+                .names
+                .remove(path)
+                .map(drop)
+                .ok_or(ErrorKind::NotFound.into())
         })
     }
 
     fn sync_directory(&self, path: &Path) -> io::Result<()> {
         self.operate("sync", path, |files| {
             files.check(path)?;
-            let children = Vec::from_iter(files.children(path).map(|(path, node)| (path.clone(), node.clone())));
+            let children = Vec::from_iter(
+                files
+                    .children(path)
+                    .map(|(path, node)| (path.clone(), node.clone())),
+            );
             files.synced.retain(|child, _| child.parent() != Some(path));
             files.synced.extend(children);
             Ok(())
@@ -131,12 +174,17 @@ impl Disk for Mount {
     fn list(&self, path: &Path) -> io::Result<Vec<String>> {
         self.operate("list", path, |files| {
             files.check(path)?;
-            Ok(files.children(path).filter_map(|(child, _)| Some(child.file_name()?.to_str()?.to_owned())).collect())
+            Ok(files
+                .children(path)
+                .filter_map(|(child, _)| Some(child.file_name()?.to_str()?.to_owned()))
+                .collect())
         })
     }
 
     fn resolve(&self, path: &Path) -> io::Result<Option<PathBuf>> {
-        self.operate("resolve", path, |files| Ok(files.exists(path).then(|| path.to_owned())))
+        self.operate("resolve", path, |files| {
+            Ok(files.exists(path).then(|| path.to_owned()))
+        })
     }
 
     fn exists(&self, path: &Path) -> io::Result<bool> {
@@ -151,18 +199,25 @@ impl Disk for Mount {
             if files.exists(path) {
                 return Err(ErrorKind::AlreadyExists.into());
             }
-            files.names.insert(path.to_owned(), Node::File(bytes[..bytes.len() / 2].into()));
+            files
+                .names
+                .insert(path.to_owned(), Node::File(bytes[..bytes.len() / 2].into()));
             Ok(())
         })?;
         self.operate("write", path, |files| {
-            files.names.insert(path.to_owned(), Node::File(bytes.into()));
+            files
+                .names
+                .insert(path.to_owned(), Node::File(bytes.into()));
             Ok(())
         })
     }
 
     fn open(&self, path: &Path) -> io::Result<(Box<dyn Read>, u64)> {
         self.operate("open", path, |files| match files.names.get(path) {
-            Some(Node::File(bytes)) => Ok((Box::new(Cursor::new(bytes.clone())) as _, bytes.len() as u64)),
+            Some(Node::File(bytes)) => Ok((
+                Box::new(Cursor::new(bytes.clone())) as _,
+                bytes.len() as u64,
+            )),
             _ => Err(ErrorKind::NotFound.into()),
         })
     }
@@ -176,7 +231,13 @@ impl Disk for Mount {
     }
 
     fn remove(&self, path: &Path) -> io::Result<()> {
-        self.operate("remove", path, |files| files.names.remove(path).map(drop).ok_or(ErrorKind::NotFound.into()))
+        self.operate("remove", path, |files| {
+            files
+                .names
+                .remove(path)
+                .map(drop)
+                .ok_or(ErrorKind::NotFound.into())
+        })
     }
 
     fn lock(&self, path: &Path) -> io::Result<Option<Box<dyn Send + Sync>>> {

@@ -47,7 +47,7 @@ pub enum Fault {
 /// Faults at random. Messages and disk operations set them off, so they come in the middle of things.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Storm {
-    /// One message in this many sets off a fault, and disk operations are ten times as likely to.
+    /// One message in this many sets off a fault, and disk operations are more likely to.
     pub one_in: u32,
     /// The most faults.
     pub faults: u32,
@@ -63,15 +63,31 @@ const GENTLE_DELAYS: Duration = Duration::from_millis(1500);
 impl World {
     /// Whether the storm has a fault for this moment.
     fn roll(&mut self, weight: u32) -> Option<Storm> {
-        let storm = self.storm.filter(|storm| self.faults.len() < storm.faults as usize)?;
+        let storm = self
+            .storm
+            .filter(|storm| self.faults.len() < storm.faults as usize)?;
         (self.rng.u32(..storm.one_in) < weight).then_some(storm)
     }
 
     pub fn roll_for_message(&mut self, wire: usize) {
         let Some(storm) = self.roll(1) else { return };
         let (process, server) = (self.wires[wire].process, self.wires[wire].server);
-        let one = Link { process: Some(process), server: Some(server) };
-        let links = [one, one, Link { process: None, ..one }, Link { server: None, ..one }];
+        let one = Link {
+            process: Some(process),
+            server: Some(server),
+        };
+        let links = [
+            one,
+            one,
+            Link {
+                process: None,
+                ..one
+            },
+            Link {
+                server: None,
+                ..one
+            },
+        ];
         let link = links[self.rng.usize(..links.len())];
         let longest = match storm.is_rough {
             true => self.settings.timeout * self.rng.u32(1..=30) / 10,
@@ -84,7 +100,10 @@ impl World {
             3 => Fault::HalfCut(link),
             4 if storm.is_rough => Fault::Drop(link),
             // A client replaces a silent connection once in a call, and not while it is replacing one.
-            4 if self.wires[wire].is_greeted() && self.wires_of(one) == [wire] && !has_lost_a_wire => {
+            4 if self.wires[wire].is_greeted()
+                && self.wires_of(one) == [wire]
+                && !has_lost_a_wire =>
+            {
                 self.processes[process].has_lost_a_wire = true;
                 Fault::Drop(one)
             }
@@ -99,8 +118,11 @@ impl World {
     }
 
     /// Returns whether the operation fails.
-    pub fn roll_for_disk(&mut self, server: usize) -> bool {
-        if !self.roll(10).is_some_and(|storm| storm.is_rough && storm.crashes_servers) {
+    pub fn roll_for_disk(&mut self, server: usize, weight: u32) -> bool {
+        if !self
+            .roll(weight)
+            .is_some_and(|storm| storm.is_rough && storm.crashes_servers)
+        {
             return false;
         }
         let fault = match self.rng.u32(..4) {
@@ -126,8 +148,14 @@ impl World {
 
     /// Each end gives a connection up that has been silent for its time-out.
     fn give_up_within(&mut self, wire: usize, silence: Duration) {
-        let timeouts = [(Side::Client, self.settings.timeout), (Side::Server, self.settings.server_timeout)];
-        for (side, timeout) in timeouts.into_iter().filter(|&(_, timeout)| timeout <= silence) {
+        let timeouts = [
+            (Side::Client, self.settings.timeout),
+            (Side::Server, self.settings.server_timeout),
+        ];
+        for (side, timeout) in timeouts
+            .into_iter()
+            .filter(|&(_, timeout)| timeout <= silence)
+        {
             self.after(timeout, Event::Break(wire, side));
         }
     }
@@ -138,7 +166,11 @@ impl World {
         match fault {
             Fault::Cut(link) => {
                 for wire in self.wires_of(link) {
-                    let side = if self.rng.bool() { Side::Client } else { Side::Server };
+                    let side = if self.rng.bool() {
+                        Side::Client
+                    } else {
+                        Side::Server
+                    };
                     self.soon(Event::Break(wire, side));
                 }
             }
@@ -153,13 +185,18 @@ impl World {
             }
             Fault::Partition(link, time) => {
                 self.partitions.push((link, self.now + time));
-                self.wires_of(link).into_iter().for_each(|wire| self.give_up_within(wire, time));
+                self.wires_of(link)
+                    .into_iter()
+                    .for_each(|wire| self.give_up_within(wire, time));
             }
             Fault::StallProcess(process, time) => {
                 let state = &mut self.processes[process];
                 state.stalled_until = state.stalled_until.max(self.now) + time;
                 // A call cannot end while its caller stands still.
-                state.call.iter_mut().for_each(|(_, deadline)| *deadline += time);
+                state
+                    .call
+                    .iter_mut()
+                    .for_each(|(_, deadline)| *deadline += time);
             }
             Fault::StallServer(server, time) => {
                 let state = &mut self.servers[server];
@@ -183,7 +220,10 @@ impl World {
 
     /// The system closes the connections of a process that is gone.
     pub fn end_process(&mut self, process: usize) {
-        (self.processes[process].is_dead, self.processes[process].call) = (true, None);
+        (
+            self.processes[process].is_dead,
+            self.processes[process].call,
+        ) = (true, None);
         for wire in std::mem::take(&mut self.processes[process].wires) {
             self.close(wire, Side::Client);
         }
@@ -200,7 +240,9 @@ impl World {
             }
         }
         self.after(Duration::ZERO, Event::Bury(server));
-        restart.into_iter().for_each(|time| self.after(time, Event::Start(server)));
+        restart
+            .into_iter()
+            .for_each(|time| self.after(time, Event::Start(server)));
     }
 
     /// Ends the storm. Returns when the last of its effects will be over.

@@ -21,7 +21,11 @@ enum Command {
     /// Runs one seed, and prints all that happens.
     Trace { seed: u64 },
     /// Runs a large job without faults, and counts its messages and its servers' work.
-    Scale { workers: u32, servers: usize, rounds: u32 },
+    Scale {
+        workers: u32,
+        servers: usize,
+        rounds: u32,
+    },
 }
 
 fn run_seeds(seeds: impl Iterator<Item = u64>, is_traced: bool, most_failures: usize) -> ExitCode {
@@ -42,17 +46,38 @@ fn run_seeds(seeds: impl Iterator<Item = u64>, is_traced: bool, most_failures: u
         }
     }
     println!("{ran} seeds, {faults} faults, {failures} failed");
-    if failures == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    if failures == 0 {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    }
 }
 
 fn main() -> ExitCode {
     match Command::parse() {
-        Command::Seeds { first, count, failures } => run_seeds(first..first.saturating_add(count), false, failures),
+        Command::Seeds {
+            first,
+            count,
+            failures,
+        } => run_seeds(first..first.saturating_add(count), false, failures),
         Command::Trace { seed } => run_seeds([seed].into_iter(), true, 1),
-        Command::Scale { workers, servers, rounds } => {
-            println!("{:<10}{:>14}{:>14}", "phase", "messages", "server work");
-            for (phase, counts) in scale::PHASES.iter().zip(scale::run(workers, servers, rounds)) {
-                println!("{phase:<10}{:>14}{:>14}", counts.messages, counts.server_work);
+        Command::Scale {
+            workers,
+            servers,
+            rounds,
+        } => {
+            println!(
+                "{:<10}{:>17}{:>17}{:>17}",
+                "phase", "messages", "requests tried", "workers visited"
+            );
+            for (phase, counts) in scale::PHASES
+                .iter()
+                .zip(scale::run(workers, servers, rounds))
+            {
+                println!(
+                    "{phase:<10}{:>17}{:>17}{:>17}",
+                    counts.messages, counts.requests_tried, counts.workers_visited
+                );
             }
             ExitCode::SUCCESS
         }

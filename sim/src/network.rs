@@ -81,7 +81,11 @@ fn describe(frame: &[u8]) -> String {
     let op = header.op().expect("both ends send frames");
     match body.first() {
         Some(b'{' | b'[') if !matches!(op, Op::Push | Op::Pull | Op::Assign | Op::Confirm) => {
-            format!("{op:?} #{} {:.300}", header.id, String::from_utf8_lossy(body))
+            format!(
+                "{op:?} #{} {:.300}",
+                header.id,
+                String::from_utf8_lossy(body)
+            )
         }
         _ => format!("{op:?} #{}, {} bytes", header.id, body.len()),
     }
@@ -89,7 +93,9 @@ fn describe(frame: &[u8]) -> String {
 
 impl World {
     fn post(&mut self, wire: usize, to: Side, packet: Packet) {
-        self.wires[wire].ends[to as usize].incoming.push_back(packet);
+        self.wires[wire].ends[to as usize]
+            .incoming
+            .push_back(packet);
         let is_slow = self.rng.u32(..self.settings.slow_one_in) == 0;
         let delay = self.up_to(self.settings.latency * if is_slow { 100 } else { 1 });
         self.after(delay, Event::Arrive(wire, to));
@@ -122,13 +128,25 @@ impl World {
     pub fn accept(&mut self, wire: usize) {
         let is_up = self.servers[self.wires[wire].server].is_up;
         self.wires[wire].ends[Side::Server as usize].is_open = is_up;
-        self.post(wire, Side::Client, if is_up { Packet::Open } else { Packet::Reset });
+        self.post(
+            wire,
+            Side::Client,
+            if is_up { Packet::Open } else { Packet::Reset },
+        );
     }
 
     /// Takes the packet that arrives now, unless the network loses it or holds it back.
     pub fn arrive(&mut self, wire: usize, at: Side) -> Option<Packet> {
-        let Wire { process, server, is_dropped, .. } = self.wires[wire];
-        let apart = self.partitions.iter().filter(|(link, _)| link.covers(process, server));
+        let Wire {
+            process,
+            server,
+            is_dropped,
+            ..
+        } = self.wires[wire];
+        let apart = self
+            .partitions
+            .iter()
+            .filter(|(link, _)| link.covers(process, server));
         let until = apart.map(|&(_, until)| until).max().unwrap_or_default();
         if is_dropped || self.put_off(until, Event::Arrive(wire, at)) {
             return None;
@@ -137,7 +155,10 @@ impl World {
         if let Packet::Message(frame) = &packet {
             if self.is_traced {
                 let (name, arrow) = (&self.processes[process].name, ["<-", "->"][at as usize]);
-                self.trace(format_args!("{name} {arrow} server {server}: {}", describe(frame.bytes())));
+                self.trace(format_args!(
+                    "{name} {arrow} server {server}: {}",
+                    describe(frame.bytes())
+                ));
             }
             if at == Side::Server {
                 self.drain(wire, frame.bytes().len());
@@ -176,7 +197,10 @@ impl World {
             Packet::Message(frame) => state.inbox.push_back(frame),
             Packet::Reset => {
                 if was_dialing {
-                    state.dialed = Some(Err(Error::new(ErrorKind::Disconnected, "connection refused")));
+                    state.dialed = Some(Err(Error::new(
+                        ErrorKind::Disconnected,
+                        "connection refused",
+                    )));
                 }
                 self.close(wire, Side::Client);
             }
@@ -187,7 +211,8 @@ impl World {
     pub fn time_out_dial(&mut self, wire: usize) {
         if self.wires[wire].is_dialing {
             self.deliver(wire, Packet::Reset);
-            self.wires[wire].dialed = Some(Err(Error::new(ErrorKind::TimedOut, "connecting timed out")));
+            self.wires[wire].dialed =
+                Some(Err(Error::new(ErrorKind::TimedOut, "connecting timed out")));
         }
     }
 }
@@ -212,11 +237,18 @@ pub(crate) struct Endpoint {
 impl Endpoint {
     pub fn new(world: &Shared, process: usize) -> Self {
         let wires = vec![Vec::new(); world.lock().servers.len()];
-        Self { world: world.clone(), process, wires }
+        Self {
+            world: world.clone(),
+            process,
+            wires,
+        }
     }
 
     fn wire(&self, id: ConnectionId) -> Option<usize> {
-        self.wires[id.server].iter().find(|(number, _)| *number == id.number).map(|&(_, wire)| wire)
+        self.wires[id.server]
+            .iter()
+            .find(|(number, _)| *number == id.number)
+            .map(|&(_, wire)| wire)
     }
 
     fn collect(&self, world: &mut World, events: &mut Vec<network::Event>) {
@@ -229,7 +261,10 @@ impl Endpoint {
             }
             if let Some(result) = state.dialed.take() {
                 let (is_up, transport) = (result.is_ok(), "simulated".into());
-                let abilities = result.map(|()| Abilities { transport, shares_memory: false });
+                let abilities = result.map(|()| Abilities {
+                    transport,
+                    shares_memory: false,
+                });
                 events.push(network::Event::Dialed(state.id, abilities));
                 if !is_up {
                     return false;
@@ -272,7 +307,13 @@ impl Network for Endpoint {
             process: self.process,
             server: id.server.index(),
             id,
-            ends: [End { is_open: is_alive, ..End::default() }, End::default()],
+            ends: [
+                End {
+                    is_open: is_alive,
+                    ..End::default()
+                },
+                End::default(),
+            ],
             is_dropped: !is_alive,
             sent: 0,
             unsent_bytes: 0,
@@ -294,9 +335,17 @@ impl Network for Endpoint {
         }
     }
 
-    fn send(&mut self, id: ConnectionId, bytes: &[u8], attached: Option<(&RegisteredBuffer, Range<usize>)>) -> Result<()> {
+    fn send(
+        &mut self,
+        id: ConnectionId,
+        bytes: &[u8],
+        attached: Option<(&RegisteredBuffer, Range<usize>)>,
+    ) -> Result<()> {
         assert!(attached.is_none(), "no memory is registered");
-        let (wire, mut frame) = (self.wire(id).expect("a client sends on open connections"), Frame::default());
+        let (wire, mut frame) = (
+            self.wire(id).expect("a client sends on open connections"),
+            Frame::default(),
+        );
         frame.set(bytes);
         self.world.lock().send(wire, Side::Server, frame);
         Ok(())
@@ -304,7 +353,11 @@ impl Network for Endpoint {
 
     fn backlog_bytes(&mut self, id: ConnectionId) -> usize {
         let world = self.world.lock();
-        self.wire(id).map_or(0, |wire| world.wires[wire].unsent_bytes.saturating_sub(world.settings.window_bytes))
+        self.wire(id).map_or(0, |wire| {
+            world.wires[wire]
+                .unsent_bytes
+                .saturating_sub(world.settings.window_bytes)
+        })
     }
 
     fn poll(&mut self, events: &mut Vec<network::Event>, timeout: Duration) -> Result<()> {
@@ -331,7 +384,11 @@ impl Network for Endpoint {
         };
         let mut world = self.world.lock();
         let Some(frame) = world.wires[wire].inbox.pop_front() else {
-            return if world.wires[wire].is_open(Side::Client) { Ok(false) } else { Err(broken()) };
+            return if world.wires[wire].is_open(Side::Client) {
+                Ok(false)
+            } else {
+                Err(broken())
+            };
         };
         drop(world);
         read(frame.bytes());

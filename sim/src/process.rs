@@ -61,7 +61,9 @@ impl Process {
             config = config.rank(rank);
         }
         let limit = Limit::Workers(settings.servers as u32 + 3);
-        self.call("connect", limit, || Client::connect_over(&config, Endpoint::new(&self.world, self.number)))
+        self.call("connect", limit, || {
+            Client::connect_over(&config, Endpoint::new(&self.world, self.number))
+        })
     }
 
     /// Does nothing for a while. A client that is open needs [`Client::drive`] instead.
@@ -75,7 +77,12 @@ impl Process {
 
     /// Makes a call. The simulation fails if that outlasts its deadline, or gives an error that only a
     /// bug can cause, or any error in a gentle storm.
-    pub fn call<T>(&self, name: &'static str, limit: Limit, call: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub fn call<T>(
+        &self,
+        name: &'static str,
+        limit: Limit,
+        call: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
         self.call_expecting(name, limit, &[], call)
     }
 
@@ -101,9 +108,15 @@ impl Process {
         let mut world = self.world.lock();
         world.processes[self.number].call = None;
         let (who, error) = (&world.processes[self.number].name, result.as_ref().err());
-        world.trace(format_args!("{who}: {name}: {:?}", error.map_or(Ok(()), Err)));
+        world.trace(format_args!(
+            "{who}: {name}: {:?}",
+            error.map_or(Ok(()), Err)
+        ));
         if let Some(error) = error.filter(|error| !expected.contains(&error.kind())) {
-            let is_bug = matches!(error.kind(), ErrorKind::Protocol | ErrorKind::Other | ErrorKind::Deadlock);
+            let is_bug = matches!(
+                error.kind(),
+                ErrorKind::Protocol | ErrorKind::Other | ErrorKind::Deadlock
+            );
             let is_gentle = world.storm.is_some_and(|storm| !storm.is_rough);
             assert!(!is_bug && !is_gentle, "{who}: {name} failed: {error:?}");
         }

@@ -33,7 +33,9 @@ impl Gate {
 
 fn work(process: &Process, rank: u32, settings: Settings, rounds: u32, gate: &Gate) -> Result<()> {
     let (client, mut rng) = (process.connect(Some(rank))?, process.rng());
-    let options = TableOptions::new(Optimizer::sgd(1.0)).mode(Mode::Sync).reduce(Reduce::Sum);
+    let options = TableOptions::new(Optimizer::sgd(1.0))
+        .mode(Mode::Sync)
+        .reduce(Reduce::Sum);
     let keys = Vec::from_iter(0..settings.servers as u64 * KEYS_A_SERVER);
     let table = client.bounded_table("weights", keys.len() as u64, 1, &options)?;
     gate.pass(&client, 0)?;
@@ -44,7 +46,10 @@ fn work(process: &Process, rank: u32, settings: Settings, rounds: u32, gate: &Ga
         table.push(&keys, &grads)?;
         table.pull(&keys, &mut rows)?;
         let expected = (round * settings.workers.unwrap_or(0)) as f32;
-        assert!(rows.iter().all(|&row| row == expected), "rank {rank} read {rows:?} after round {round}");
+        assert!(
+            rows.iter().all(|&row| row == expected),
+            "rank {rank} read {rows:?} after round {round}"
+        );
     }
     gate.pass(&client, 1)?;
 
@@ -60,13 +65,18 @@ fn work(process: &Process, rank: u32, settings: Settings, rounds: u32, gate: &Ga
 /// Runs the job, in which every worker pushes to every server and pulls from it each round. Returns the
 /// counts of each of the [`PHASES`].
 pub fn run(workers: u32, servers: usize, rounds: u32) -> [Counts; PHASES.len()] {
-    let settings = Settings { servers, workers: Some(workers), ..Settings::default() };
+    let settings = Settings {
+        servers,
+        workers: Some(workers),
+        ..Settings::default()
+    };
     let (mut simulation, gate) = (Simulation::new(0, false), Rc::<Gate>::default());
     simulation.start(settings);
     for rank in 0..workers {
         let gate = gate.clone();
         simulation.spawn(format!("rank {rank}"), move |process| {
-            work(process, rank, settings, rounds, &gate).unwrap_or_else(|error| panic!("rank {rank}: {error:?}"));
+            work(process, rank, settings, rounds, &gate)
+                .unwrap_or_else(|error| panic!("rank {rank}: {error:?}"));
         });
     }
     let counts = std::array::from_fn(|phase| {
@@ -74,7 +84,11 @@ pub fn run(workers: u32, servers: usize, rounds: u32) -> [Counts; PHASES.len()] 
         simulation.run_until(|| gate.arrivals.get() == (phase + 1) * workers as usize);
         gate.opened.set(phase + 1);
         let after = simulation.counts();
-        Counts { messages: after.messages - before.messages, server_work: after.server_work - before.server_work }
+        Counts {
+            messages: after.messages - before.messages,
+            requests_tried: after.requests_tried - before.requests_tried,
+            workers_visited: after.workers_visited - before.workers_visited,
+        }
     });
     simulation.run();
     counts

@@ -49,7 +49,11 @@ struct Alarm {
 
 impl Alarm {
     fn new(world: &Shared, event: Event) -> Arc<Self> {
-        Arc::new(Self { world: world.clone(), event, is_set: false.into() })
+        Arc::new(Self {
+            world: world.clone(),
+            event,
+            is_set: false.into(),
+        })
     }
 }
 
@@ -113,16 +117,26 @@ impl Server {
             (state.is_up, state.life) = (true, state.life + 1);
             (world.settings, state.life, world.rng.u64(..))
         };
-        let disk = Arc::new(Mount { world: world.clone(), server, life });
+        let disk = Arc::new(Mount {
+            world: world.clone(),
+            server,
+            life,
+        });
         let config = EngineConfig {
             shards: settings.shards,
             workers: settings.workers,
             timeout: settings.server_timeout,
             registry: registry.clone(),
-            checkpoints: Some(Directory::create_on(disk, Path::new(ROOT)).expect("the root is there")),
+            checkpoints: Some(
+                Directory::create_on(disk, Path::new(ROOT)).expect("the root is there"),
+            ),
             ..EngineConfig::default()
         };
-        let tasks = Arc::new(Tasks { world: world.clone(), server, running: Mutex::default() });
+        let tasks = Arc::new(Tasks {
+            world: world.clone(),
+            server,
+            running: Mutex::default(),
+        });
         let pool = Pool::without_thread(MEMORY_BYTES).expect("there is memory");
         Self {
             world: world.clone(),
@@ -134,24 +148,49 @@ impl Server {
         }
     }
 
-    /// The requests that it has executed or tried again, and the workers that it has looked at.
-    pub fn work(&self) -> u64 {
-        self.workspace.attempts() + self.engine.workers_visited()
+    pub fn requests_tried(&self) -> u64 {
+        self.workspace.attempts()
+    }
+
+    pub fn workers_visited(&self) -> u64 {
+        self.engine.workers_visited()
     }
 
     pub fn accept(&mut self, wire: usize) {
         let alarm = Alarm::new(&self.world, Event::Retry(wire));
         let peer = Peer::new(&self.engine, alarm.clone().into());
-        self.connections.insert(wire, Connection { peer, alarm, is_over: false });
+        self.connections.insert(
+            wire,
+            Connection {
+                peer,
+                alarm,
+                is_over: false,
+            },
+        );
     }
 
-    fn serve(&mut self, wire: usize, act: impl FnOnce(&mut Peer, &mut Workspace, &mut Replies<'_>) -> Flow) {
-        let Some(connection) = self.connections.get_mut(&wire).filter(|connection| !connection.is_over) else {
+    fn serve(
+        &mut self,
+        wire: usize,
+        act: impl FnOnce(&mut Peer, &mut Workspace, &mut Replies<'_>) -> Flow,
+    ) {
+        let Some(connection) = self
+            .connections
+            .get_mut(&wire)
+            .filter(|connection| !connection.is_over)
+        else {
             return;
         };
-        if act(&mut connection.peer, &mut self.workspace, &mut Replies(&self.world, wire)) == Flow::Close {
+        if act(
+            &mut connection.peer,
+            &mut self.workspace,
+            &mut Replies(&self.world, wire),
+        ) == Flow::Close
+        {
             connection.is_over = true;
-            self.world.lock().after(LINGER, Event::Break(wire, Side::Server));
+            self.world
+                .lock()
+                .after(LINGER, Event::Break(wire, Side::Server));
         }
         if connection.peer.has_parked() {
             self.parked.insert(wire);
@@ -159,7 +198,9 @@ impl Server {
     }
 
     pub fn execute(&mut self, wire: usize, frame: &Frame) {
-        self.serve(wire, |peer, workspace, replies| peer.execute(frame.bytes(), workspace, replies));
+        self.serve(wire, |peer, workspace, replies| {
+            peer.execute(frame.bytes(), workspace, replies)
+        });
     }
 
     pub fn retry(&mut self, wire: usize, explain: bool) {
@@ -174,7 +215,10 @@ impl Server {
 
     pub fn disconnect(&mut self, wire: usize) {
         let now = self.world.lock().instant();
-        self.connections.remove(&wire).into_iter().for_each(|connection| connection.peer.disconnect(now));
+        self.connections
+            .remove(&wire)
+            .into_iter()
+            .for_each(|connection| connection.peer.disconnect(now));
     }
 
     pub fn step(&mut self, number: u64) {
@@ -192,10 +236,14 @@ impl Server {
         self.engine.expire(now);
         if let Some(change) = self.engine.change_in_doubt() {
             for (&wire, connection) in &self.connections {
-                connection.peer.ask_for_outcome(change, &mut Replies(&self.world, wire));
+                connection
+                    .peer
+                    .ask_for_outcome(change, &mut Replies(&self.world, wire));
             }
         }
-        std::mem::take(&mut self.parked).into_iter().for_each(|wire| self.retry(wire, true));
+        std::mem::take(&mut self.parked)
+            .into_iter()
+            .for_each(|wire| self.retry(wire, true));
     }
 }
 

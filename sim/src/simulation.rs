@@ -23,9 +23,10 @@ pub struct Simulation {
 pub struct Counts {
     /// Requests and replies.
     pub messages: u64,
-    /// The requests that servers have executed or tried again, and the times that their rounds and
-    /// barriers have looked at a worker.
-    pub server_work: u64,
+    /// The requests that servers have executed, or tried again after a wait.
+    pub requests_tried: u64,
+    /// The times that servers' rounds and barriers have looked at a worker.
+    pub workers_visited: u64,
 }
 
 impl Simulation {
@@ -57,7 +58,9 @@ impl Simulation {
         let mut world = self.world.lock();
         world.trace(format_args!("{settings:?}"));
         world.settings = settings;
-        world.servers.resize_with(settings.servers, ServerState::default);
+        world
+            .servers
+            .resize_with(settings.servers, ServerState::default);
         for server in 0..settings.servers {
             let delay = world.up_to(TICK);
             world.after(delay, Event::Tick(server));
@@ -68,12 +71,23 @@ impl Simulation {
     }
 
     /// Starts a process, and returns its number.
-    pub fn spawn(&mut self, name: impl Into<String>, program: impl FnOnce(&Process) + 'static) -> usize {
+    pub fn spawn(
+        &mut self,
+        name: impl Into<String>,
+        program: impl FnOnce(&Process) + 'static,
+    ) -> usize {
         let (number, mut world) = (self.processes.len(), self.world.lock());
-        world.processes.push(ProcessState { name: name.into(), ..ProcessState::default() });
+        world.processes.push(ProcessState {
+            name: name.into(),
+            ..ProcessState::default()
+        });
         world.soon(Event::Resume(number));
-        let process = Process { world: self.world.clone(), number };
-        self.processes.push(Some(Coroutine::new(move || program(&process))));
+        let process = Process {
+            world: self.world.clone(),
+            number,
+        };
+        self.processes
+            .push(Some(Coroutine::new(move || program(&process))));
         self.running += 1;
         number
     }
@@ -93,7 +107,8 @@ impl Simulation {
     /// Ends the storm, and runs until the servers are back and have given up all who are gone.
     pub fn calm(&mut self) {
         let mut world = self.world.lock();
-        let time = world.calm() - world.now + world.settings.timeout.max(world.settings.server_timeout) * 4;
+        let time = world.calm() - world.now
+            + world.settings.timeout.max(world.settings.server_timeout) * 4;
         drop(world);
         self.spawn("calm", move |process| process.sleep(time));
         self.run();
@@ -111,8 +126,12 @@ impl Simulation {
 
     /// What it has done so far.
     pub fn counts(&self) -> Counts {
-        let server_work = self.servers.iter().flatten().map(Server::work).sum();
-        Counts { messages: self.world.lock().messages, server_work }
+        let servers = || self.servers.iter().flatten();
+        Counts {
+            messages: self.world.lock().messages,
+            requests_tried: servers().map(Server::requests_tried).sum(),
+            workers_visited: servers().map(Server::workers_visited).sum(),
+        }
     }
 
     /// Runs until every process has ended.
@@ -135,7 +154,10 @@ impl Simulation {
         let mut world = self.world.lock();
         let server = match event {
             Event::Arrive(wire, Side::Client) => {
-                return world.arrive(wire, Side::Client).into_iter().for_each(|packet| world.deliver(wire, packet));
+                return world
+                    .arrive(wire, Side::Client)
+                    .into_iter()
+                    .for_each(|packet| world.deliver(wire, packet));
             }
             Event::Break(wire, Side::Client) => return world.deliver(wire, Packet::Reset),
             Event::DialTimeout(wire) => return world.time_out_dial(wire),
@@ -155,14 +177,19 @@ impl Simulation {
             Event::Start(server) => {
                 world.trace(format_args!("server {server} starts"));
                 drop(world);
-                return self.servers[server] = Some(Server::start(&self.world, server, &self.registry));
+                return self.servers[server] =
+                    Some(Server::start(&self.world, server, &self.registry));
             }
-            Event::Arrive(wire, Side::Server) | Event::Break(wire, Side::Server) | Event::Retry(wire) => {
-                world.wires[wire].server
-            }
+            Event::Arrive(wire, Side::Server)
+            | Event::Break(wire, Side::Server)
+            | Event::Retry(wire) => world.wires[wire].server,
             Event::Step(server, _) | Event::Tick(server) => server,
         };
-        let ServerState { stalled_until, is_up, .. } = world.servers[server];
+        let ServerState {
+            stalled_until,
+            is_up,
+            ..
+        } = world.servers[server];
         if world.put_off(stalled_until, event) {
             return;
         }
@@ -174,7 +201,9 @@ impl Simulation {
         match (event, &packet) {
             (Event::Tick(_), _) => world.after(TICK, event),
             (Event::Arrive(wire, _), Some(Packet::Open)) => world.accept(wire),
-            (Event::Arrive(wire, side) | Event::Break(wire, side), Some(Packet::Reset)) => world.close(wire, side),
+            (Event::Arrive(wire, side) | Event::Break(wire, side), Some(Packet::Reset)) => {
+                world.close(wire, side)
+            }
             _ => {}
         }
         drop(world);
@@ -199,9 +228,18 @@ impl Simulation {
             return;
         };
         let mut world = self.world.lock();
-        let ProcessState { is_dead, stalled_until, call, ref name, .. } = world.processes[process];
+        let ProcessState {
+            is_dead,
+            stalled_until,
+            call,
+            ref name,
+            ..
+        } = world.processes[process];
         if let Some((call, deadline)) = call {
-            assert!(world.now <= deadline, "{name}: {call} has outlasted its deadline");
+            assert!(
+                world.now <= deadline,
+                "{name}: {call} has outlasted its deadline"
+            );
         }
         if !is_dead && world.put_off(stalled_until, Event::Resume(process)) {
             return;

@@ -166,7 +166,8 @@ impl World {
 
     pub fn after(&mut self, delay: Duration, event: Event) {
         self.scheduled += 1;
-        self.events.push(Reverse((self.now + delay, self.scheduled, event)));
+        self.events
+            .push(Reverse((self.now + delay, self.scheduled, event)));
     }
 
     /// Within about the time that a thread takes to wake.
@@ -202,7 +203,10 @@ impl World {
 
     /// The process is about to suspend, for no longer than `timeout`.
     pub fn wait(&mut self, process: usize, timeout: Duration) {
-        let (timeout, state) = (timeout.max(Duration::from_micros(1)), &mut self.processes[process]);
+        let (timeout, state) = (
+            timeout.max(Duration::from_micros(1)),
+            &mut self.processes[process],
+        );
         state.is_waiting = true;
         if state.timer.is_none_or(|at| at > self.now + timeout) {
             state.timer = Some(self.now + timeout);

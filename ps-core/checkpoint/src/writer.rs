@@ -82,7 +82,12 @@ impl Draft {
         // A save that was killed may have left the disk full.
         let directory = &draft.files.directory;
         match Checkpoint::open_on(disk, directory) {
-            Ok(earlier) => draft.keep_only(earlier.manifest(), &mut |_| Ok(())),
+            Ok(earlier) => {
+                // Its save may have ended before the rename was synced, and a crash would then bring
+                // back the manifest before it.
+                draft.files.sync()?;
+                draft.keep_only(earlier.manifest(), &mut |_| Ok(()));
+            }
             Err(_) if matches!(disk.exists(&directory.join(MANIFEST)), Ok(false)) => {
                 draft.files.sweep(|_| true);
             }

@@ -38,8 +38,7 @@ impl Client {
     }
 
     /// Connects over another [`Network`] than the real one. The client then has no thread of its own:
-    /// between calls, its owner [drives](Self::drive) it, and ends it by [`close`](Self::close) or
-    /// [`abort`](Self::abort).
+    /// between calls, its owner [drives](Self::drive) it, and dropping it closes it at once.
     pub fn connect_over(config: &ClientConfig, network: impl Network + 'static) -> Result<Self> {
         let session = Arc::new(Session::connect(config, Some(Box::new(network)))?);
         Ok(Self { session })

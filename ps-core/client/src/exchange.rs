@@ -15,7 +15,7 @@ use std::task::Waker;
 use std::thread::{self, Thread, ThreadId};
 use std::time::{Duration, Instant};
 
-use sparsewire_protocol::ClientId;
+use sparsewire_protocol::{ClientId, Op};
 use sparsewire_transport::fork::Origin;
 use sparsewire_transport::lock::{Mutex, MutexGuard};
 
@@ -40,7 +40,7 @@ pub(crate) struct Exchange {
     /// Ends the driver's wait.
     waker: Waker,
     /// Whether a thread of its own drives while no caller does.
-    has_thread: bool,
+    pub has_thread: bool,
     origin: Origin,
     shared: Mutex<Shared>,
     woken: Condvar,
@@ -365,8 +365,14 @@ impl<'a> Turn<'a> {
     }
 
     fn admit(&mut self, call: Recycled<Call>) -> Result<usize> {
+        // Nothing but another push may get to a server ahead of an earlier push's late visit.
+        let is_push = call
+            .requests()
+            .first()
+            .is_some_and(|request| request.is(Op::Push));
+        let earlier = if is_push { 0 } else { self.machine().pushes() };
         self.wait(None, true, None, |machine| {
-            machine.has_room() && call.may_start()
+            machine.has_room() && machine.has_visited(earlier) && call.may_start()
         })?;
         if self
             .shared()

@@ -350,7 +350,10 @@ impl Drop for Session {
         // A worker that panics has not left cleanly, and the others must not go on without it.
         if std::thread::panicking() {
             self.exchange.shut_down();
-        } else if self.joined.load(SeqCst) && self.exchange.config.rank.is_some() {
+        } else if self.joined.load(SeqCst)
+            && self.exchange.config.rank.is_some()
+            && self.exchange.has_thread
+        {
             crate::parting::leave(self);
         } else if let Err(error) = self.close() {
             tracing::warn!("while closing the client: {error}");

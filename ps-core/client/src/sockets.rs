@@ -13,8 +13,6 @@ use sparsewire_transport::{
 use crate::network::{Abilities, ConnectionId, Event, Network};
 use crate::{Error, ErrorKind, Result};
 
-type Dialed = (ConnectionId, Result<Channel>);
-
 pub(crate) struct Sockets {
     config: Config,
     poller: Poller,
@@ -23,8 +21,7 @@ pub(crate) struct Sockets {
     channels: Vec<Vec<(u64, ChannelId)>>,
     /// By the channel's index.
     connections: Vec<Option<ConnectionId>>,
-    dialing: Vec<ConnectionId>,
-    dialed: (mpsc::Sender<Dialed>, mpsc::Receiver<Dialed>),
+    dialing: Vec<(ConnectionId, mpsc::Receiver<Result<Channel>>)>,
 }
 
 struct PollerWaker(PollerHandle);
@@ -61,7 +58,6 @@ impl Sockets {
             channels: vec![Vec::new(); servers],
             connections: Vec::new(),
             dialing: Vec::new(),
-            dialed: mpsc::channel(),
         })
     }
 
@@ -94,12 +90,13 @@ impl Network for Sockets {
     }
 
     fn dial(&mut self, id: ConnectionId, address: &str) {
-        self.dialing.push(id);
-        let (poller, dialed) = (self.poller.handle(), self.dialed.0.clone());
+        let (sender, receiver) = mpsc::channel();
+        self.dialing.push((id, receiver));
+        let (poller, dialed) = (self.poller.handle(), sender.clone());
         let (address, config) = (address.to_owned(), self.config.clone());
         let dial = move || {
             // No one may want it any more.
-            _ = dialed.send((id, poller.connect(&address, &config).map_err(Error::from)));
+            _ = dialed.send(poller.connect(&address, &config).map_err(Error::from));
             poller.wake();
         };
         if let Err(error) = std::thread::Builder::new()
@@ -110,12 +107,13 @@ impl Network for Sockets {
                 ErrorKind::Other,
                 format!("cannot start a thread to connect: {error}"),
             );
-            _ = self.dialed.0.send((id, Err(error)));
+            _ = sender.send(Err(error));
+            self.poller.handle().wake();
         }
     }
 
     fn close(&mut self, id: ConnectionId) {
-        self.dialing.retain(|&other| other != id);
+        self.dialing.retain(|(other, _)| *other != id);
         for (_, channel) in
             self.channels[id.server].extract_if(.., |(number, _)| *number == id.number)
         {
@@ -160,8 +158,9 @@ impl Network for Sockets {
                 _ => {}
             }
         }
-        while let Ok((id, channel)) = self.dialed.1.try_recv() {
-            if self.dialing.extract_if(.., |other| *other == id).count() > 0 {
+        for at in (0..self.dialing.len()).rev() {
+            if let Ok(channel) = self.dialing[at].1.try_recv() {
+                let (id, _) = self.dialing.swap_remove(at);
                 events.push(Event::Dialed(
                     id,
                     channel.and_then(|channel| self.adopt(id, channel)),

@@ -5,7 +5,7 @@
 //! to the others, works on them itself, and then waits only for those that are under way.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
 
 use parking_lot::{Condvar, Mutex};
 use sparsewire_protocol::finite::check_finite;
@@ -14,16 +14,18 @@ use sparsewire_store::optim::vector;
 
 use crate::catalog::Catalog;
 use crate::lane::Share;
+use crate::lock::Work;
 use crate::rounds::ClosedRound;
 use crate::shard::ShardKeys;
 use crate::state::State;
 use crate::sum::Sum;
 use crate::table::Table;
-use crate::task::unless_it_panics;
+use crate::task::{Task, pause, unless_it_panics};
 use crate::update::{Count, Settings, ShardWrite, Update, sweeps};
 
 /// A round of fewer values takes less time than waking another thread does.
 const SHARED_VALUES: usize = 1 << 14;
+const ROUNDS_A_TURN: usize = 8;
 
 /// One shard's part of a round. Its memory is reused from round to round.
 #[derive(Default)]
@@ -61,6 +63,8 @@ pub(crate) struct Helpers {
     has_work: AtomicBool,
     jobs: Mutex<Vec<Arc<Job>>>,
     spare: Mutex<Vec<ShardRounds>>,
+    /// How many rounds have used that memory.
+    rounds: AtomicU64,
 }
 
 impl Helpers {
@@ -81,26 +85,56 @@ impl Helpers {
         self.has_work.store(!jobs.is_empty(), SeqCst);
     }
 
-    /// Gives back the memory that large rounds took.
-    pub fn trim(&self) {
-        self.spare.lock().clear();
+    /// Gives back the memory that large rounds took, unless one has come since the caller's last look.
+    pub fn trim(&self, rounds_seen: &mut u64) {
+        let rounds = self.rounds.load(SeqCst);
+        if std::mem::replace(rounds_seen, rounds) == rounds {
+            let spare = std::mem::take(&mut *self.spare.lock());
+            drop(spare);
+        }
     }
 }
 
-/// Applies the rounds that a table has complete. Returns its failure, if it has one.
-pub(crate) fn advance(state: &State, catalog: &Catalog, table: &Table) -> Result<()> {
+/// Applies up to [`ROUNDS_A_TURN`] of the rounds that a table has complete. Returns whether there may be
+/// more, or the table's failure.
+fn take_turn(state: &State, catalog: &Catalog, table: &Table) -> Result<bool> {
     let Some(mut rounds) = table.rounds() else {
-        return Ok(());
+        return Ok(false);
     };
-    loop {
+    for _ in 0..ROUNDS_A_TURN {
         let Some(mut closed) = rounds.take(&state.roster.read()) else {
-            return rounds.check();
+            return rounds.check().map(|()| false);
         };
         drop(rounds);
         let result = unless_it_panics(|| apply(state, catalog, table, &mut closed));
         rounds = table.rounds().expect("it is synchronous");
         rounds.finish(closed, result);
     }
+    Ok(true)
+}
+
+/// Sees to it that the rounds that a table has complete are applied. Returns its failure, if it has one.
+pub(crate) fn advance(state: &State, catalog: &Catalog, table: &Table) -> Result<()> {
+    // Other threads can close rounds as fast as this one applies them, and it has its own work to do.
+    while take_turn(state, catalog, table)? {
+        let (theirs, id) = (state.this.upgrade().expect("it is in use"), table.id);
+        let goes_on = move || {
+            let catalog = theirs.catalog.read();
+            catalog
+                .get(id)
+                .and_then(|table| take_turn(&theirs, &catalog, table))
+                .unwrap_or(false)
+        };
+        let task = Task::new(async move {
+            while goes_on() {
+                pause().await;
+            }
+        });
+        if state.host.spawn(task).is_ok() {
+            break;
+        }
+    }
+    Ok(())
 }
 
 /// The same for every table, after a change of the workers that rounds wait for.
@@ -113,11 +147,12 @@ pub(crate) fn advance_all(state: &State) {
 }
 
 /// Brings held tables to the rounds that another server has applied. Returns the first that cannot.
-pub(crate) fn catch_up(state: &State, targets: &[(TableId, u64)]) -> Result<()> {
+pub(crate) fn catch_up(work: &Work, targets: &[(TableId, u64)]) -> Result<()> {
     if targets.is_empty() {
         return Ok(());
     }
-    let catalog = state.catalog.read();
+    let (state, catalog) = (&*work.state, work.state.catalog.read());
+    work.check()?;
     for &(id, number) in targets {
         let Some((table, mut rounds)) = catalog
             .get(id)
@@ -128,11 +163,12 @@ pub(crate) fn catch_up(state: &State, targets: &[(TableId, u64)]) -> Result<()> 
         };
         rounds.catch_up(number, &state.roster.read());
         drop(rounds);
-        _ = advance(state, &catalog, table);
+        while take_turn(state, &catalog, table).unwrap_or(false) {}
     }
     drop(catalog);
     // Another thread may have taken one of those rounds, and has the catalog until it is applied.
     let (catalog, mut result) = (state.catalog.write(), Ok(()));
+    work.check()?;
     for &(id, number) in targets {
         if let Some(mut rounds) = catalog.get(id).ok().and_then(Table::rounds)
             && !rounds.has_applied(number)
@@ -156,6 +192,7 @@ fn apply(state: &State, catalog: &Catalog, table: &Table, closed: &mut ClosedRou
         closed.step,
         pushes.iter().find_map(|(_, push)| push.lr),
     )?;
+    state.helpers.rounds.fetch_add(1, SeqCst);
     let spare = state.helpers.spare.lock().pop();
     let shards = spare.unwrap_or_else(|| {
         (0..state.shards.count())
@@ -256,7 +293,7 @@ impl Job {
 impl ShardRound {
     fn run(&mut self, state: &State, table: &Table, shard: usize, phase: &Phase) -> Result<()> {
         match phase {
-            Phase::Reserve(settings) => self.reserve(table, settings, state.shards.writes(shard)),
+            Phase::Reserve(settings) => self.reserve(table, settings, shard),
             Phase::Step(update) => {
                 let first = &self.shares[0];
                 let (keys, grads) = if self.is_in_place {
@@ -279,7 +316,7 @@ impl ShardRound {
     }
 
     /// Sums the shares in their order, and reserves the rows of the total.
-    fn reserve(&mut self, table: &Table, settings: &Settings, writes: u64) -> Result<()> {
+    fn reserve(&mut self, table: &Table, settings: &Settings, shard: usize) -> Result<()> {
         let (workers, shares) = (self.shares.len(), &mut self.shares[..]);
         // A dense tensor's pushes all list the same keys.
         self.is_in_place = shares.iter().all(|share| share.keys == shares[0].keys);
@@ -303,6 +340,6 @@ impl ShardRound {
                 vector::divide(grads, workers as f32);
             }
         }
-        self.write.reserve_push(table, settings, keys, writes)
+        self.write.reserve_push(table, settings, keys, shard)
     }
 }

@@ -100,12 +100,14 @@ pub(crate) async fn prepare(work: &Work, change: Change) -> Result<(Box<Prepared
             (load.held(&state.catalog.read()), Prepared::Load(load))
         }
     };
-    // With the catalog to itself, no round is being applied.
-    let mut catalog = state.catalog.write();
-    work.check()?;
-    for id in tables {
-        held.tables.push(catalog.get_mut(id)?.hold());
-        catalog.held.push(id);
+    if !tables.is_empty() {
+        // With the catalog to itself, no round is being applied.
+        let mut catalog = state.catalog.write();
+        work.check()?;
+        for id in tables {
+            held.tables.push(catalog.get_mut(id)?.hold());
+            catalog.held.push(id);
+        }
     }
     held.step = state.step();
     Ok((Box::new(prepared), held))
@@ -189,6 +191,9 @@ async fn contents_under(work: &Work, id: TableId, optimizer: &Optimizer) -> Resu
 
 /// Undoes what preparing has done to the tables, and lets them apply rounds again.
 pub(crate) fn release(state: &State) {
+    if state.catalog.read().held.is_empty() {
+        return;
+    }
     let mut catalog = state.catalog.write();
     let (held, mut copies) = (std::mem::take(&mut catalog.held), Vec::new());
     for &id in &held {
@@ -229,7 +234,7 @@ impl Prepared {
             return save.commit(work).map(|()| Vec::new());
         }
         // A table that cannot has failed, and says so to whoever uses it.
-        _ = apply::catch_up(&work.state, &decision.rounds);
+        _ = apply::catch_up(work, &decision.rounds);
         let catalog = &mut *work.state.catalog.write();
         let replaced = self.make(work, catalog, decision)?;
         for &(id, has_failed) in &decision.restart {

@@ -111,7 +111,7 @@ impl LocalEngine {
         let ((keys, grads), settings) = (self.sum.get(), catalog.settings(table, 0, None)?);
         table.check_gradients(keys, grads)?;
         self.write
-            .reserve_push(table, &settings, keys, writing.writes())?;
+            .reserve_push(table, &settings, keys, writing.shard)?;
         let update = Update::begin(table, settings, Count::Whole);
         self.write
             .push(table, ShardKeys::whole(keys), grads, &update, &writing);

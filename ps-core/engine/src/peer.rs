@@ -65,12 +65,13 @@ pub struct Workspace {
     writer: Writer,
     spare: Vec<Frame>,
     attempts: u64,
+    rounds_seen: u64,
 }
 
 impl Workspace {
     /// Gives back the memory that an unusually large request or round took.
     pub fn trim(&mut self, engine: &Engine) {
-        engine.0.helpers.trim();
+        engine.0.helpers.trim(&mut self.rounds_seen);
         if self.writer.capacity_bytes() > IDLE_SCRATCH_BYTES {
             (self.writer, self.spare) = Default::default();
         }

@@ -1,5 +1,6 @@
 //! The job's workers: who has joined, who takes part in rounds, the barrier and the global step.
 
+use std::collections::BTreeSet;
 use std::task::Waker;
 
 use sparsewire_protocol::limits::{MAX_AWAITED_RANKS, MAX_WORKERS};
@@ -39,10 +40,12 @@ struct Worker {
 pub(crate) struct Roster {
     /// By rank. Empty until the job's size is known.
     workers: Vec<Worker>,
-    /// How many are at the barrier, have left, and are dead.
+    /// How many are present, are cut off, are at the barrier, and have left.
+    present: usize,
+    cut_off: usize,
     arrived: usize,
     left: usize,
-    dead: usize,
+    dead: BTreeSet<Rank>,
     /// The part of the global step that no worker added.
     other_steps: u64,
     has_advanced: bool,
@@ -119,20 +122,28 @@ impl Roster {
     fn edit(&mut self, rank: Rank, change: impl FnOnce(&mut Worker)) {
         let counts = |worker: &Worker| {
             [
+                worker.is_present(),
+                worker.is_cut_off,
                 worker.at_barrier,
                 worker.presence == Presence::Left,
-                worker.is_dead(),
             ]
         };
-        let before = counts(&self.workers[rank]);
-        change(&mut self.workers[rank]);
-        let totals = [&mut self.arrived, &mut self.left, &mut self.dead];
-        for ((total, before), after) in totals
-            .into_iter()
-            .zip(before)
-            .zip(counts(&self.workers[rank]))
-        {
+        let worker = &mut self.workers[rank];
+        let before = counts(worker);
+        change(worker);
+        let totals = [
+            &mut self.present,
+            &mut self.cut_off,
+            &mut self.arrived,
+            &mut self.left,
+        ];
+        for ((total, before), after) in totals.into_iter().zip(before).zip(counts(worker)) {
             *total = *total + usize::from(after) - usize::from(before);
+        }
+        if worker.is_dead() {
+            self.dead.insert(rank);
+        } else {
+            self.dead.remove(&rank);
         }
         self.version += 1;
     }
@@ -146,7 +157,7 @@ impl Roster {
                 self.workers
                     .get(joiner.rank.index())
                     .is_some_and(Worker::is_gone)
-                    && !self.workers.iter().any(Worker::is_present)
+                    && self.present == 0
             }
             run => run != self.run,
         }
@@ -158,11 +169,11 @@ impl Roster {
         let undecided: Vec<Rank> = match self.workers.get(joiner.rank.index()) {
             Some(_) if self.starts_a_run(joiner) => self
                 .ranks(Worker::is_present)
-                .take(MAX_AWAITED_RANKS)
+                .take(self.present.min(MAX_AWAITED_RANKS))
                 .collect(),
             Some(worker) if worker.is_gone() || worker.is_cut_off => self
                 .ranks(|worker| worker.is_cut_off)
-                .take(MAX_AWAITED_RANKS)
+                .take(self.cut_off.min(MAX_AWAITED_RANKS))
                 .collect(),
             _ => Vec::new(),
         };
@@ -189,35 +200,40 @@ impl Roster {
             for rank in Vec::from_iter(self.ranks(Worker::is_gone)) {
                 self.edit(rank, |worker| worker.reset(Presence::Absent));
             }
+            self.joiners.wake();
         }
         self.edit(rank, |worker| worker.reset(Presence::Present));
-        self.joiners.wake();
         Ok(())
     }
 
     pub fn set_cut_off(&mut self, rank: Rank, is_cut_off: bool) {
-        self.workers[rank].is_cut_off = is_cut_off;
-        self.joiners.wake();
+        self.edit(rank, |worker| worker.is_cut_off = is_cut_off);
+        if !is_cut_off {
+            self.joiners.wake();
+        }
     }
 
     pub fn depart(&mut self, rank: Rank, presence: Presence) {
+        let was_cut_off = self.workers[rank].is_cut_off;
         self.edit(rank, |worker| {
             (worker.presence, worker.at_barrier, worker.is_cut_off) = (presence, false, false);
             worker.stop_waiting();
+            // Another thread may have released its barrier since it went out of rounds.
+            if presence == Presence::Left {
+                worker.out.get_or_insert(worker.steps);
+            }
         });
-        self.joiners.wake();
-        if presence == Presence::Dead {
+        if self.present == 0 || (was_cut_off && self.cut_off == 0) {
+            self.joiners.wake();
+        }
+        if presence == Presence::Dead && self.arrived > 0 {
             self.workers.iter_mut().for_each(Worker::wake);
         }
         self.release_if_complete();
     }
 
-    pub fn has_dead(&self) -> bool {
-        self.dead > 0
-    }
-
-    pub fn is_dead(&self, rank: Rank) -> bool {
-        self.workers[rank].is_dead()
+    pub fn dead(&self) -> impl Iterator<Item = Rank> {
+        self.dead.iter().copied()
     }
 
     pub fn is_in_rounds(&self, rank: Rank) -> bool {
@@ -361,12 +377,12 @@ impl Roster {
 
     /// Once every worker is gone, whether they all left cleanly.
     pub fn outcome(&self) -> Option<Result<()>> {
-        (self.len() > 0 && self.left + self.dead == self.len()).then(|| self.check_alive())
+        (self.len() > 0 && self.left + self.dead.len() == self.len()).then(|| self.check_alive())
     }
 
     fn check_alive(&self) -> Result<()> {
-        if self.has_dead() {
-            return Err(died(&Vec::from_iter(self.ranks(Worker::is_dead))));
+        if !self.dead.is_empty() {
+            return Err(died(&Vec::from_iter(self.dead())));
         }
         Ok(())
     }
@@ -412,4 +428,38 @@ impl Worker {
 
 pub(crate) fn died(ranks: &[Rank]) -> Error {
     Error::new(ErrorKind::WorkerDied, format!("{} died", Ranks(ranks))).with_ranks(ranks)
+}
+
+#[cfg(test)]
+mod tests {
+    use sparsewire_protocol::{ServerId, ShardMap};
+
+    use super::*;
+
+    /// A goodbye takes the roster twice, and another thread can come between.
+    #[test]
+    fn a_worker_that_leaves_as_its_barrier_is_released_stays_out_of_rounds() {
+        let (mut roster, place) = (
+            Roster::default(),
+            Place {
+                server: ServerId::FIRST,
+                map: ShardMap::fixed(0, 1),
+            },
+        );
+        roster.expect(2).unwrap();
+        Rank::all(2).for_each(|rank| {
+            roster
+                .join(Joiner {
+                    place,
+                    rank,
+                    run: None,
+                })
+                .unwrap()
+        });
+        assert!(!roster.arrive(Rank(0), 0, false, Waker::noop()).unwrap());
+        roster.finish_rounds(Rank(0));
+        assert!(roster.arrive(Rank(1), 0, true, Waker::noop()).unwrap());
+        roster.depart(Rank(0), Presence::Left);
+        assert!(!roster.is_in_rounds(Rank(0)));
+    }
 }

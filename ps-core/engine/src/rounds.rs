@@ -387,8 +387,9 @@ impl Rounds {
                 .map_or(self.failure.is_none(), |last| number <= last)
         };
         let Some((number, step)) = self.closed.front().copied().filter(is_allowed) else {
-            if roster.has_dead() {
-                let dead = Vec::from_iter(self.lacks(roster).filter(|&rank| roster.is_dead(rank)));
+            if self.ready > 0 {
+                let dead =
+                    Vec::from_iter(roster.dead().filter(|&rank| self.is_lacking(rank, roster)));
                 if !dead.is_empty() {
                     self.fail(died(&dead));
                 }

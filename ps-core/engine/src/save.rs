@@ -164,7 +164,7 @@ impl Save {
             work.id.0,
             place.server,
         )?);
-        apply::catch_up(&work.state, &decision.rounds)?;
+        apply::catch_up(work, &decision.rounds)?;
         let (mut list, sources) = list(work, decision, writer.id())?;
         let sets = sources
             .iter()

@@ -55,13 +55,6 @@ pub(crate) struct Writing<'a> {
     guard: Option<MutexGuard<'a, ()>>,
 }
 
-impl Writing<'_> {
-    /// The shard's writes before this one.
-    pub fn writes(&self) -> u64 {
-        self.writes.load(SeqCst)
-    }
-}
-
 impl Drop for Writing<'_> {
     fn drop(&mut self) {
         self.writes.fetch_add(1, SeqCst);

@@ -61,14 +61,20 @@ impl Shrink {
                 if address.replace(rows.address()) != Some(rows.address()) {
                     at = 0;
                 }
-                let _writing = state.shards.lock(rows.shard_at(at));
+                let writing = state.shards.lock(rows.shard_at(at));
                 let (now, mut keys) = (table.stamp(state.step()), Vec::new());
                 cursor = rows.retain(at, |key, counters| {
                     let keeps = self.keeps(counters, now);
                     keys.extend((!keeps).then_some(key));
                     keeps
                 });
-                if let Some(successor) = &table.successor {
+                table.note_write(writing.shard);
+                // A key that was admitted during a save can be a candidate and a row at once.
+                if let Some(successor) = table
+                    .successor
+                    .as_ref()
+                    .filter(|_| Arc::ptr_eq(rows, &table.contents.rows))
+                {
                     successor.rows.remove(&keys);
                 }
                 dropped += keys.len() as u64;

@@ -1,7 +1,7 @@
 //! The parts of an engine, which all its threads share. Each part keeps its own rules.
 
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::SeqCst};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::RwLock;
 use sparsewire_protocol::{Error, Place, Result, ServerStats, hash_key};
@@ -18,6 +18,8 @@ use crate::table::Table;
 use crate::{EngineConfig, Host};
 
 pub(crate) struct State {
+    /// For the tasks that it starts.
+    pub this: Weak<Self>,
     pub config: EngineConfig,
     pub host: Arc<dyn Host>,
     pub pool: Arc<Pool>,
@@ -50,7 +52,8 @@ impl State {
         if let Some(workers) = config.workers {
             roster.expect(workers)?;
         }
-        Ok(Arc::new(Self {
+        Ok(Arc::new_cyclic(|this| Self {
+            this: this.clone(),
             host,
             pool,
             incarnation: hash_key("incarnation", seed),

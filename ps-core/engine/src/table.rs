@@ -2,7 +2,7 @@
 
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed, Ordering::SeqCst};
 
 use parking_lot::{Mutex, MutexGuard, RwLock};
 use sparsewire_protocol::finite::check_within;
@@ -54,6 +54,8 @@ pub(crate) struct Table {
     pub step_offset: u32,
     pub claim: Mutex<Claim>,
     used: AtomicBool,
+    /// With admission, the writes that have ended, by shard.
+    writes: Box<[AtomicU64]>,
     rounds: Option<Mutex<Rounds>>,
 }
 
@@ -95,8 +97,13 @@ impl Table {
         generation: u64,
     ) -> Self {
         let rounds = || Mutex::new(Rounds::new(&spec.name, place.map.servers == 1, generation));
+        let counted = contents
+            .candidates
+            .as_ref()
+            .map_or(0, |candidates| candidates.shards());
         Self {
             id,
+            writes: (0..counted).map(|_| AtomicU64::new(0)).collect(),
             created_with: spec.options.optimizer.clone(),
             place,
             placement: Placement::new(&spec, place.map.servers),
@@ -141,6 +148,19 @@ impl Table {
         if !self.is_used() {
             self.used.store(true, Relaxed);
         }
+    }
+
+    /// Changes whenever a shard's counts for admission may have.
+    pub fn writes(&self, shard: usize) -> u64 {
+        self.writes[shard].load(SeqCst)
+    }
+
+    /// Ends a write. The caller still has the shard.
+    #[inline]
+    pub fn note_write(&self, shard: usize) {
+        self.writes
+            .get(shard)
+            .inspect(|writes| _ = writes.fetch_add(1, SeqCst));
     }
 
     /// Forgets that it was written to or initialised.

@@ -60,6 +60,11 @@ impl Update {
         }
     }
 
+    /// Stamps the rows that it writes from now on with this.
+    pub fn restamp(&mut self, stamp: u32) {
+        self.settings.stamp = stamp;
+    }
+
     pub fn sweeps(&self, table: &Table) -> bool {
         sweeps(table, &self.settings)
     }
@@ -134,7 +139,7 @@ impl Reserved {
 /// A push's keys, split into those that have or get a row and those that are only counted.
 #[derive(Default)]
 struct Admission {
-    /// The shard's count of writes before the keys' counts were read.
+    /// The table's count of writes to the shard before the keys' counts were read.
     writes: u64,
     counts: Vec<f32>,
     admitted: Vec<u64>,
@@ -213,14 +218,13 @@ impl ShardWrite {
             .reserve(table, table.placement.stored(keys, &mut self.stored))
     }
 
-    /// After this, [`push`](Self::push) cannot fail. The keys are distinct, and their shard has had
-    /// `writes` writes.
+    /// After this, [`push`](Self::push) cannot fail. The keys are distinct.
     pub fn reserve_push(
         &mut self,
         table: &Table,
         settings: &Settings,
         keys: &[u64],
-        writes: u64,
+        shard: usize,
     ) -> Result<()> {
         if sweeps(table, settings) {
             self.touched.get_or_insert_default().make_room(keys.len())?;
@@ -229,7 +233,7 @@ impl ShardWrite {
             return self.reserve_rows(table, keys);
         };
         let admission = &mut self.admissions.get_or_insert_default()[0];
-        admission.writes = writes;
+        admission.writes = table.writes(shard);
         admission.reserve(table, candidates, keys, |_, pushes| is_due(table, pushes))
     }
 
@@ -241,7 +245,7 @@ impl ShardWrite {
         values: &[f32],
         state: Option<&[f32]>,
         stamp: u32,
-        _: &Writing<'_>,
+        writing: &Writing<'_>,
     ) {
         let stored = table.placement.stored(batch.keys, &mut self.stored);
         self.reserved.update(table, stored, |i, row| {
@@ -257,6 +261,7 @@ impl ShardWrite {
         if let Some(candidates) = &table.contents.candidates {
             candidates.remove(batch.keys);
         }
+        table.note_write(writing.shard);
     }
 
     /// Takes the shard's part of an optimizer step.
@@ -327,6 +332,7 @@ impl ShardWrite {
             });
             successor::follow_all(table, writing);
         }
+        table.note_write(writing.shard);
         self.cancel();
     }
 }
@@ -340,7 +346,7 @@ fn current<'a>(
     writing: &Writing<'_>,
 ) -> &'a mut Admission {
     let [first, second] = admissions;
-    if first.writes == writing.writes() {
+    if first.writes == table.writes(writing.shard) {
         return first;
     }
     // At the memory limit, a key that has only now become due waits for its next push. The rows of the
@@ -359,10 +365,12 @@ fn current<'a>(
 }
 
 /// Removes rows, and returns how many there were.
-pub(crate) fn remove(table: &Table, keys: &[u64], _: &Writing<'_>) -> u64 {
+pub(crate) fn remove(table: &Table, keys: &[u64], writing: &Writing<'_>) -> u64 {
     let successor = table.successor.iter().map(|it| &it.rows);
     for rows in table.contents.candidates.iter().chain(successor) {
         rows.remove(keys);
     }
-    table.contents.rows.remove(keys)
+    let removed = table.contents.rows.remove(keys);
+    table.note_write(writing.shard);
+    removed
 }

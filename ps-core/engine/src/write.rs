@@ -177,9 +177,11 @@ impl Writer {
             .shards
             .write(origin.operation, all_shards(batches), |writing| {
                 for ((table, section), batch) in tables.clone().zip(&mut *batches) {
-                    if let Some(update) = &batch.update
+                    if let Some(update) = &mut batch.update
                         && batch.shards.contains(writing.shard)
                     {
+                        // Read under the shard, so that no row's stamp goes back.
+                        update.restamp(table.stamp(state.step()));
                         let (keys, grads) = summed(&section, &batch.sum);
                         let keys = batch.split.of(keys, writing.shard);
                         batch.writes[writing.shard].push(table, keys, grads, update, writing);
@@ -326,7 +328,7 @@ fn reserve_push(
         };
         for shard in batch.shards.iter() {
             let keys = batch.split.of(keys, shard).keys;
-            batch.writes[shard].reserve_push(table, settings, keys, state.shards.writes(shard))?;
+            batch.writes[shard].reserve_push(table, settings, keys, shard)?;
         }
     }
     Ok(())

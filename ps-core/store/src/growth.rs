@@ -153,7 +153,7 @@ pub(crate) struct Growth {
     /// The pages that have garbage.
     queue: VecDeque<usize>,
     garbage: usize,
-    /// Rows in all its chunks.
+    /// Its rows, in use or not.
     capacity: u64,
     /// The ids of the last chunk that were never used.
     fresh_rows: Range<u32>,
@@ -471,6 +471,27 @@ impl Growth {
                 return Err(error);
             }
         }
+    }
+
+    /// Whether it has a row ready for a new key.
+    pub(crate) fn has_row(&self) -> bool {
+        !self.free_rows.is_empty() || !self.fresh_rows.is_empty()
+    }
+
+    /// Gives up a row that it has no key for.
+    pub(crate) fn take_spare_row(&mut self, table: Context<'_>) -> Option<u32> {
+        if !self.has_row() {
+            self.sweep_queue(table, usize::MAX);
+        }
+        let row = self.free_rows.pop().or_else(|| self.fresh_rows.next())?;
+        self.capacity -= 1;
+        Some(row)
+    }
+
+    /// Takes over another shard's spare rows.
+    pub(crate) fn adopt(&mut self, rows: &[u32]) {
+        self.free_rows.extend_from_slice(rows);
+        self.capacity += rows.len() as u64;
     }
 
     /// Sweeps pages in turn until one gives a row.

@@ -102,16 +102,23 @@ impl<'a> Index<'a> {
     /// The keys of all shards go through the stages together, so that their misses overlap.
     #[inline(never)]
     fn look_up_in_all(self, keys: &[u64], seen: &mut Lookups<'a>) -> Result<(), ReadError> {
-        let mut directories = ArrayVec::<_, MAX_SHARDS>::new();
-        for shard in 0..self.sharding.count() {
-            directories.push(self.directory(shard)?);
-        }
         tuned(
             #[inline(always)]
             move || {
                 let mut shards = [0u8; BLOCK];
                 for (shard, &key) in shards.iter_mut().zip(keys) {
                     *shard = self.sharding.of_key(key) as u8;
+                }
+                let mut directories = ArrayVec::<_, MAX_SHARDS>::new();
+                if keys.len() < self.sharding.count() {
+                    // A directory for each key is less work than one for each shard.
+                    for (i, shard) in shards[..keys.len()].iter_mut().enumerate() {
+                        directories.push(self.directory(std::mem::replace(shard, i as u8).into())?);
+                    }
+                } else {
+                    for shard in 0..self.sharding.count() {
+                        directories.push(self.directory(shard)?);
+                    }
                 }
                 self.look_up_inline(
                     keys,

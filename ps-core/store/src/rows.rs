@@ -209,16 +209,9 @@ impl Rows {
     /// Refuses keys of any shards whose rows cannot fit. Without this, reserving for the first shards
     /// would take what is left from other tables.
     pub fn check_room(&self, keys: &[u64]) -> Result<(), OutOfMemory> {
-        let (pool, row_bytes) = (
-            &self.arena().pool,
-            4 * (self.layout.dim + self.layout.state_len),
-        );
-        let left_bytes = pool.limit_bytes().saturating_sub(pool.allocated_bytes());
         match self.kind() {
-            Kind::Sparse(sparse) if (keys.len() * row_bytes) as u64 > left_bytes / 2 => {
-                sparse.check_room(keys.iter().copied(), 0..self.shards())
-            }
-            _ => Ok(()),
+            Kind::Sparse(sparse) => sparse.check_room(keys.iter().copied()),
+            Kind::Array(_) => Ok(()),
         }
     }
 
@@ -282,8 +275,9 @@ impl Rows {
                 sparse.walk(sparse.start_of(shard), usize::MAX, &mut (), f, |(), _| {});
             }
             Kind::Array(array) => {
-                let mut ids = (0..array.len)
-                    .filter(|&id| self.shard_of(id) == shard)
+                let mut ids = self
+                    .sharding
+                    .rows_of(shard, array.len, self.layout.dim)
                     .peekable();
                 while ids.peek().is_some() {
                     let block = ArrayVec::<_, BLOCK>::from_iter(ids.by_ref().take(BLOCK));

@@ -22,6 +22,12 @@ pub fn slot_of(key: u64) -> u64 {
     mix(key) >> (64 - SLOT_BITS)
 }
 
+/// An array's short rows go to shards in runs of sixteen, whose versions fill a cache line.
+#[inline(always)]
+fn run_log2(dim: usize) -> u32 {
+    if dim >= 1024 { 0 } else { 4 }
+}
+
 /// How a server's slots are cut into shards.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Sharding {
@@ -70,11 +76,17 @@ impl Sharding {
         ((slot_of(key) * in_all) >> SLOT_BITS) as usize & (self.count() - 1)
     }
 
-    /// The shard of an array's row. Short rows go in runs of sixteen, whose versions fill a cache line.
+    /// The shard of an array's row.
     #[inline(always)]
     pub(crate) fn of_row(self, id: u64, dim: usize) -> usize {
-        let run = if dim >= 1024 { id } else { id >> 4 };
-        run as usize & (self.count() - 1)
+        (id >> run_log2(dim)) as usize & (self.count() - 1)
+    }
+
+    /// A shard's rows of an array that has `len`.
+    pub(crate) fn rows_of(self, shard: usize, len: u64, dim: usize) -> impl Iterator<Item = u64> {
+        let run = 1 << run_log2(dim);
+        let starts = (shard as u64 * run..len).step_by((run as usize) << self.log2);
+        starts.flat_map(move |start| start..len.min(start + run))
     }
 
     pub(crate) fn to_bits(self) -> u64 {

@@ -3,7 +3,6 @@
 //! Each shard has its own buckets, growth and tickets, whose locks are taken in the order growth,
 //! bucket, tickets. So writers of different shards never wait for each other.
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicI64;
 
@@ -215,15 +214,17 @@ impl Sparse {
         reservation: &mut Reservation,
         ticket: u64,
     ) -> Result<(), OutOfMemory> {
-        self.check_room(
-            reservation.absent.iter().map(|&i| keys[i]),
-            shard..shard + 1,
-        )?;
         let context = self.context(shard);
-        for turn in reservation.absent.chunks(CLAIMS_A_TURN) {
-            let mut growth = self.shards[shard].growth.lock();
+        self.shards[shard].growth.lock().note_garbage(context);
+        self.check_room(reservation.absent.iter().map(|&i| keys[i]))?;
+        let mut absent = &reservation.absent[..];
+        while !absent.is_empty() {
+            let (turn, mut growth) = (
+                &absent[..absent.len().min(CLAIMS_A_TURN)],
+                self.shards[shard].growth.lock(),
+            );
             growth.prefetch(context, turn.iter().map(|&i| keys[i]));
-            for &i in turn {
+            let claimed = turn.iter().try_for_each(|&i| {
                 assert_eq!(
                     self.shard_of(keys[i]),
                     shard,
@@ -231,25 +232,51 @@ impl Sparse {
                 );
                 reservation.hints[i] = growth.claim(context, keys[i], ticket)?;
                 reservation.claimed.push(keys[i]);
+                absent = &absent[1..];
+                Ok(())
+            });
+            let lacks_rows = !growth.has_row();
+            drop(growth);
+            if let Err(error) = claimed
+                && !(lacks_rows && self.borrow_rows(shard, absent.len()))
+            {
+                return Err(error);
             }
         }
         Ok(())
     }
 
-    /// Refuses keys of these shards that cannot fit, before they take what is left from other tables.
+    /// At the memory limit, moves up to `count` spare rows of other shards to this one. Says whether
+    /// there were any.
+    #[cold]
+    fn borrow_rows(&self, shard: usize, count: usize) -> bool {
+        let mut rows = Vec::new();
+        for other in (0..self.shards.len()).filter(|&other| other != shard) {
+            let (context, mut growth) = (self.context(other), self.shards[other].growth.lock());
+            growth.note_garbage(context);
+            let lacking = count - rows.len();
+            rows.extend(std::iter::from_fn(|| growth.take_spare_row(context)).take(lacking));
+        }
+        self.shards[shard].growth.lock().adopt(&rows);
+        !rows.is_empty()
+    }
+
+    /// Refuses keys that cannot fit, before they take what is left from other tables.
     pub(crate) fn check_room(
         &self,
         keys: impl ExactSizeIterator<Item = u64>,
-        shards: Range<usize>,
     ) -> Result<(), OutOfMemory> {
         let (pool, row_bytes) = (&self.arena.pool, self.geometry.row_bytes());
+        if pool.has_room((keys.len() as u64).saturating_mul(row_bytes)) {
+            return Ok(());
+        }
         let spare_rows = |shard: usize| {
             let mut growth = self.shards[shard].growth.lock();
             growth.note_garbage(self.context(shard));
             growth.spare_rows()
         };
         let check = |rows: usize| {
-            let lacking = rows.saturating_sub(shards.clone().map(spare_rows).sum());
+            let lacking = rows.saturating_sub((0..self.shards.len()).map(spare_rows).sum());
             match (lacking as u64).saturating_mul(row_bytes) {
                 bytes if bytes == 0 || pool.has_room(bytes) => Ok(()),
                 bytes => Err(pool.out_of_memory(bytes)),

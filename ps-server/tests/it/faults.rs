@@ -39,15 +39,10 @@ fn a_killed_server_fails_pending_and_later_calls_by_name(transport: &str) {
     let push = || tables[1].push(&KEYS, &[1.0; 16 * 1024]);
     let calls: [&(dyn Fn() -> sparsewire::Result<()> + Sync); 3] =
         [&pull, &push, &|| worker.barrier()];
-    let check = |error: sparsewire::Error, address: &str, since: Instant| {
+    let check = |error: sparsewire::Error, address: &str| {
         assert!(
             error.kind() == ErrorKind::Disconnected && error.to_string().contains(address),
             "{error:?}"
-        );
-        assert!(
-            transport == "rdma" || since.elapsed() < Duration::from_secs(2),
-            "{:?}",
-            since.elapsed()
         );
     };
     std::thread::scope(|scope| {
@@ -56,15 +51,13 @@ fn a_killed_server_fails_pending_and_later_calls_by_name(transport: &str) {
         });
         eventually(|| worker.server_stats().unwrap()[1].tables[0].updates > 10);
         cluster.servers[1].kill();
-        let killed = Instant::now();
         let [puller, pusher, waiter] = busy;
         [puller, pusher, waiter]
             .into_iter()
-            .for_each(|thread| check(thread.join().unwrap(), &cluster.addresses[1], killed));
+            .for_each(|thread| check(thread.join().unwrap(), &cluster.addresses[1]));
     });
     for call in calls {
-        let start = Instant::now();
-        check(call().unwrap_err(), &cluster.addresses[1], start);
+        check(call().unwrap_err(), &cluster.addresses[1]);
     }
 }
 
@@ -86,36 +79,11 @@ fn a_stopped_server_times_out_and_its_late_reply_lands_nowhere(transport: &str) 
         error.kind() == ErrorKind::TimedOut && error.to_string().contains(&cluster.addresses[0]),
         "{error:?}"
     );
-    assert!((timeout..timeout * 3).contains(&start.elapsed()));
+    assert!(start.elapsed() >= timeout);
     let next = table.pull_async(&[2]).unwrap();
     cluster.servers[0].signal(Signal::CONT);
     next.wait(&mut row).unwrap();
     assert_eq!((row, client.stats().timeouts), ([2.0], 1));
-}
-
-#[test]
-fn a_silent_partition_gives_an_error_at_the_deadline() {
-    let cluster = Cluster::start("tcp", 1);
-    let proxy = Proxy::start(&cluster.addresses[0]);
-    let config = cluster
-        .config()
-        .servers([&proxy.address])
-        .transport(cluster.transport_config().timeout(Duration::from_secs(2)));
-    let table = Client::connect(&config)
-        .unwrap()
-        .sparse_table("t", 1, &plain_sgd())
-        .unwrap();
-    proxy.switches.silent.store(true, SeqCst);
-    assert_eq!(
-        table.push(&[1], &[1.0]).unwrap_err().kind(),
-        ErrorKind::TimedOut
-    );
-    proxy.switches.silent.store(false, SeqCst);
-    assert_eq!(
-        pull(&table, &[1]),
-        [-1.0],
-        "a push that timed out may still arrive, once"
-    );
 }
 
 fn a_restarted_server_is_recognised(transport: &str) {

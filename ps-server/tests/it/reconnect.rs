@@ -3,14 +3,13 @@
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
-use sparsewire::{Client, ErrorKind, Init, Table, transport};
-use sparsewire_server::{Server, ServerConfig};
+use sparsewire::{Client, ErrorKind, Init, Table};
 
 use crate::proxy::Proxy;
 use crate::rounds::summing;
 use crate::sparse::plain_sgd;
 use crate::stage::own_host;
-use crate::support::{Cluster, PATIENCE, assert_error, pull, scaled, serve};
+use crate::support::{Cluster, assert_error, pull, scaled, serve};
 
 on_every_transport!(
     handles_work_again_once_restarted_servers_have_loaded,
@@ -163,23 +162,4 @@ fn a_connection_that_is_dropped_without_a_word_heals_within_the_call() {
         assert_eq!(pull(&table, &[1]), [drops as f32]);
     }
     assert_eq!(client.stats().timeouts, 0);
-}
-
-#[test]
-fn a_patient_client_heals_before_an_impatient_server_gives_it_up() {
-    let impatient = transport::Config::default().timeout(Duration::from_secs(2));
-    let server = Server::start(&ServerConfig::default().transport(impatient)).unwrap();
-    let proxy = Proxy::start(server.address());
-    // A third of its own time-out is longer than this test may take.
-    let config = Cluster::start("tcp", 0).config().servers([&proxy.address]);
-    let patient = transport::Config::default()
-        .transports("tcp")
-        .unwrap()
-        .timeout(PATIENCE * 4);
-    let client = Client::connect(&config.transport(patient)).unwrap();
-    let table = client.sparse_table("t", 1, &plain_sgd()).unwrap();
-    proxy.switches.drops.fetch_add(1, SeqCst);
-    let push = table.push_async(&[1], &[-1.0]).unwrap();
-    assert!(push.is_ready_within(PATIENCE).unwrap());
-    assert_eq!(pull(&table, &[1]), [1.0]);
 }

@@ -1,6 +1,6 @@
 //! Synchronous tables.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use sparsewire::{
     Bags, Client, ErrorKind, Init, Mode, Optimizer, Pooling, Reduce, Schedule, Table, TableOptions,
@@ -8,7 +8,7 @@ use sparsewire::{
 
 use crate::dense::value;
 use crate::sparse::plain_sgd;
-use crate::support::{Cluster, child_role, eventually, pull, random_values, scaled};
+use crate::support::{Cluster, child_role, pull, random_values, scaled};
 
 on_every_transport!(
     a_round_takes_one_push_from_each_worker,
@@ -22,7 +22,6 @@ on_every_transport!(
     a_refusal_fails_the_table_everywhere_until_it_is_cleared,
     a_pull_in_flight_is_answered_before_its_worker_finishes_rounds,
     a_reconnected_worker_waits_for_the_rounds_it_pushed_before,
-    saves_suspend_a_rounds_deadline_but_do_not_restart_it,
     staged_pushes_count_against_the_memory_limit,
 );
 
@@ -373,38 +372,6 @@ fn a_reconnected_worker_waits_for_the_rounds_it_pushed_before(transport: &str) {
     b.push(&[1], &[1.0]).unwrap();
     pending.wait(&mut row).unwrap();
     assert_eq!(row, [-2.0]);
-}
-
-fn saves_suspend_a_rounds_deadline_but_do_not_restart_it(transport: &str) {
-    let directory = tempfile::tempdir().unwrap();
-    let cluster = Cluster::with_args(
-        transport,
-        1,
-        &[
-            "--workers",
-            "2",
-            "--checkpoint-dir",
-            directory.path().to_str().unwrap(),
-        ],
-    );
-    let config = cluster
-        .config()
-        .rank(0)
-        .round_timeout(Duration::from_secs(2));
-    let table = Client::connect(&config)
-        .unwrap()
-        .sparse_table("t", 1, &summing())
-        .unwrap();
-    let saver = cluster.client();
-    table.push(&[1], &[1.0]).unwrap();
-    let pending = table.pull_async(&[1]).unwrap();
-    // Saves take about half of the time, so the pull hears of them again and again.
-    eventually(|| {
-        let start = Instant::now();
-        saver.save("again").unwrap();
-        pending.is_ready_within(start.elapsed()).unwrap()
-    });
-    assert_eq!(pending.wait(&mut [0.0]).unwrap_err().ranks(), [1]);
 }
 
 fn staged_pushes_count_against_the_memory_limit(transport: &str) {

@@ -23,7 +23,11 @@ fn push(table: &Table, grad: f32) -> Result<()> {
 
 fn any_optimizer(rng: &mut Rng) -> Optimizer {
     let lr = f64::from(rng.u32(1..100)) / 100.0;
-    if rng.bool() { Optimizer::adagrad(lr) } else { Optimizer::lazy_adam(lr) }
+    if rng.bool() {
+        Optimizer::adagrad(lr)
+    } else {
+        Optimizer::lazy_adam(lr)
+    }
 }
 
 /// Joins, trains for a few rounds and for as long as it `stays`, and leaves.
@@ -54,17 +58,27 @@ fn change(process: &Process, client: &Client) -> Result<()> {
     for _ in 0..rng.usize(1..8) {
         think(client, &mut rng)?;
         let (name, optimizer) = (pick(&mut rng, OTHERS), any_optimizer(&mut rng));
-        let call = |what, expected, call: &dyn Fn() -> Result<()>| _ = process.call_expecting(what, Limit::CHANGE, expected, call);
+        let call = |what, expected, call: &dyn Fn() -> Result<()>| {
+            _ = process.call_expecting(what, Limit::CHANGE, expected, call)
+        };
         let missing = &[ErrorKind::NotFound];
         match rng.u32(..9) {
             0 | 1 => call("clear", &[], &|| trained.clear()),
             2 => call("set_optimizer", &[], &|| trained.set_optimizer(&optimizer)),
             3 => call("save", &[], &|| client.save("latest")),
             4 => call("load", &[], &|| client.load("latest")),
-            5 => call("create", &[], &|| client.sparse_table(name, 1, &TableOptions::default()).map(drop)),
+            5 => call("create", &[], &|| {
+                client
+                    .sparse_table(name, 1, &TableOptions::default())
+                    .map(drop)
+            }),
             6 => call("drop", missing, &|| client.drop_table(name)),
-            7 => call("set_optimizer", missing, &|| client.open_table(name)?.set_optimizer(&optimizer)),
-            _ => call("set_default_optimizer", &[], &|| client.set_default_optimizer(&optimizer)),
+            7 => call("set_optimizer", missing, &|| {
+                client.open_table(name)?.set_optimizer(&optimizer)
+            }),
+            _ => call("set_default_optimizer", &[], &|| {
+                client.set_default_optimizer(&optimizer)
+            }),
         }
     }
     Ok(())
@@ -72,7 +86,11 @@ fn change(process: &Process, client: &Client) -> Result<()> {
 
 fn check_rows(process: &Process, table: &Table) -> Result<()> {
     let rows = pull(process, table, &KEYS)?;
-    assert!(rows.iter().all(|&row| row == rows[0]), "the rows of {:?} differ: {rows:?}", table.name());
+    assert!(
+        rows.iter().all(|&row| row == rows[0]),
+        "the rows of {:?} differ: {rows:?}",
+        table.name()
+    );
     Ok(())
 }
 
@@ -80,9 +98,14 @@ fn audit(process: &Process, client: &Client) -> Result<()> {
     // Any change settles the one before it.
     client.set_schedule(&Schedule::cosine(1, 1.0))?;
     let servers = client.server_stats()?;
-    let names = |server: usize| Vec::from_iter(servers[server].tables.iter().map(|table| &table.name));
+    let names =
+        |server: usize| Vec::from_iter(servers[server].tables.iter().map(|table| &table.name));
     for server in 1..servers.len() {
-        assert_eq!(names(server), names(0), "the tables of servers {server} and 0");
+        assert_eq!(
+            names(server),
+            names(0),
+            "the tables of servers {server} and 0"
+        );
     }
     for name in names(0).into_iter().filter(|name| *name != TRAINED) {
         let table = client.open_table(name)?;
@@ -119,9 +142,13 @@ pub(super) fn run(simulation: &mut Simulation) {
             drop(alive);
         });
     }
-    simulation.spawn("rank 0", move |process| _ = train(process, 0, || Rc::strong_count(&others) > 1));
+    simulation.spawn("rank 0", move |process| {
+        _ = train(process, 0, || Rc::strong_count(&others) > 1)
+    });
     for number in 0..rng.u32(..=3) {
-        simulation.spawn(format!("changer {number}"), |process| _ = with_client(process, None, |client| change(process, client)));
+        simulation.spawn(format!("changer {number}"), |process| {
+            _ = with_client(process, None, |client| change(process, client))
+        });
     }
     simulation.run();
 

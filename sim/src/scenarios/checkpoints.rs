@@ -36,28 +36,49 @@ fn drop_tables(process: &Process, client: &Client) -> Result<()> {
     Ok(())
 }
 
-fn save(process: &Process, client: &Client, model: &Model, name: usize, version: f32) -> Result<()> {
+fn save(
+    process: &Process,
+    client: &Client,
+    model: &Model,
+    name: usize,
+    version: f32,
+) -> Result<()> {
     // New tables take no write that an earlier attempt still has under way.
     drop_tables(process, client)?;
     for table in TABLES {
         let options = TableOptions::new(Optimizer::adagrad(0.1));
-        let table = process.call("create", Limit::CHANGE, || client.sparse_table(table, 1, &options))?;
-        process.call("assign", Limit::Trips(1), || table.assign(&KEYS, &[version; KEYS.len()]))?;
+        let table = process.call("create", Limit::CHANGE, || {
+            client.sparse_table(table, 1, &options)
+        })?;
+        process.call("assign", Limit::Trips(1), || {
+            table.assign(&KEYS, &[version; KEYS.len()])
+        })?;
     }
     model.borrow_mut()[name].possible.push(version);
     process.call("save", Limit::CHANGE, || client.save(NAMES[name]))?;
-    model.borrow_mut()[name] = Versions { possible: vec![version], is_acknowledged: true };
+    model.borrow_mut()[name] = Versions {
+        possible: vec![version],
+        is_acknowledged: true,
+    };
     Ok(())
 }
 
 fn check_loaded(process: &Process, client: &Client, model: &Model, name: usize) -> Result<()> {
     let mut rows = Vec::new();
     for table in TABLES {
-        rows.extend(pull(process, &process.call("open", Limit::CHANGE, || client.open_table(table))?, &KEYS)?);
+        rows.extend(pull(
+            process,
+            &process.call("open", Limit::CHANGE, || client.open_table(table))?,
+            &KEYS,
+        )?);
     }
     let possible = &model.borrow()[name].possible;
     let is_whole = rows.iter().all(|&row| row == rows[0]);
-    assert!(is_whole && possible.contains(&rows[0]), "{} holds {rows:?}, not one of {possible:?}", NAMES[name]);
+    assert!(
+        is_whole && possible.contains(&rows[0]),
+        "{} holds {rows:?}, not one of {possible:?}",
+        NAMES[name]
+    );
     Ok(())
 }
 
@@ -68,9 +89,18 @@ pub(super) fn run(simulation: &mut Simulation) {
     let model = Rc::<Model>::default();
 
     let storm = any_storm(&mut rng);
-    simulation.storm(Storm { one_in: storm.one_in * 4, is_rough: rng.u32(..8) > 0, crashes_servers: true, ..storm });
+    simulation.storm(Storm {
+        one_in: storm.one_in * 4,
+        is_rough: rng.u32(..8) > 0,
+        crashes_servers: true,
+        ..storm
+    });
     for version in 1..=rng.u8(2..8) {
-        let (model, name, loads) = (model.clone(), usize::from(rng.u32(..4) == 0), rng.u32(..4) == 0);
+        let (model, name, loads) = (
+            model.clone(),
+            usize::from(rng.u32(..4) == 0),
+            rng.u32(..4) == 0,
+        );
         simulation.spawn(format!("version {version}"), move |process| {
             let result = with_client(process, None, |client| {
                 if loads && model.borrow()[name].is_acknowledged {
@@ -95,7 +125,10 @@ pub(super) fn run(simulation: &mut Simulation) {
                 Ok(()) => check_loaded(process, client, &model, name)?,
                 Err(error) => {
                     let is_absent = error.to_string().contains("there is no");
-                    assert!(is_absent && !model.borrow()[name].is_acknowledged, "{error:?}");
+                    assert!(
+                        is_absent && !model.borrow()[name].is_acknowledged,
+                        "{error:?}"
+                    );
                 }
             }
             // Whatever was left behind is in no later save's way.

@@ -28,7 +28,8 @@ struct Model {
 
 impl Model {
     fn places<'a>(&'a self, keys: &'a [u64], client: usize) -> impl Iterator<Item = usize> + 'a {
-        keys.iter().map(move |&key| key as usize * self.clients + client)
+        keys.iter()
+            .map(move |&key| key as usize * self.clients + client)
     }
 
     fn acknowledged(&self) -> Vec<u32> {
@@ -40,8 +41,15 @@ impl Model {
         let counts = self.counts.borrow();
         for client in 0..self.clients {
             for (row, place) in self.places(keys, client).enumerate() {
-                let (value, allowed) = (rows[row * self.clients + client], least[place] as f32..=counts.begun[place] as f32);
-                assert!(allowed.contains(&value), "key {} has {value} of client {client}'s pushes, not {allowed:?}", keys[row]);
+                let (value, allowed) = (
+                    rows[row * self.clients + client],
+                    least[place] as f32..=counts.begun[place] as f32,
+                );
+                assert!(
+                    allowed.contains(&value),
+                    "key {} has {value} of client {client}'s pushes, not {allowed:?}",
+                    keys[row]
+                );
             }
         }
     }
@@ -59,9 +67,15 @@ fn count(process: &Process, client: &Client, model: &Model, column: usize) -> Re
         let mut pending: Vec<(Vec<u64>, PendingPush)> = Vec::new();
         for _ in 0..rng.usize(1..=3) {
             let keys = any_keys(&mut rng);
-            let grads = Vec::from_iter((0..keys.len() * model.clients).map(|at| -f32::from(at % model.clients == column)));
-            model.places(&keys, column).for_each(|place| model.counts.borrow_mut().begun[place] += 1);
-            if let Ok(push) = process.call("start a push", Limit::Trips(1), || table.push_async(&keys, &grads)) {
+            let grads = Vec::from_iter(
+                (0..keys.len() * model.clients).map(|at| -f32::from(at % model.clients == column)),
+            );
+            model
+                .places(&keys, column)
+                .for_each(|place| model.counts.borrow_mut().begun[place] += 1);
+            if let Ok(push) = process.call("start a push", Limit::Trips(1), || {
+                table.push_async(&keys, &grads)
+            }) {
                 pending.push((keys, push));
             }
         }
@@ -69,7 +83,10 @@ fn count(process: &Process, client: &Client, model: &Model, column: usize) -> Re
         let (keys, mut least) = (any_keys(&mut rng), model.acknowledged());
         let rows = pull(process, &table, &keys);
         for (pushed, push) in pending {
-            if process.call("push", Limit::Trips(2), || push.wait()).is_ok() {
+            if process
+                .call("push", Limit::Trips(2), || push.wait())
+                .is_ok()
+            {
                 for place in model.places(&pushed, column) {
                     model.counts.borrow_mut().acknowledged[place] += 1;
                     least[place] += 1;
@@ -90,7 +107,9 @@ fn change_optimizers(process: &Process, client: &Client) -> Result<()> {
     let table = process.call("open", Limit::CHANGE, || client.open_table("counts"))?;
     for _ in 0..rng.usize(..6) {
         think(client, &mut rng)?;
-        process.call("set_optimizer", Limit::CHANGE, || table.set_optimizer(&any_sgd(&mut rng, 1.0)))?;
+        process.call("set_optimizer", Limit::CHANGE, || {
+            table.set_optimizer(&any_sgd(&mut rng, 1.0))
+        })?;
     }
     Ok(())
 }
@@ -100,10 +119,19 @@ pub(super) fn run(simulation: &mut Simulation) {
     simulation.start(any_settings(&mut rng, None));
     let clients = rng.usize(1..=4);
     let zeros = vec![0; KEYS as usize * clients];
-    let counts = Rc::new(RefCell::new(Counts { begun: zeros.clone(), acknowledged: zeros }));
-    let (model, options, is_bounded) = (Model { clients, counts }, TableOptions::new(any_sgd(&mut rng, 1.0)), rng.bool());
+    let counts = Rc::new(RefCell::new(Counts {
+        begun: zeros.clone(),
+        acknowledged: zeros,
+    }));
+    let (model, options, is_bounded) = (
+        Model { clients, counts },
+        TableOptions::new(any_sgd(&mut rng, 1.0)),
+        rng.bool(),
+    );
     in_calm(simulation, "set-up", move |_, client| match is_bounded {
-        true => client.bounded_table("counts", KEYS, clients, &options).map(drop),
+        true => client
+            .bounded_table("counts", KEYS, clients, &options)
+            .map(drop),
         false => client.sparse_table("counts", clients, &options).map(drop),
     });
 
@@ -111,16 +139,24 @@ pub(super) fn run(simulation: &mut Simulation) {
     for column in 0..clients {
         let model = model.clone();
         simulation.spawn(format!("client {column}"), move |process| {
-            _ = with_client(process, None, |client| count(process, client, &model, column));
+            _ = with_client(process, None, |client| {
+                count(process, client, &model, column)
+            });
         });
     }
-    simulation.spawn("tuner", |process| _ = with_client(process, None, |client| change_optimizers(process, client)));
+    simulation.spawn("tuner", |process| {
+        _ = with_client(process, None, |client| change_optimizers(process, client))
+    });
     simulation.run();
 
     simulation.calm();
     in_calm(simulation, "audit", move |process, client| {
         let keys = Vec::from_iter(0..KEYS);
-        model.check(&keys, &pull(process, &client.open_table("counts")?, &keys)?, &model.acknowledged());
+        model.check(
+            &keys,
+            &pull(process, &client.open_table("counts")?, &keys)?,
+            &model.acknowledged(),
+        );
         Ok(())
     });
 }

@@ -40,12 +40,27 @@ pub struct Outcome {
 pub fn run(seed: u64, is_traced: bool) -> Outcome {
     let (scenario, run) = SCENARIOS[(seed % SCENARIOS.len() as u64) as usize];
     let mut simulation = Simulation::new(seed, is_traced);
-    simulation.registry().register_rule(TALLIED, |optimizer| Ok(Arc::new(Tallied(optimizer.lr() as f32))));
-    let failure = catch_unwind(AssertUnwindSafe(|| run(&mut simulation))).err().map(|panic| {
-        let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-        format!("{}\nRepeat it with: scripts/simulate trace {seed}", message.unwrap_or("a panic"))
+    simulation.registry().register_rule(TALLIED, |optimizer| {
+        Ok(Arc::new(Tallied(optimizer.lr() as f32)))
     });
-    Outcome { scenario, digest: simulation.digest(), faults: simulation.faults().len(), failure }
+    let failure = catch_unwind(AssertUnwindSafe(|| run(&mut simulation)))
+        .err()
+        .map(|panic| {
+            let message = panic
+                .downcast_ref::<String>()
+                .map(String::as_str)
+                .or(panic.downcast_ref::<&str>().copied());
+            format!(
+                "{}\nRepeat it with: scripts/simulate trace {seed}",
+                message.unwrap_or("a panic")
+            )
+        });
+    Outcome {
+        scenario,
+        digest: simulation.digest(),
+        faults: simulation.faults().len(),
+        failure,
+    }
 }
 
 const TALLIED: &str = "tallied";
@@ -65,12 +80,19 @@ impl UpdateRule for Tallied {
 
     fn update(&self, step: &Step, weights: &mut [f32], state: &mut [f32], grad: &[f32]) {
         state[0] = step.count() as f32;
-        weights.iter_mut().zip(grad).for_each(|(weight, grad)| *weight -= self.0 * grad);
+        weights
+            .iter_mut()
+            .zip(grad)
+            .for_each(|(weight, grad)| *weight -= self.0 * grad);
     }
 }
 
 fn any_sgd(rng: &mut Rng, lr: f64) -> Optimizer {
-    if rng.bool() { Optimizer::sgd(lr) } else { Optimizer::custom(TALLIED).with_lr(lr) }
+    if rng.bool() {
+        Optimizer::sgd(lr)
+    } else {
+        Optimizer::custom(TALLIED).with_lr(lr)
+    }
 }
 
 fn pick<T: Copy, const N: usize>(rng: &mut Rng, choices: [T; N]) -> T {
@@ -110,19 +132,34 @@ fn think(client: &Client, rng: &mut Rng) -> Result<()> {
 
 fn pull(process: &Process, table: &Table, keys: &[u64]) -> Result<Vec<f32>> {
     let mut rows = vec![0.0; keys.len() * table.dim()];
-    let limit = if table.spec().is_sync() { Limit::Workers(3) } else { Limit::Trips(3) };
-    process.call("pull", limit, || table.pull(keys, &mut rows)).map(|()| rows)
+    let limit = if table.spec().is_sync() {
+        Limit::Workers(3)
+    } else {
+        Limit::Trips(3)
+    };
+    process
+        .call("pull", limit, || table.pull(keys, &mut rows))
+        .map(|()| rows)
 }
 
 /// Runs a program with a client, which leaves cleanly if it succeeds and else counts as dead.
-fn with_client(process: &Process, rank: Option<u32>, program: impl FnOnce(&Client) -> Result<()>) -> Result<()> {
+fn with_client(
+    process: &Process,
+    rank: Option<u32>,
+    program: impl FnOnce(&Client) -> Result<()>,
+) -> Result<()> {
     let client = process.connect(rank)?;
-    let result = program(&client).and_then(|()| process.call("close", Limit::Trips(3), || client.close()));
+    let result =
+        program(&client).and_then(|()| process.call("close", Limit::Trips(3), || client.close()));
     result.inspect_err(|_| client.abort())
 }
 
 /// Runs one program to its end while nothing goes wrong, so that it must succeed.
-fn in_calm(simulation: &mut Simulation, name: &'static str, program: impl FnOnce(&Process, &Client) -> Result<()> + 'static) {
+fn in_calm(
+    simulation: &mut Simulation,
+    name: &'static str,
+    program: impl FnOnce(&Process, &Client) -> Result<()> + 'static,
+) {
     simulation.spawn(name, move |process| {
         if let Err(error) = with_client(process, None, |client| program(process, client)) {
             panic!("{name} failed: {error:?}");

@@ -39,15 +39,28 @@ fn all_keys() -> Vec<u64> {
 impl Plan {
     fn new(rng: &mut Rng, workers: usize, reduce: Reduce) -> Self {
         let epochs = rng.usize(1..=3);
-        let stays = Vec::from_iter((0..workers).map(|rank| if rank == 0 { epochs } else { rng.usize(1..=epochs + 1) }));
-        let mut plan = Self { batches: Vec::new(), tables: vec![vec![INITIAL; KEYS as usize * DIM]], starts: vec![0] };
+        let stays = Vec::from_iter((0..workers).map(|rank| {
+            if rank == 0 {
+                epochs
+            } else {
+                rng.usize(1..=epochs + 1)
+            }
+        }));
+        let mut plan = Self {
+            batches: Vec::new(),
+            tables: vec![vec![INITIAL; KEYS as usize * DIM]],
+            starts: vec![0],
+        };
         for epoch in 0..epochs {
             let batch = |rng: &mut Rng| Vec::from_iter((0..KEYS).filter(|_| rng.bool()));
-            let batches = Vec::from_iter(
-                stays.iter().map(|&stay| (epoch < stay).then(|| Vec::from_iter((0..rng.usize(..6)).map(|_| batch(rng))))),
-            );
+            let batches = Vec::from_iter(stays.iter().map(|&stay| {
+                (epoch < stay).then(|| Vec::from_iter((0..rng.usize(..6)).map(|_| batch(rng))))
+            }));
             for turn in 0..batches.iter().flatten().map(Vec::len).max().unwrap_or(0) {
-                let pushes = batches.iter().enumerate().filter_map(|(rank, own)| Some((rank, &own.as_ref()?.get(turn)?[..])));
+                let pushes = batches
+                    .iter()
+                    .enumerate()
+                    .filter_map(|(rank, own)| Some((rank, &own.as_ref()?.get(turn)?[..])));
                 plan.add_round(&Vec::from_iter(pushes), reduce);
             }
             plan.starts.push(plan.tables.len() - 1);
@@ -60,17 +73,33 @@ impl Plan {
         let round = self.tables.len() - 1;
         let mut table = self.tables[round].clone();
         for (at, weight) in table.iter_mut().enumerate() {
-            let pushers = pushes.iter().filter(|(_, keys)| keys.contains(&((at / DIM) as u64)));
-            if let Some(sum) = pushers.map(|&(rank, _)| gradient(*weight, rank, round)).reduce(|a, b| a + b) {
-                *weight -= LR * if reduce == Reduce::Mean { sum / pushes.len() as f32 } else { sum };
+            let pushers = pushes
+                .iter()
+                .filter(|(_, keys)| keys.contains(&((at / DIM) as u64)));
+            if let Some(sum) = pushers
+                .map(|&(rank, _)| gradient(*weight, rank, round))
+                .reduce(|a, b| a + b)
+            {
+                *weight -= LR
+                    * if reduce == Reduce::Mean {
+                        sum / pushes.len() as f32
+                    } else {
+                        sum
+                    };
             }
         }
         self.tables.push(table);
     }
 
     fn check(&self, round: usize, keys: &[u64], rows: &[f32]) {
-        let expected = keys.iter().flat_map(|&key| &self.tables[round][key as usize * DIM..][..DIM]);
-        assert_eq!(rows, Vec::from_iter(expected.copied()), "keys {keys:?} after {round} rounds");
+        let expected = keys
+            .iter()
+            .flat_map(|&key| &self.tables[round][key as usize * DIM..][..DIM]);
+        assert_eq!(
+            rows,
+            Vec::from_iter(expected.copied()),
+            "keys {keys:?} after {round} rounds"
+        );
     }
 
     /// The last round after which the table is like this.
@@ -89,7 +118,13 @@ struct Record {
     saved: Vec<(String, usize)>,
 }
 
-fn train(process: &Process, client: &Client, rank: usize, plan: &Plan, record: &RefCell<Record>) -> Result<()> {
+fn train(
+    process: &Process,
+    client: &Client,
+    rank: usize,
+    plan: &Plan,
+    record: &RefCell<Record>,
+) -> Result<()> {
     let mut rng = process.rng();
     let table = process.call("open", Limit::CHANGE, || client.open_table("weights"))?;
     let read = |round: usize, keys: &[u64]| {
@@ -104,15 +139,25 @@ fn train(process: &Process, client: &Client, rank: usize, plan: &Plan, record: &
     for (epoch, batches) in plan.batches.iter().enumerate() {
         let Some(batches) = &batches[rank] else { break };
         for (round, keys) in (plan.starts[epoch]..).zip(batches) {
-            let grads = Vec::from_iter(read(round, keys)?.into_iter().map(|weight| gradient(weight, rank, round)));
+            let grads = Vec::from_iter(
+                read(round, keys)?
+                    .into_iter()
+                    .map(|weight| gradient(weight, rank, round)),
+            );
             think(client, &mut rng)?;
-            let push = process.call("start a push", Limit::Workers(2), || table.push_async(keys, &grads))?;
+            let push = process.call("start a push", Limit::Workers(2), || {
+                table.push_async(keys, &grads)
+            })?;
             if rng.bool() {
                 read(round + 1, &all_keys())?;
             }
             process.call("push", Limit::Trips(2), || push.wait())?;
         }
-        if plan.batches.get(epoch + 1).is_some_and(|next| next[rank].is_none()) {
+        if plan
+            .batches
+            .get(epoch + 1)
+            .is_some_and(|next| next[rank].is_none())
+        {
             break;
         }
         process.call("finish_rounds", Limit::Trips(2), || client.finish_rounds())?;
@@ -132,7 +177,9 @@ fn meddle(process: &Process, client: &Client, record: &RefCell<Record>) -> Resul
             process.call("save", Limit::CHANGE, || client.save(&name))?;
             record.borrow_mut().saved.push((name, least));
         } else {
-            process.call("set_optimizer", Limit::CHANGE, || table.set_optimizer(&any_sgd(&mut rng, LR.into())))?;
+            process.call("set_optimizer", Limit::CHANGE, || {
+                table.set_optimizer(&any_sgd(&mut rng, LR.into()))
+            })?;
         }
     }
     Ok(())
@@ -142,20 +189,30 @@ pub(super) fn run(simulation: &mut Simulation) {
     let mut rng = simulation.rng();
     let (workers, reduce) = (rng.u32(1..=4), pick(&mut rng, [Reduce::Mean, Reduce::Sum]));
     simulation.start(any_settings(&mut rng, Some(workers)));
-    let (plan, record) = (Rc::new(Plan::new(&mut rng, workers as usize, reduce)), Rc::<RefCell<Record>>::default());
-    let options = TableOptions::new(any_sgd(&mut rng, LR.into())).init(Init::constant(INITIAL.into()));
+    let (plan, record) = (
+        Rc::new(Plan::new(&mut rng, workers as usize, reduce)),
+        Rc::<RefCell<Record>>::default(),
+    );
+    let options =
+        TableOptions::new(any_sgd(&mut rng, LR.into())).init(Init::constant(INITIAL.into()));
     let options = options.mode(Mode::Sync).reduce(reduce);
-    in_calm(simulation, "set-up", move |_, client| client.sparse_table("weights", DIM, &options).map(drop));
+    in_calm(simulation, "set-up", move |_, client| {
+        client.sparse_table("weights", DIM, &options).map(drop)
+    });
 
     simulation.storm(any_storm(&mut rng));
     for rank in 0..workers {
         let (plan, record) = (plan.clone(), record.clone());
         simulation.spawn(format!("rank {rank}"), move |process| {
-            _ = with_client(process, Some(rank), |client| train(process, client, rank as usize, &plan, &record));
+            _ = with_client(process, Some(rank), |client| {
+                train(process, client, rank as usize, &plan, &record)
+            });
         });
     }
     let theirs = record.clone();
-    simulation.spawn("meddler", move |process| _ = with_client(process, None, |client| meddle(process, client, &theirs)));
+    simulation.spawn("meddler", move |process| {
+        _ = with_client(process, None, |client| meddle(process, client, &theirs))
+    });
     simulation.run();
 
     simulation.calm();
@@ -166,8 +223,14 @@ pub(super) fn run(simulation: &mut Simulation) {
         for (name, least) in saved {
             client.drop_table("weights")?;
             client.load(&name)?;
-            let round = plan.round_of(&pull(process, &client.open_table("weights")?, &all_keys())?, &name);
-            assert!(round >= least, "{name} has {round} rounds, and a worker had seen {least}");
+            let round = plan.round_of(
+                &pull(process, &client.open_table("weights")?, &all_keys())?,
+                &name,
+            );
+            assert!(
+                round >= least,
+                "{name} has {round} rounds, and a worker had seen {least}"
+            );
         }
         Ok(())
     });

@@ -76,6 +76,27 @@ fn a_batch_that_cannot_fit_is_refused_before_any_shard_takes_memory() {
     let rows = sharded(&pool, None);
     let before = pool.used_bytes();
     assert!(rows.check_room(&range(0..1_000_000)).is_err());
+    // These would fit in the part of the limit that is kept for private memory.
+    let _others = Rows::new(&pool, layout(1000, 0, Some(950)), 1).unwrap();
+    let before = pool.used_bytes().max(before);
+    assert!(rows.check_room(&range(0..6000)).is_err());
     assert!(rows.check_room(&vec![7; 1_000_000]).is_ok());
     assert_eq!(pool.used_bytes(), before);
+}
+
+#[test]
+fn at_the_limit_a_shard_uses_the_rows_that_others_have_freed() {
+    let pool = Pool::new(4 << 20).unwrap();
+    let rows = Rows::sharded(&pool, layout(1000, 0, None), 1, Sharding::new(1, 8)).unwrap();
+    let full = (0..).find(|&key| fill(&rows, &[key]).is_err()).unwrap();
+    let (gone, new) = (&keys_of(&rows, 0, full)[..3], keys_of(&rows, 1, full * 2));
+    assert_eq!(rows.remove(gone), 3);
+    fill(&rows, &new[new.len() - 3..]).unwrap();
+    assert!(fill(&rows, &new[new.len() - 4..]).is_err());
+    assert_eq!(rows.len(), full);
+
+    let few = [new[new.len() - 1], gone[0], 1];
+    let mut out = vec![0.0; 3 * 1000];
+    rows.read(&few, &mut out, |_, row| row.fill(ABSENT));
+    assert_eq!([out[0], out[1000]], [tag(few[0]), ABSENT]);
 }
