@@ -378,7 +378,6 @@ fn sample(spec: TableSpec, schedule: Schedule) -> Vec<Step> {
         (0, rows(Op::Push, 0, keys, None)),
         (0, rows(Op::Pull, flag::ZEROS, keys, None)),
         say(0, Control::Unapplied { table }),
-        (0, confirm),
         (1, rows(Op::Push, 0, keys, bags)),
         (2, rows(Op::Pull, flag::MAX, keys, bags)),
         (
@@ -445,6 +444,8 @@ fn sample(spec: TableSpec, schedule: Schedule) -> Vec<Step> {
             },
         ),
     ]);
+    // No such push is staged, which fails a synchronous table.
+    steps.push((0, confirm));
     steps.extend(change(2, 4, Change::Clear { table }));
     steps.extend([(DIES | 1, Vec::new()), (0, rows(Op::Push, 0, keys, None))]);
     steps.extend(change(2, 5, Change::Drop { name }));
