@@ -57,16 +57,18 @@ pub struct Storm {
     pub crashes_servers: bool,
 }
 
-/// Even all of a gentle storm's delays together are well inside every time-out.
-const GENTLE_DELAYS: Duration = Duration::from_millis(1500);
+/// Ten of these together are well inside every time-out.
+const GENTLE_DELAY: Duration = Duration::from_millis(200);
 
 impl World {
     /// Whether the storm has a fault for this moment.
     fn roll(&mut self, weight: u32) -> Option<Storm> {
-        let storm = self
-            .storm
-            .filter(|storm| self.faults.len() < storm.faults as usize)?;
-        (self.rng.u32(..storm.one_in) < weight).then_some(storm)
+        let storm = self.storm.as_mut().filter(|storm| storm.faults > 0)?;
+        if self.rng.u32(..storm.one_in) >= weight {
+            return None;
+        }
+        storm.faults -= 1;
+        Some(*storm)
     }
 
     pub fn roll_for_message(&mut self, wire: usize) {
@@ -91,7 +93,7 @@ impl World {
         let link = links[self.rng.usize(..links.len())];
         let longest = match storm.is_rough {
             true => self.settings.timeout * self.rng.u32(1..=30) / 10,
-            false => GENTLE_DELAYS / storm.faults,
+            false => GENTLE_DELAY,
         };
         let time = self.up_to(longest);
         let has_lost_a_wire = self.processes[process].has_lost_a_wire;

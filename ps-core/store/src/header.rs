@@ -5,7 +5,8 @@
 //! | generation | dim | stride | shift | chunks | index | seed | rows | mark | ... |
 //! ```
 //!
-//! `shift` has the sharding above its lowest byte. The mark has a line of its own, since it changes often and most reads do not need it.
+//! `shift` has the sharding above its lowest byte. The mark has a line of its own, since it changes often
+//! and most reads do not need it.
 
 use crate::ReadError;
 use crate::Sharding;

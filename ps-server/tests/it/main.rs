@@ -31,5 +31,6 @@ mod sparse;
 mod stage;
 mod surroundings;
 mod tables;
+mod threads;
 mod training;
 mod workers;

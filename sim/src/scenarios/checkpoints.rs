@@ -8,7 +8,7 @@ use std::rc::Rc;
 
 use sparsewire::{Client, Optimizer, Result, TableOptions};
 
-use super::{any_settings, any_storm, in_calm, pull, with_client};
+use super::{any_settings, in_calm, pick, pull, with_client};
 use crate::{Fault, Limit, Process, Simulation, Storm};
 
 const KEYS: [u64; 12] = [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11];
@@ -88,14 +88,16 @@ pub(super) fn run(simulation: &mut Simulation) {
     simulation.start(settings);
     let model = Rc::<Model>::default();
 
-    let storm = any_storm(&mut rng);
-    simulation.storm(Storm {
-        one_in: storm.one_in * 4,
-        is_rough: rng.u32(..8) > 0,
-        crashes_servers: true,
-        ..storm
-    });
+    let is_rough = rng.u32(..8) > 0;
     for version in 1..=rng.u8(2..8) {
+        // Each version has a storm of its own, so that a fault can come in the wake of another.
+        let (one_in, faults) = (pick(&mut rng, [200, 600]), rng.u32(..=2));
+        simulation.storm(Storm {
+            one_in,
+            faults,
+            is_rough,
+            crashes_servers: true,
+        });
         let (model, name, loads) = (
             model.clone(),
             usize::from(rng.u32(..4) == 0),

@@ -6,6 +6,7 @@
 
 use std::cell::RefCell;
 use std::rc::Rc;
+use std::time::Duration;
 
 use fastrand::Rng;
 use sparsewire::{Client, Init, Mode, Reduce, Result, TableOptions};
@@ -158,6 +159,8 @@ fn train(
             .get(epoch + 1)
             .is_some_and(|next| next[rank].is_none())
         {
+            // The others may be at the barrier by the time that it leaves.
+            client.drive(Duration::from_millis(rng.u64(..100)))?;
             break;
         }
         process.call("finish_rounds", Limit::Trips(2), || client.finish_rounds())?;
