@@ -135,8 +135,14 @@ impl Driver {
     }
 
     /// Does the machine's actions, and sends its requests while their connections take them at once.
-    #[inline]
+    #[inline(always)]
     fn flush(&mut self) {
+        if self.machine.has_output() {
+            self.send_output();
+        }
+    }
+
+    fn send_output(&mut self) {
         loop {
             let Some(id) = self.machine.next_ready() else {
                 match self.machine.next_action() {

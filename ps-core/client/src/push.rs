@@ -420,7 +420,7 @@ pub(crate) fn encode_write(
         call.tables.push(push.table.state.clone());
         encoder.encode(&mut call, push, op, flags, !session.all_mapped)?;
     }
-    if op == Op::Push && flags & flag::MORE == 0 {
+    if op == Op::Push && flags & flag::MORE == 0 && session.servers() > 1 {
         call.end_push();
     }
     if op == Op::Push && flags == 0 && session.servers() > 1 && encoder.has_keys.contains(&false) {
@@ -478,10 +478,10 @@ pub struct PendingPush {
 impl PendingPush {
     /// Waits until every server has applied the push or, for a synchronous table, staged it.
     pub fn wait(self) -> Result<()> {
-        self.earlier
-            .into_iter()
-            .chain([self.last])
-            .try_for_each(finish_write)
+        for piece in self.earlier {
+            finish_write(piece)?;
+        }
+        finish_write(self.last)
     }
 
     /// Waits up to `timeout`, which may be zero, and returns whether the result is there.

@@ -188,7 +188,7 @@ impl Network for Sockets {
             .unwrap_or_default()
     }
 
-    #[inline]
+    #[inline(always)]
     fn channel(&mut self, id: ConnectionId) -> Option<&mut Channel> {
         let &(_, channel) = self.channels[id.server]
             .iter()

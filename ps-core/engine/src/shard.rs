@@ -4,7 +4,7 @@
 //! each other and none waits while it could work.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crossbeam::utils::CachePadded;
 use parking_lot::{Mutex, MutexGuard};
@@ -57,7 +57,7 @@ pub(crate) struct Writing<'a> {
 
 impl Drop for Writing<'_> {
     fn drop(&mut self) {
-        self.writes.fetch_add(1, SeqCst);
+        self.writes.store(self.writes.load(Relaxed) + 1, Relaxed);
         // A thread that waits is next, so a stream of writes to hot keys cannot keep it from its clients.
         self.guard
             .take()
@@ -77,7 +77,7 @@ impl Shards {
 
     /// The writes to a shard that have ended.
     pub fn writes(&self, shard: usize) -> u64 {
-        self.0[shard].writes.load(SeqCst)
+        self.0[shard].writes.load(Relaxed)
     }
 
     /// Waits for a shard. Whoever holds several takes them in rising order.

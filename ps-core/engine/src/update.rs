@@ -275,23 +275,15 @@ impl ShardWrite {
     ) {
         let Update { settings, step } = update;
         let rule = &**settings.rule.as_ref().unwrap_or(&table.contents.rule);
-        let (dim, is_dense) = (table.dim, table.spec.kind.is_dense());
-        let step_row = |i: usize, earlier_pushes: u32, row: RowMut<'_>| {
-            if row.is_new {
-                table.spec.options.init.fill(batch.keys[i], row.weights);
-                rule.init_state(row.state);
-                row.counters.pushes = earlier_pushes;
-            }
-            row.counters.pushes = row.counters.pushes.saturating_add(1);
-            row.counters.last_step = settings.stamp;
-            let grad = batch.row(i, grads, dim);
-            if is_dense {
-                // A large tensor's push arrives in pieces, so each piece counts its own steps.
-                let step = rule.begin(row.counters.pushes.into(), settings.rate);
-                rule.update(&step, row.weights, row.state, grad);
-            } else {
-                rule.update(step, row.weights, row.state, grad);
-            }
+        let is_dense = table.spec.kind.is_dense();
+        let each = RowStep {
+            table,
+            rule,
+            step,
+            settings,
+            batch,
+            grads,
+            is_dense,
         };
         let touched = match (&table.contents.candidates, &mut self.admissions) {
             (Some(candidates), Some(admissions)) => {
@@ -303,9 +295,12 @@ impl ShardWrite {
                     counted,
                     ..
                 } = current(admissions, table, candidates, batch.keys, writing);
-                reserved.update(table, admitted, |i, row| {
-                    step_row(origins[i].0, origins[i].1, row)
-                });
+                reserved.update(
+                    table,
+                    admitted,
+                    #[inline(always)]
+                    |i, row| each.take(origins[i].0, origins[i].1, row),
+                );
                 candidates.update(waiting, counted, |_, row| {
                     row.counters.pushes += 1;
                     row.counters.last_step = settings.stamp;
@@ -316,13 +311,17 @@ impl ShardWrite {
             }
             _ => {
                 let stored = table.placement.stored(batch.keys, &mut self.stored);
-                self.reserved
-                    .update(table, stored, |i, row| step_row(i, 0, row));
+                self.reserved.update(
+                    table,
+                    stored,
+                    #[inline(always)]
+                    |i, row| each.take(i, 0, row),
+                );
                 stored
             }
         };
         if sweeps(table, settings) {
-            let (stepped, zeros) = (self.touched.get_or_insert_default(), vec![0.0; dim]);
+            let (stepped, zeros) = (self.touched.get_or_insert_default(), vec![0.0; table.dim]);
             stepped.reset(touched.len());
             touched.iter().for_each(|&key| _ = stepped.insert(key));
             table.contents.rows.for_each_mut(writing.shard, |key, row| {
@@ -334,6 +333,48 @@ impl ShardWrite {
         }
         table.note_write(writing.shard);
         self.cancel();
+    }
+}
+
+/// All that the step of one of a batch's rows needs.
+struct RowStep<'a> {
+    table: &'a Table,
+    rule: &'a dyn UpdateRule,
+    step: &'a Step,
+    settings: &'a Settings,
+    batch: ShardKeys<'a>,
+    grads: &'a [f32],
+    is_dense: bool,
+}
+
+impl RowStep<'_> {
+    #[inline(always)]
+    fn take(&self, i: usize, earlier_pushes: u32, row: RowMut<'_>) {
+        let Self {
+            rule,
+            settings,
+            batch,
+            ..
+        } = *self;
+        if row.is_new {
+            self.table
+                .spec
+                .options
+                .init
+                .fill(batch.keys[i], row.weights);
+            rule.init_state(row.state);
+            row.counters.pushes = earlier_pushes;
+        }
+        row.counters.pushes = row.counters.pushes.saturating_add(1);
+        row.counters.last_step = settings.stamp;
+        let grad = batch.row(i, self.grads, row.weights.len());
+        if self.is_dense {
+            // A large tensor's push arrives in pieces, so each piece counts its own steps.
+            let step = rule.begin(row.counters.pushes.into(), settings.rate);
+            rule.update(&step, row.weights, row.state, grad);
+        } else {
+            rule.update(self.step, row.weights, row.state, grad);
+        }
     }
 }
 

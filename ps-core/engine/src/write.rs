@@ -1,5 +1,6 @@
 //! The requests that write rows: push, assign and remove. Each takes all its sections, or none.
 
+use smallvec::SmallVec;
 use sparsewire_protocol::finite::check_finite;
 use sparsewire_protocol::limits::MAX_FRAME_BYTES;
 use sparsewire_protocol::{
@@ -24,6 +25,9 @@ pub(crate) struct Origin {
     pub operation: OperationId,
     pub rank: Option<Rank>,
 }
+
+/// A push's sections and their tables, decoded once.
+type Parts<'a> = [(&'a Table, Section<'a>)];
 
 /// Memory that one thread reuses from write to write.
 #[derive(Default)]
@@ -90,7 +94,11 @@ impl Writer {
             .sum()
     }
 
-    fn batches(&mut self, state: &State, sections: Sections<'_>) -> &mut [Batch] {
+    fn batches<'a>(
+        &mut self,
+        state: &State,
+        sections: impl ExactSizeIterator<Item = Section<'a>>,
+    ) -> &mut [Batch] {
         // Each batch keeps its largest size, so requests that are large in different sections
         // would add up.
         if self
@@ -102,8 +110,9 @@ impl Writer {
         {
             self.batches.clear();
         }
-        if self.batches.len() < sections.len() {
-            self.batches.resize_with(sections.len(), Batch::default);
+        let count = sections.len();
+        if self.batches.len() < count {
+            self.batches.resize_with(count, Batch::default);
         }
         for (batch, section) in self.batches.iter_mut().zip(sections) {
             let row_bytes = if is_summed(&section) {
@@ -119,7 +128,7 @@ impl Writer {
                 .resize_with(state.shards.count(), ShardWrite::default);
             (batch.shards, batch.settings, batch.update) = Default::default();
         }
-        &mut self.batches[..sections.len()]
+        &mut self.batches[..count]
     }
 
     /// Returns the reply's body.
@@ -131,10 +140,14 @@ impl Writer {
         origin: Origin,
     ) -> Result<Vec<u8>> {
         let catalog = state.catalog.read();
-        self.tables.reset(sections.len());
+        let mut parts = SmallVec::<[_; 2]>::with_capacity(sections.len());
+        let has_several = sections.len() > 1;
+        if has_several {
+            self.tables.reset(sections.len());
+        }
         for section in sections {
             let table = catalog.get(section.target.table)?;
-            if !self.tables.insert(table.id.0).1 {
+            if has_several && !self.tables.insert(table.id.0).1 {
                 return Err(Error::invalid(format!(
                     "table {:?} is in one push twice",
                     table.spec.name
@@ -145,11 +158,15 @@ impl Writer {
                 // Here a bad rate is refused alike on every server, and so fails no round.
                 catalog.rule_at(table, lr)?;
             }
+            parts.push((table, section));
         }
-        let (tables, batches) = (catalog.with_tables(sections), self.batches(state, sections));
+        let (tables, batches) = (
+            parts.iter(),
+            self.batches(state, parts.iter().map(|part| part.1)),
+        );
         // All that can fail comes before any asynchronous table changes.
-        let staged = reserve_push(state, &catalog, sections, batches)
-            .and_then(|()| stage(state, &catalog, sections, batches, origin));
+        let staged = reserve_push(state, &catalog, &parts, batches)
+            .and_then(|()| stage(state, &catalog, &parts, batches, origin));
         let mut reply = staged.inspect_err(|error| {
             cancel(batches);
             // Other servers may have staged their part, so the rounds can no longer agree.
@@ -182,7 +199,7 @@ impl Writer {
                     {
                         // Read under the shard, so that no row's stamp goes back.
                         update.restamp(table.stamp(state.step()));
-                        let (keys, grads) = summed(&section, &batch.sum);
+                        let (keys, grads) = summed(section, &batch.sum);
                         let keys = batch.split.of(keys, writing.shard);
                         batch.writes[writing.shard].push(table, keys, grads, update, writing);
                     }
@@ -292,11 +309,14 @@ fn admit_push(state: &State, table: &Table, rank: Option<Rank>) -> Result<()> {
 fn reserve_push(
     state: &State,
     catalog: &Catalog,
-    sections: Sections<'_>,
+    parts: &Parts<'_>,
     batches: &mut [Batch],
 ) -> Result<()> {
     // A pooled push is small, and its gradients by key need not be.
-    let bytes: usize = sections.map(|it| it.keys.len() * it.target.dim * 4).sum();
+    let bytes: usize = parts
+        .iter()
+        .map(|(_, it)| it.keys.len() * it.target.dim * 4)
+        .sum();
     if bytes > MAX_FRAME_BYTES {
         return Err(Error::limit(
             "bytes of rows in a request",
@@ -306,12 +326,12 @@ fn reserve_push(
     } else if bytes > state.max_request_bytes() {
         return Err(Error::beyond_memory(bytes, state.max_request_bytes()));
     }
-    for (section, batch) in sections.zip(batches) {
-        let table = catalog.table_of(&section)?;
-        if !is_summed(&section) {
-            batch.sum.set(&section)?;
+    for ((table, section), batch) in parts.iter().zip(batches) {
+        table.check(section)?;
+        if !is_summed(section) {
+            batch.sum.set(section)?;
         }
-        let (keys, grads) = summed(&section, &batch.sum);
+        let (keys, grads) = summed(section, &batch.sum);
         table.check_gradients(keys, grads)?;
         let with_keys = split(&mut batch.split, table, keys)?;
         if table.is_sync() || section.has(flag::NO_GRADIENT) {
@@ -339,7 +359,7 @@ fn reserve_push(
 fn stage(
     state: &State,
     catalog: &Catalog,
-    sections: Sections<'_>,
+    parts: &Parts<'_>,
     batches: &[Batch],
     origin: Origin,
 ) -> Result<Vec<u8>> {
@@ -347,20 +367,18 @@ fn stage(
     let Some(rank) = origin.rank else {
         return Ok(generations);
     };
-    let staged = catalog
-        .with_tables(sections)
+    let staged = parts
+        .iter()
         .zip(batches)
         .filter(|((table, _), _)| table.is_sync());
     for ((table, section), batch) in staged.clone() {
         let rounds = || table.rounds().expect("it is synchronous");
-        let generation =
-            stage_section(state, table, &section, batch, rank, origin.operation.number).or_else(
-                |cause| {
-                    let mut rounds = rounds();
-                    rounds.fail(cause);
-                    rounds.check().map(|()| 0)
-                },
-            )?;
+        let generation = stage_section(state, table, section, batch, rank, origin.operation.number)
+            .or_else(|cause| {
+                let mut rounds = rounds();
+                rounds.fail(cause);
+                rounds.check().map(|()| 0)
+            })?;
         if table.place.is_first() && table.placement.servers() > 1 && !section.has(flag::MORE) {
             generations.extend(generation.to_le_bytes());
         }

@@ -170,6 +170,7 @@ impl<'a> Sections<'a> {
         Ok(sections)
     }
 
+    #[inline]
     fn take_section(&mut self) -> Result<Section<'a>> {
         let body = &mut self.body;
         let SectionHeader {
@@ -252,6 +253,7 @@ fn count(count: u32) -> Result<usize> {
 impl<'a> Iterator for Sections<'a> {
     type Item = Section<'a>;
 
+    #[inline]
     fn next(&mut self) -> Option<Section<'a>> {
         self.left = self.left.checked_sub(1)?;
         self.take_section().ok()

@@ -169,6 +169,19 @@ impl<'a> Chunks<'a> {
         )
     }
 
+    /// Starts fetching the first few of the rows that are about to be written.
+    #[inline]
+    pub(crate) fn prefetch_first(&self, geometry: &Geometry, ids: impl Iterator<Item = u64>) {
+        for record in ids
+            .take(WRITES_AHEAD)
+            .flat_map(|id| self.known_record(id, geometry))
+        {
+            let (row, side) = record.ends(geometry);
+            Lines::of(geometry.stride_bytes as usize).each(row.as_ptr(), prefetch_to_write);
+            Lines::of(geometry.side_bytes as usize).each(side.as_ptr(), prefetch_to_write);
+        }
+    }
+
     /// All of a row, for the server.
     #[inline(always)]
     pub(crate) fn known_record(&self, id: u64, geometry: &Geometry) -> Result<Record<'a>, Unknown> {
@@ -205,28 +218,28 @@ impl<'a> Record<'a> {
         _guard: &mut Guard<'_>,
         edit: impl FnOnce(&mut [f32], &mut [f32], &mut [f32]),
     ) {
-        let parts = |row: &mut [f32], side: &mut [f32]| {
-            let (weights, beside) = row.split_at_mut(geometry.dim);
-            let aside_len = if geometry.is_state_aside {
-                geometry.state_len
-            } else {
-                0
-            };
-            let (aside, counters) = side.split_at_mut(aside_len);
-            edit(
-                weights,
-                if geometry.is_state_aside {
-                    aside
-                } else {
-                    beside
-                },
-                counters,
-            );
-        };
         let (row, side) = self.ends(geometry);
         // SAFETY: only the server makes records. A row has one lock, which is held and borrowed,
         // and the row and its side record do not overlap.
-        unsafe { row.lend(|row| side.lend(|side| parts(row, side))) }
+        unsafe {
+            row.lend(
+                #[inline(always)]
+                |row| {
+                    side.lend(
+                        #[inline(always)]
+                        |side| {
+                            let (weights, beside) = row.split_at_mut(geometry.dim);
+                            let (state, counters) = if geometry.is_state_aside {
+                                side.split_at_mut(geometry.state_len)
+                            } else {
+                                (beside, side)
+                            };
+                            edit(weights, state, counters);
+                        },
+                    )
+                },
+            );
+        }
     }
 }
 

@@ -1,7 +1,8 @@
 //! Looks keys up without a lock, in the server and in its clients alike.
 //!
-//! Each shard has a directory and pages of its own. The top bits of a key's hash choose an entry of the directory, which names a page. The low bits
-//! choose the key's home bucket in that page. Probing goes on while buckets are marked overflowed.
+//! Each shard has a directory and pages of its own. The top bits of a key's hash choose an entry of the
+//! directory, which names a page. The low bits choose the key's home bucket in that page. Probing goes
+//! on while buckets are marked overflowed.
 //! Nothing here trusts the memory: every offset is checked and every loop is bounded.
 
 use crate::bucket::{Bucket, OVERFLOWED};
@@ -201,9 +202,14 @@ impl<'a> Index<'a> {
     }
 
     /// The page that holds `key`, which has this hash, now.
-    #[inline]
+    #[inline(always)]
     fn page(&self, key: u64, hash: u64) -> Result<BlockRef, ReadError> {
-        Ok(self.directory(self.sharding.of_key(key))?.page(hash))
+        let shard = if self.sharding.count() == 1 {
+            0
+        } else {
+            self.sharding.of_key(key)
+        };
+        Ok(self.directory(shard)?.page(hash))
     }
 
     /// The bucket that a search for `hash` reaches after `step` others.

@@ -201,6 +201,9 @@ impl Sparse {
             }
         }
         if reservation.absent.is_empty() {
+            // The update's first rows have no earlier ones to hide their misses behind.
+            let rows = reservation.hints.iter().map(|hint| hint.row.into());
+            self.chunks().prefetch_first(&self.geometry, rows);
             return Ok(());
         }
         self.claim(shard, keys, reservation, ticket)
@@ -316,7 +319,12 @@ impl Sparse {
             #[inline(always)]
             |i, found| {
                 let (mut slot, record) = found.expect("an update has the keys that were reserved");
-                added.1 += i64::from(self.edit(&mut slot, record, |row| f(i, row)));
+                added.1 += i64::from(self.edit(
+                    &mut slot,
+                    record,
+                    #[inline(always)]
+                    |row| f(i, row),
+                ));
             },
         );
         reservation.complete();
@@ -372,14 +380,19 @@ impl Sparse {
     fn edit(&self, slot: &mut Slot<'_>, record: Record<'_>, f: impl FnOnce(RowMut<'_>)) -> bool {
         let stored = slot.counters();
         let (mut counters, is_new) = (stored.unwrap_or_default(), stored.is_none());
-        record.edit(&self.geometry, slot.guard(), |weights, state, _| {
-            f(RowMut {
-                weights,
-                state,
-                counters: &mut counters,
-                is_new,
-            });
-        });
+        record.edit(
+            &self.geometry,
+            slot.guard(),
+            #[inline(always)]
+            |weights, state, _| {
+                f(RowMut {
+                    weights,
+                    state,
+                    counters: &mut counters,
+                    is_new,
+                });
+            },
+        );
         slot.publish(counters);
         is_new
     }

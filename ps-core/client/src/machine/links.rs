@@ -33,6 +33,12 @@ impl Machine {
         self.follow(server, Some(transition));
     }
 
+    /// Whether it may have an action, or a request to send.
+    #[inline]
+    pub fn has_output(&self) -> bool {
+        !self.ready.is_empty() || !self.actions.is_empty()
+    }
+
     #[inline]
     pub fn next_action(&mut self) -> Option<Action> {
         self.actions.pop_front()

@@ -240,8 +240,12 @@ impl Machine {
                     && !request.is(Op::Confirm)
                     && (is_confirmation || call.may_overtake(other))
             });
-            let at = link.queue.len() - overtaken.count();
-            link.queue.insert(at, RequestKey { call: key, number });
+            match overtaken.count() {
+                0 => link.queue.push_back(RequestKey { call: key, number }),
+                count => link
+                    .queue
+                    .insert(link.queue.len() - count, RequestKey { call: key, number }),
+            }
             self.note_ready(server);
         }
         if first == count {
@@ -327,9 +331,11 @@ impl Machine {
         if call.add_follow_up(self.links.len()) {
             return self.enqueue(key, first);
         }
-        for pushes in [&mut self.unconfirmed, &mut self.visiting] {
-            if let Ok(at) = pushes.binary_search(&call.push_number) {
-                pushes.remove(at);
+        if call.push_number > 0 {
+            for pushes in [&mut self.unconfirmed, &mut self.visiting] {
+                if let Ok(at) = pushes.binary_search(&call.push_number) {
+                    pushes.remove(at);
+                }
             }
         }
         call.counters()
@@ -339,7 +345,7 @@ impl Machine {
         self.held_bytes -= call.frame_bytes();
         self.needy_calls -= usize::from(call.needs_driver);
         self.has_news = true;
-        if !self.is_closed {
+        if call.error.is_some() && !self.is_closed {
             call.round_failures(self.links.len())
                 .into_iter()
                 .for_each(|notice| self.notify(notice));

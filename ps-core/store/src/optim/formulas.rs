@@ -155,8 +155,13 @@ pub(super) fn keep_finite<V: Lanes, const M: usize>(before: &[V; M], after: &mut
     for &value in &after[1..] {
         probe = probe.or(value - value);
     }
-    for (after, &before) in after.iter_mut().zip(before) {
-        *after = V::splat(1.0).if_greater(probe, *after, before);
+    // Without this branch the choice compiles to masked stores, which are slow on AMD's processors.
+    if !probe.is_zero() {
+        // It keeps the branch.
+        std::hint::black_box(());
+        for (after, &before) in after.iter_mut().zip(before) {
+            *after = V::splat(1.0).if_greater(probe, *after, before);
+        }
     }
 }
 
