@@ -52,12 +52,7 @@ impl Server {
             return Err(Error::new(ErrorKind::InvalidArgument, message));
         }
         let engine_config = EngineConfig {
-            // With two shards a thread, a write nearly always finds one free.
-            shards: if config.threads == 1 {
-                1
-            } else {
-                (2 * config.threads).next_power_of_two().min(MAX_SHARDS)
-            },
+            shards: config.threads.next_power_of_two().min(MAX_SHARDS),
             checkpoints: config
                 .checkpoint_dir
                 .as_deref()

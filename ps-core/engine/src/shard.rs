@@ -173,8 +173,26 @@ pub(crate) struct Split {
     ends: Vec<usize>,
 }
 
+/// A bit for each of at most 64 shard numbers that is `shard`.
+#[inline]
+fn matches(block: &[u8], shard: u8) -> u64 {
+    const ONES: u64 = u64::MAX / 255;
+    let (words, rest) = block.as_chunks::<8>();
+    let mut found = rest
+        .iter()
+        .rev()
+        .fold(0, |found, &other| found << 1 | u64::from(other == shard));
+    for word in words.iter().rev() {
+        // Numbers are below 128, so subtracting leaves a byte's top bit exactly where it was equal.
+        let equal =
+            (ONES * 128 - (u64::from_le_bytes(*word) ^ (ONES * u64::from(shard)))) >> 7 & ONES;
+        found = found << 8 | equal.wrapping_mul(0x0102_0408_1020_4080) >> 56;
+    }
+    found
+}
+
 impl Split {
-    /// A stable counting sort. Returns the shards that have keys.
+    /// Keeps each shard's keys in their order. Returns the shards that have keys.
     pub fn set(
         &mut self,
         keys: &[u64],
@@ -185,29 +203,34 @@ impl Split {
         if count == 1 {
             return Ok(ShardSet(u64::from(!keys.is_empty())));
         }
-        make_room(&mut self.keys, keys.len())?;
         make_room(&mut self.positions, keys.len())?;
+        make_room(&mut self.keys, keys.len())?;
         make_room(&mut self.shards, keys.len())?;
-        self.keys.resize(keys.len(), 0);
         self.positions.resize(keys.len(), 0);
         self.shards.clear();
         self.shards
             .extend(keys.iter().map(|&key| shard_of(key) as u8));
-        self.ends.resize(count, 0);
-        self.shards
-            .iter()
-            .for_each(|&shard| self.ends[usize::from(shard)] += 1);
-        // Each entry of `ends` becomes its shard's start, and moves to the end as keys are dealt.
-        let (mut start, mut used) = (0, ShardSet::default());
-        for (shard, end) in self.ends.iter_mut().enumerate() {
-            used.0 |= u64::from(*end > 0) << shard;
-            start += std::mem::replace(end, start);
+        // A pass for each shard is faster than a counting sort, whose counters make each key wait for the
+        // one before it.
+        let (positions, mut end, mut used) = (&mut self.positions[..], 0, ShardSet::default());
+        for shard in 0..count as u8 {
+            let start = end;
+            for (first, block) in (0..).step_by(64).zip(self.shards.chunks(64)) {
+                let mut found = matches(block, shard);
+                while found != 0 {
+                    positions[end] = first + found.trailing_zeros();
+                    (end, found) = (end + 1, found & (found - 1));
+                }
+            }
+            used.0 |= u64::from(end > start) << shard;
+            self.ends.push(end);
         }
-        for ((position, &key), &shard) in (0..).zip(keys).zip(&self.shards) {
-            let at = &mut self.ends[usize::from(shard)];
-            (self.keys[*at], self.positions[*at]) = (key, position);
-            *at += 1;
-        }
+        self.keys.clear();
+        self.keys.extend(
+            positions[..end]
+                .iter()
+                .map(|&position| keys[position as usize]),
+        );
         Ok(used)
     }
 
@@ -249,6 +272,30 @@ mod tests {
             Vec::from_iter((0..4).map(|shard| shards.writes(shard))),
             [2, 1, 1, 1]
         );
+    }
+
+    #[test]
+    fn a_split_gives_each_shard_its_keys_in_order() {
+        for (len, count) in [(0, 2), (5, 64), (64, 2), (71, 8), (1000, 64)] {
+            let keys = Vec::from_iter((0..len).map(|n| sparsewire_store::slot_of(n) % 500));
+            let (mut split, shard_of) = (Split::default(), |key: u64| key as usize % count);
+            let used = split.set(&keys, count, shard_of).unwrap();
+            for shard in 0..count {
+                let positions = Vec::from_iter(
+                    (0..len as u32).filter(|&at| shard_of(keys[at as usize]) == shard),
+                );
+                let part = split.of(&keys, shard);
+                assert!(
+                    part.keys
+                        .iter()
+                        .eq(positions.iter().map(|&at| &keys[at as usize]))
+                );
+                assert_eq!(
+                    (part.positions, used.contains(shard)),
+                    (Some(&positions[..]), !positions.is_empty())
+                );
+            }
+        }
     }
 
     #[test]

@@ -10,9 +10,13 @@ use sparsewire_protocol::{Error, Result};
 use sparsewire_store::optim::{Step, UpdateRule};
 use sparsewire_store::{Distinct, Reservation, RowMut, Rows, make_room};
 
+use crate::contents::Contents;
 use crate::shard::{ShardKeys, Writing};
 use crate::successor;
 use crate::table::Table;
+
+/// With fewer keys than this in each shard, their cache misses overlap only if all are fetched together.
+const FEW_KEYS: usize = 32;
 
 /// What a push or a round is applied with.
 #[derive(Clone)]
@@ -100,16 +104,22 @@ fn no_room(table: &Table, error: impl Into<Error>) -> Error {
     ))
 }
 
-/// Refuses a whole batch that cannot fit, before its first shards take what is left.
-pub(crate) fn check_room(table: &Table, keys: &[u64]) -> Result<()> {
-    let contents = &table.contents;
-    if contents.rows.shards() == 1 || contents.candidates.is_some() {
+/// Does what is better done for a whole batch than shard by shard, before its rows are reserved.
+pub(crate) fn look_ahead(table: &Table, keys: &[u64]) -> Result<()> {
+    let Contents {
+        rows, candidates, ..
+    } = &table.contents;
+    if rows.shards() == 1 {
         return Ok(());
     }
-    contents
-        .rows
-        .check_room(keys)
-        .map_err(|error| no_room(table, error))
+    if (2..rows.shards() * FEW_KEYS).contains(&keys.len()) {
+        rows.prefetch(keys);
+    }
+    if candidates.is_some() {
+        return Ok(());
+    }
+    // Otherwise the first shards of a batch that cannot fit would take what is left.
+    rows.check_room(keys).map_err(|error| no_room(table, error))
 }
 
 impl Reserved {

@@ -221,7 +221,7 @@ impl Writer {
                 let table = catalog.table_of(&section)?;
                 check_finite(&table.spec.name, section.keys, section.values)?;
                 check_state(table, &section)?;
-                update::check_room(table, section.keys)?;
+                update::look_ahead(table, section.keys)?;
                 batch.shards = split(&mut batch.split, table, section.keys)?;
                 let mut shards = batch.shards.iter();
                 shards.try_for_each(|shard| {
@@ -337,7 +337,7 @@ fn reserve_push(
         if table.is_sync() || section.has(flag::NO_GRADIENT) {
             continue;
         }
-        update::check_room(table, keys)?;
+        update::look_ahead(table, keys)?;
         let settings = batch
             .settings
             .insert(catalog.settings(table, state.step(), section.lr)?);
@@ -441,10 +441,11 @@ pub(crate) fn confirm(state: &State, mut body: &[u8], rank: Rank) -> Result<Vec<
         }
     }
     // Every table's rounds go on, whichever has failed.
-    found.fold(Ok(Vec::new()), |result, (table, _)| {
-        let advanced = advance(state, &catalog, table);
-        result.and_then(|reply| advanced.map(|()| reply))
-    })
+    let mut result = Ok(());
+    for (table, _) in found {
+        result = result.and(advance(state, &catalog, table));
+    }
+    result.map(|()| Vec::new())
 }
 
 /// Refuses optimizer state that cannot be the table's.

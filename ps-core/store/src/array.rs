@@ -74,6 +74,12 @@ impl Array {
         own(chunks.weights(key, out.len())).copy_to(out);
     }
 
+    pub(crate) fn prefetch_first(&self, keys: &[u64]) {
+        self.parts()
+            .0
+            .prefetch_first(&self.geometry, keys.iter().copied());
+    }
+
     /// Lends out the rows `key(0)` to `key(count - 1)` in turn, and calls `unlocked` after each.
     #[inline(always)]
     pub(crate) fn visit<T>(

@@ -185,6 +185,13 @@ impl Rows {
         own(result);
     }
 
+    /// Brings what reserving keys of any shards will read into this core's cache.
+    pub fn prefetch(&self, keys: &[u64]) {
+        if let Kind::Sparse(sparse) = self.kind() {
+            sparse.fetch_buckets(keys);
+        }
+    }
+
     /// Whether `key` has a row.
     pub fn contains(&self, key: u64) -> bool {
         match self.kind() {
@@ -223,6 +230,7 @@ impl Rows {
             Kind::Array(array) => {
                 reservation.cancel();
                 keys.iter().for_each(|&key| array.check(key));
+                array.prefetch_first(keys);
                 Ok(())
             }
         }

@@ -178,6 +178,13 @@ impl Sparse {
         }
     }
 
+    pub(crate) fn fetch_buckets(&self, keys: &[u64]) {
+        let mut seen = Lookups::new();
+        for block in keys.chunks(BLOCK) {
+            own(self.index().look_up(block, &mut seen));
+        }
+    }
+
     pub(crate) fn reserve(
         &self,
         keys: &[u64],
