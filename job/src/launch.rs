@@ -23,7 +23,7 @@ use crate::output::{Line, Sink, Source};
 use crate::supervisor::Supervisor;
 use crate::{child, failed, invalid, node};
 
-/// `sparsewire launch`, as a library. Its workers call [`Client::join`](sparsewire::Client::join).
+/// `sparsewire launch`, as a library. Its workers call `Client::join`.
 ///
 /// It stops everything when one process fails, and leaves no process behind even if the caller is
 /// killed. Under `srun` or `mpirun` it is one node of the job, and its counts are per node.

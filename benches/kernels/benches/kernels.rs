@@ -4,7 +4,7 @@ use std::hint::black_box;
 
 use criterion::{BatchSize, BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
 use sparsewire_store::optim::{Optimizer, Registry};
-use sparsewire_store::{Layout, Reservation, Pool, PoolView, Rows};
+use sparsewire_store::{Layout, Pool, PoolView, Reservation, Rows};
 
 const BATCH: usize = 1024;
 const DIM: usize = 32;
@@ -70,7 +70,8 @@ fn rows(criterion: &mut Criterion) {
             state_len: rule.state_len(DIM),
             array_rows,
         };
-        let (table, mut reservation) = (Rows::new(&pool, layout, 7).unwrap(), Reservation::default());
+        let (table, mut reservation) =
+            (Rows::new(&pool, layout, 7).unwrap(), Reservation::default());
         for first in (0..TABLE_ROWS).step_by(BATCH) {
             let keys: Vec<_> = (first..).take(BATCH).collect();
             table.reserve(&keys, &mut reservation).unwrap();

@@ -119,9 +119,9 @@ impl<'a> Lock<'a> {
         let (session, id, is_save) = (self.session, self.id, matches!(change, Change::Save { .. }));
         // A table can grow while it is saved.
         let progress = |done: u64, total: u64| {
-            (total > 0)
-                .then(|| report(done.min(total - 1), total))
-                .unwrap_or(())
+            if total > 0 {
+                report(done.min(total - 1), total);
+            }
         };
         self.has_files = is_save;
         let held: Vec<Held> = session.watch(

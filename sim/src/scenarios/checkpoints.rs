@@ -122,8 +122,8 @@ pub(super) fn run(simulation: &mut Simulation) {
     simulation.inject(Fault::PowerLoss);
     simulation.calm();
     in_calm(simulation, "audit", move |process, client| {
-        for name in 0..NAMES.len() {
-            match client.load(NAMES[name]) {
+        for (name, text) in NAMES.into_iter().enumerate() {
+            match client.load(text) {
                 Ok(()) => check_loaded(process, client, &model, name)?,
                 Err(error) => {
                     let is_absent = error.to_string().contains("there is no");

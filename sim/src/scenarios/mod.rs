@@ -15,8 +15,10 @@ use sparsewire::{Client, Optimizer, Result, Table};
 
 use crate::{Limit, Process, Settings, Simulation, Storm};
 
+type Scenario = fn(&mut Simulation);
+
 /// Each scenario's name and code. A seed chooses one.
-const SCENARIOS: [(&str, fn(&mut Simulation)); 4] = [
+const SCENARIOS: [(&str, Scenario); 4] = [
     ("counting", counting::run),
     ("rounds", rounds::run),
     ("changes", changes::run),
