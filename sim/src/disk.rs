@@ -105,17 +105,17 @@ impl Mount {
         // A server starts whatever the weather.
         let may_fail = path != Path::new(ROOT) || what == "sync";
         // These are where a checkpoint can be lost.
-        let weight = if matches!(what, "sync" | "rename" | "remove") {
-            30
-        } else {
-            5
+        let one_in = match what {
+            "rename" | "remove" => 4,
+            "sync" => 16,
+            _ => 200,
         };
         let is_before = world.rng.bool();
-        if may_fail && is_before && world.roll_for_disk(self.server, weight) {
+        if may_fail && is_before && world.roll_for_disk(self.server, one_in) {
             return Err(failure());
         }
         let result = operation(&mut world.files);
-        if may_fail && !is_before && world.roll_for_disk(self.server, weight) {
+        if may_fail && !is_before && world.roll_for_disk(self.server, one_in) {
             Err(failure())
         } else {
             result

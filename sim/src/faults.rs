@@ -47,7 +47,7 @@ pub enum Fault {
 /// Faults at random. Messages and disk operations set them off, so they come in the middle of things.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Storm {
-    /// One message in this many sets off a fault, and disk operations are more likely to.
+    /// One message in this many sets off a fault.
     pub one_in: u32,
     /// The most faults.
     pub faults: u32,
@@ -61,10 +61,10 @@ pub struct Storm {
 const GENTLE_DELAY: Duration = Duration::from_millis(200);
 
 impl World {
-    /// Whether the storm has a fault for this moment.
-    fn roll(&mut self, weight: u32) -> Option<Storm> {
+    /// Whether the storm has a fault for this moment, with a chance of its own or of `one_in`.
+    fn roll(&mut self, one_in: Option<u32>) -> Option<Storm> {
         let storm = self.storm.as_mut().filter(|storm| storm.faults > 0)?;
-        if self.rng.u32(..storm.one_in) >= weight {
+        if self.rng.u32(..one_in.unwrap_or(storm.one_in)) > 0 {
             return None;
         }
         storm.faults -= 1;
@@ -72,7 +72,7 @@ impl World {
     }
 
     pub fn roll_for_message(&mut self, wire: usize) {
-        let Some(storm) = self.roll(1) else { return };
+        let Some(storm) = self.roll(None) else { return };
         let (process, server) = (self.wires[wire].process, self.wires[wire].server);
         let one = Link {
             process: Some(process),
@@ -120,14 +120,14 @@ impl World {
     }
 
     /// Returns whether the operation fails.
-    pub fn roll_for_disk(&mut self, server: usize, weight: u32) -> bool {
-        if !self
-            .roll(weight)
-            .is_some_and(|storm| storm.is_rough && storm.crashes_servers)
-        {
+    pub fn roll_for_disk(&mut self, server: usize, one_in: u32) -> bool {
+        let may_fail = self
+            .storm
+            .is_some_and(|storm| storm.is_rough && storm.crashes_servers);
+        if !may_fail || self.roll(Some(one_in)).is_none() {
             return false;
         }
-        let fault = match self.rng.u32(..4) {
+        let fault = match self.rng.u32(..3) {
             0 => Fault::PowerLoss,
             1 => Fault::CrashServer(server, Some(self.up_to(self.settings.timeout))),
             _ => Fault::DiskError,

@@ -91,7 +91,7 @@ pub(super) fn run(simulation: &mut Simulation) {
     let is_rough = rng.u32(..8) > 0;
     for version in 1..=rng.u8(2..8) {
         // Each version has a storm of its own, so that a fault can come in the wake of another.
-        let (one_in, faults) = (pick(&mut rng, [200, 600]), rng.u32(..=2));
+        let (one_in, faults) = (pick(&mut rng, [200, 2000]), rng.u32(..=2));
         simulation.storm(Storm {
             one_in,
             faults,
