@@ -117,7 +117,8 @@ def tables() -> Group:
             continue
         group.target(f"{what}: p99 / p50", f"{ours}:p99_ns", ours, "<=", 2.5)
         if keys == 1024:
-            group.target(f"{what}: a new client's first call / warm", f"{ours}:cold_first_ns", ours)
+            label = f"{what}: a new client's first call / warm"
+            group.target(label, f"{ours}:cold_first_ns", ours, "<=", 10)
             group.target(f"{what}: its first 32 calls / warm", f"{ours}:cold_mean_ns", ours)
         ours = group.bench(f"shm-pull-bounded/{keys}", Rig.table, f"{pull} --bounded")
         group.target(f"{what}, bounded / array floor", ours, group.floor("array", keys), "<=", 1.4)

@@ -89,20 +89,20 @@ impl Catalog {
             shares = look()?;
         }
         let seed = seed_of(&shares).unwrap_or(0);
-        Ok(self.handle(
+        self.handle(
             session,
             spec.or_seed(seed),
             &Vec::from_iter(shares.into_iter().flatten()),
-        ))
+        )
     }
 
     /// Opens a table that is on every server.
     pub fn open(&self, session: &Arc<Session>, name: &str) -> Result<Table> {
         let shares = require(session, name)?;
-        Ok(self.handle(session, shares[0].spec.clone(), &shares))
+        self.handle(session, shares[0].spec.clone(), &shares)
     }
 
-    fn handle(&self, session: &Arc<Session>, spec: TableSpec, shares: &[Opened]) -> Table {
+    fn handle(&self, session: &Arc<Session>, spec: TableSpec, shares: &[Opened]) -> Result<Table> {
         let mut tables = self.0.lock();
         let state = match tables.get(&spec.name) {
             Some(known) if known.id() == shares[0].table || known.may_become(&spec) => {
@@ -112,11 +112,13 @@ impl Catalog {
         };
         state.bind(shares);
         tables.insert(state.spec.name.clone(), state.clone());
-        Table {
+        drop(tables);
+        crate::mapped::prepare(session, &state)?;
+        Ok(Table {
             session: session.clone(),
             state,
             priority: 0,
-        }
+        })
     }
 
     pub fn drop_table(&self, session: &Session, name: &str) -> Result<()> {

@@ -149,6 +149,25 @@ pub(crate) fn read_mapped(
     Ok(false)
 }
 
+/// Maps a table that has just been opened, so that its first pull costs no more than any other.
+pub(crate) fn prepare(session: &Session, table: &TableState) -> Result<()> {
+    for server in session.all() {
+        if let Some(view) = session.memories[server]
+            .as_ref()
+            .map(|memory| memory.0.load_full())
+            && is_readable(session, server, &view)
+            && view.locate(table, server).is_none()
+        {
+            match catch_up(session, table, server, &view) {
+                // Its first use says that it has been dropped again.
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                result => result?,
+            }
+        }
+    }
+    Ok(())
+}
+
 /// Maps the segments that the server has added, and learns where the table is.
 #[cold]
 fn catch_up(session: &Session, table: &TableState, server: ServerId, view: &View) -> Result<()> {

@@ -149,6 +149,30 @@ impl BagRun {
 }
 
 impl BagShare {
+    /// The bags that the server has entries of, whose numbers it adds to `held`.
+    pub fn occupied(
+        &mut self,
+        route: &Route,
+        server: ServerId,
+        ends: &[u32],
+        weights: Option<&[f32]>,
+        held: &mut Vec<u32>,
+    ) -> WireBags<'_> {
+        self.of(route, server, ends, weights);
+        let (mut bag, mut start) = (0, 0);
+        self.ends.retain(|&end| {
+            let has_entries = end > start;
+            held.extend(has_entries.then_some(bag));
+            (bag, start) = (bag + 1, end);
+            has_entries
+        });
+        WireBags {
+            ends: &self.ends,
+            rows: &self.rows,
+            weights: weights.map(|_| &self.weights[..]),
+        }
+    }
+
     /// `ends` and `weights` describe the whole batch.
     pub fn of(
         &mut self,

@@ -337,6 +337,12 @@ fn sample(spec: TableSpec, schedule: Schedule) -> Vec<Step> {
     } else {
         &[3, 8, 3]
     };
+    // Only a tensor's push comes in pieces.
+    let (more, continued) = if spec.kind.is_dense() {
+        (flag::MORE, flag::CONTINUED)
+    } else {
+        (0, 0)
+    };
     let bags = Some(WireBags {
         ends: &[1, 3],
         rows: &[0, 1, 1],
@@ -380,18 +386,10 @@ fn sample(spec: TableSpec, schedule: Schedule) -> Vec<Step> {
         say(0, Control::Unapplied { table }),
         (1, rows(Op::Push, 0, keys, bags)),
         (2, rows(Op::Pull, flag::MAX, keys, bags)),
+        (1, rows(Op::Push, flag::DISTINCT | more, &keys[..1], None)),
         (
             1,
-            rows(Op::Push, flag::DISTINCT | flag::MORE, &keys[..1], None),
-        ),
-        (
-            1,
-            rows(
-                Op::Push,
-                flag::DISTINCT | flag::CONTINUED,
-                &keys[1..2],
-                None,
-            ),
+            rows(Op::Push, flag::DISTINCT | continued, &keys[2..], None),
         ),
         say(0, Control::FinishRounds),
         say(0, Control::Barrier { generation: 0 }),

@@ -6,6 +6,7 @@ use crate::sparse::plain_sgd;
 use crate::support::{Cluster, assert_close, pull, random_values};
 
 on_every_transport!(
+    a_server_returns_only_the_bags_that_it_has_keys_of,
     bags_pool_as_in_pytorch,
     random_bags_match_pooling_by_hand,
     a_network_carries_pooled_rows,
@@ -194,4 +195,43 @@ fn bad_bags_are_refused(transport: &str) {
         [8]
     );
     assert!(table.is_empty().unwrap());
+}
+
+fn a_server_returns_only_the_bags_that_it_has_keys_of(transport: &str) {
+    const DIM: usize = 64;
+    let cluster = Cluster::start(transport, 4);
+    let client = Client::connect(&cluster.config().mapped_reads(false)).unwrap();
+    let table = client.bounded_table("t", 800, DIM, &plain_sgd()).unwrap();
+    let ids = Vec::from_iter(0..800);
+    table
+        .assign(
+            &ids,
+            &Vec::from_iter((0..800 * DIM).map(|at| (at / DIM) as f32)),
+        )
+        .unwrap();
+    // Ids are dealt in rotation, so both of a bag's are on one server.
+    let keys = Vec::from_iter((0..400).flat_map(|id| [id, id + 400]));
+    let (offsets, mut sums) = (Vec::from_iter((0..800).step_by(2)), vec![0.0; 400 * DIM]);
+    let reply_bytes = || {
+        client
+            .server_stats()
+            .unwrap()
+            .iter()
+            .map(|server| server.reply_bytes)
+            .sum::<u64>()
+    };
+    let before = reply_bytes();
+    table
+        .lookup(&keys, Bags::new(&offsets, Pooling::Sum), &mut sums)
+        .unwrap();
+    let bytes = (reply_bytes() - before) as usize;
+    assert!(
+        sums.chunks(DIM)
+            .zip(0..)
+            .all(|(sum, id)| sum == [(2 * id + 400) as f32; DIM])
+    );
+    assert!(
+        (4 * sums.len()..5 * sums.len()).contains(&bytes),
+        "{bytes} bytes"
+    );
 }

@@ -47,6 +47,8 @@ pub(super) struct Part {
     pooling: Option<Pooling>,
     ends: Vec<u32>,
     weights: Vec<f32>,
+    /// If the servers pool: the bags that each was asked for, one server after another.
+    asked: Vec<u32>,
     /// The table's count of synchronous pushes when the pull began.
     pushed: u64,
     mapped: bool,
@@ -60,7 +62,7 @@ impl Part {
     /// Readies it for another pull, and returns the bytes that it holds on to.
     pub fn reset(&mut self) -> usize {
         self.table = None;
-        self.rows.capacity() * 4 + self.route.capacity_bytes()
+        (self.rows.capacity() + self.asked.capacity()) * 4 + self.route.capacity_bytes()
     }
 
     /// Whether another thread has pushed to its synchronous table since its mapped reads began.
@@ -87,6 +89,7 @@ impl Part {
         self.mapped = may_map && session.any_mapped && table.is_settled();
         self.pooling = pull.bags.map(|bags| bags.pooling());
         self.ends.clear();
+        self.asked.clear();
         self.weights.clear();
         if let Some(bags) = pull.bags {
             self.ends
@@ -212,28 +215,43 @@ impl Part {
         MAX_PIECE_BYTES / (self.dim * 4)
     }
 
-    /// Has a server pool its share of the bags.
+    /// Has a server pool the bags that it has keys of.
     fn request_bags(
-        &self,
+        &mut self,
         server: ServerId,
         index: usize,
         flags: u16,
         requests: &mut Requests<'_>,
         share: &mut BagShare,
     ) {
+        let (first, weights) = (
+            self.asked.len(),
+            Some(&self.weights[..]).filter(|weights| !weights.is_empty()),
+        );
+        let bags = share.occupied(&self.route, server, &self.ends, weights, &mut self.asked);
         let keys = &self.route.keys[self.route.of(server)];
-        let bags = share.of(&self.route, server, &self.ends, self.weights());
-        let (count, longest) = (self.ends.len(), self.longest_piece());
+        let (count, longest) = (bags.ends.len(), self.longest_piece());
         if count <= longest {
-            return requests.add(server, index, self, 0..count, flags, Some((keys, bags)));
+            return requests.add(
+                server,
+                index,
+                self,
+                first..first + count,
+                flags,
+                Some((keys, bags)),
+            );
         }
         let mut run = BagRun::default();
         for start in (0..count).step_by(longest) {
-            let range = start..count.min(start + longest);
-            let pooled = run.of(keys, bags, range.clone());
-            if !pooled.0.is_empty() {
-                requests.add(server, index, self, range, flags, Some(pooled));
-            }
+            let end = count.min(start + longest);
+            requests.add(
+                server,
+                index,
+                self,
+                first + start..first + end,
+                flags,
+                Some(run.of(keys, bags, start..end)),
+            );
         }
     }
 
@@ -242,8 +260,11 @@ impl Part {
             return Ok(());
         }
         if let (Path::Folded, Some(pooling)) = (self.path, self.pooling) {
-            let bags = &mut out[slots.start * self.dim..slots.end * self.dim];
-            pooling.fold(bags, take_array(body, bags.len())?);
+            let mut rows = take_array::<f32>(body, slots.len() * self.dim)?;
+            for run in self.asked[slots].chunk_by(|&this, &next| this + 1 == next) {
+                let bags = &mut out[run[0] as usize * self.dim..][..run.len() * self.dim];
+                pooling.fold(bags, rows.split_off(..bags.len()).expect("a row a bag"));
+            }
             return Ok(());
         }
         let (dim, rows) = (self.dim, take_array::<f32>(body, slots.len() * self.dim)?);

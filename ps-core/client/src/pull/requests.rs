@@ -15,7 +15,7 @@ use sparsewire_protocol::{Op, WireBags};
 const SHM_PIECE_BYTES: usize = 32 << 10;
 const NETWORK_PIECE_BYTES: usize = 256 << 10;
 
-/// One section of a request: some slots of a part, or some bags if the servers pool.
+/// One section of a request: some slots of a part, or some of its asked bags if the servers pool.
 pub(super) struct Piece {
     pub request: usize,
     pub part: usize,
