@@ -32,6 +32,7 @@ RUN_ELSEWHERE = {
     "python examples/dlrm": "test_torch_jobs.py, on fewer samples",
     "sparsewire bench": "ps-server/tests/it/bench.rs, on smaller tables",
     "benches/run": "it takes an idle machine and its peers",
+    "scripts/simulate": "it takes hours; sim/tests run fewer seeds and a smaller job",
 }
 
 # A reader gives each server a terminal, waits until it listens, and ends --watch with Ctrl-C.
