@@ -151,8 +151,15 @@ fn two_servers_and_four_workers_train_within_an_unprivileged_8_mib() {
 #[test]
 #[ignore = "needs the Soft-RoCE guest: scripts/test-rdma"]
 fn a_64_kib_limit_on_either_side_gives_the_limit_the_need_and_the_remedy() {
-    let expect_refusal = |config: &ClientConfig, side: &str| {
-        let error = Client::connect(config).unwrap_err().to_string();
+    // The two sides belong to different users.
+    const TOKEN: &str = "a token that both of them have";
+    let with_token = |mut server: Command| {
+        server.env("SPARSEWIRE_TOKEN", TOKEN);
+        cluster_of("rdma", [server])
+    };
+    let expect_refusal = |config: ClientConfig, side: &str| {
+        let config = config.transport(Cluster::start("rdma", 0).transport_config().token(TOKEN));
+        let error = Client::connect(&config).unwrap_err().to_string();
         let remedies = ["ulimit -l", "SPARSEWIRE_IB_RING_BYTES"];
         for part in [
             [side, "memlock limit is 64 KiB", "needs at least"].as_slice(),
@@ -167,13 +174,15 @@ fn a_64_kib_limit_on_either_side_gives_the_limit_the_need_and_the_remedy() {
         Some((role, _)) if role == "server" => serve_unprivileged(64 << 10),
         Some((_, config)) => {
             drop_privileges(64 << 10);
-            expect_refusal(&config, "on the client");
+            expect_refusal(config, "on the client");
         }
         None => {
-            let roomy = Cluster::start("rdma", 1);
+            let mut server = crate::support::sparsewire();
+            server.args(["serve", "--listen", "127.0.0.1:0"]);
+            let roomy = with_token(server);
             expect_pass(roomy.spawn_child("client"));
-            let cramped = cluster_of("rdma", [again(&[], "server")]);
-            expect_refusal(&cramped.config(), "on the server");
+            let cramped = with_token(again(&[], "server"));
+            expect_refusal(cramped.config(), "on the server");
         }
     }
 }

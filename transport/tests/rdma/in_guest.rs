@@ -435,13 +435,18 @@ fn two_servers_and_four_workers_fit_an_unprivileged_8_mib() {
 #[test]
 #[ignore = "needs the Soft-RoCE guest: scripts/test-rdma"]
 fn a_64_kib_limit_gives_the_limit_the_need_and_the_remedy() {
+    // The two ends belong to different users.
+    const TOKEN: &str = "a token that both of them have";
     if let Ok(address) = env::var(ROLE) {
         drop_privileges(64 << 10, 64 << 10);
-        println!("error: {}", connect(&address, &defaults()).unwrap_err());
+        println!(
+            "error: {}",
+            connect(&address, &defaults().token(TOKEN)).unwrap_err()
+        );
         // The remedy that needs no administrator works.
         let mut channel = connect(
             &address,
-            &on("rxe", &[("SPARSEWIRE_IB_RING_BYTES", "16KiB")]),
+            &on("rxe", &[("SPARSEWIRE_IB_RING_BYTES", "16KiB")]).token(TOKEN),
         )
         .unwrap();
         let error = channel
@@ -455,7 +460,7 @@ fn a_64_kib_limit_gives_the_limit_the_need_and_the_remedy() {
         channel.send(&[7; 100_000]).unwrap();
         return channel.close().unwrap();
     }
-    let listener = Listener::bind("127.0.0.1:0", &defaults()).unwrap();
+    let listener = Listener::bind("127.0.0.1:0", &defaults().token(TOKEN)).unwrap();
     let mut helper = Helper::start(listener.local_addr());
     let error = helper.answer("error: ");
     for part in [
