@@ -164,7 +164,7 @@ impl World {
 
     pub fn inject(&mut self, fault: Fault) {
         self.trace(format_args!("FAULT {fault:?}"));
-        self.faults.push(fault);
+        self.faults += 1;
         match fault {
             Fault::Cut(link) => {
                 for wire in self.wires_of(link) {

@@ -114,9 +114,9 @@ impl Simulation {
         self.run();
     }
 
-    /// The faults so far.
-    pub fn faults(&self) -> Vec<Fault> {
-        self.world.lock().faults.clone()
+    /// How many things have gone wrong.
+    pub fn faults(&self) -> usize {
+        self.world.lock().faults
     }
 
     /// A hash of all that has happened, and when.

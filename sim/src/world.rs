@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use crate::disk::Files;
-use crate::faults::{Fault, Link, Storm};
+use crate::faults::{Link, Storm};
 use crate::network::{Side, Wire};
 
 /// Only one thread uses it, but the traits that it serves are `Send`. Whoever holds it calls neither an
@@ -127,7 +127,7 @@ pub(crate) struct World {
     /// The links that carry nothing, and until when.
     pub partitions: Vec<(Link, Duration)>,
     pub storm: Option<Storm>,
-    pub faults: Vec<Fault>,
+    pub faults: usize,
     pub files: Files,
     pub messages: u64,
     pub is_traced: bool,
@@ -148,7 +148,7 @@ impl World {
             wires: Vec::new(),
             partitions: Vec::new(),
             storm: None,
-            faults: Vec::new(),
+            faults: 0,
             files: Files::default(),
             messages: 0,
             is_traced: false,

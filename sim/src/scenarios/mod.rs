@@ -60,7 +60,7 @@ pub fn run(seed: u64, is_traced: bool) -> Outcome {
     Outcome {
         scenario,
         digest: simulation.digest(),
-        faults: simulation.faults().len(),
+        faults: simulation.faults(),
         failure,
     }
 }
