@@ -144,7 +144,7 @@ impl Shards {
 pub(crate) struct ShardKeys<'a> {
     pub keys: &'a [u64],
     /// Where each is in the batch, unless they are the whole of it.
-    positions: Option<&'a [u32]>,
+    pub positions: Option<&'a [u32]>,
 }
 
 impl<'a> ShardKeys<'a> {
@@ -155,11 +155,16 @@ impl<'a> ShardKeys<'a> {
         }
     }
 
+    /// Where key `i` is in the batch.
+    #[inline]
+    pub fn position(&self, i: usize) -> u32 {
+        self.positions.map_or(i as u32, |positions| positions[i])
+    }
+
     /// The row of the batch's `values` that goes with key `i`.
     #[inline]
     pub fn row<'v>(&self, i: usize, values: &'v [f32], len: usize) -> &'v [f32] {
-        let position = self.positions.map_or(i, |positions| positions[i] as usize);
-        &values[position * len..][..len]
+        &values[self.position(i) as usize * len..][..len]
     }
 }
 

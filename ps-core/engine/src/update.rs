@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use sparsewire_protocol::{Error, Result};
 use sparsewire_store::optim::{Step, UpdateRule};
-use sparsewire_store::{Distinct, Reservation, RowMut, Rows, make_room};
+use sparsewire_store::{Distinct, Gradients, Reservation, RowMut, Rows, make_room};
 
 use crate::contents::Contents;
 use crate::shard::{ShardKeys, Writing};
@@ -27,6 +27,12 @@ pub(crate) struct Settings {
     pub rate: f64,
     /// The table's rule at another learning rate, if the push has brought one.
     pub rule: Option<Arc<dyn UpdateRule>>,
+}
+
+impl Settings {
+    fn rule<'a>(&'a self, table: &'a Table) -> &'a dyn UpdateRule {
+        &**self.rule.as_ref().unwrap_or(&table.contents.rule)
+    }
 }
 
 /// Which of a table's counts a push adds to.
@@ -57,7 +63,7 @@ impl Update {
             }
             Count::Elsewhere => table.updates.load(Relaxed),
         };
-        let rule = settings.rule.as_ref().unwrap_or(&table.contents.rule);
+        let rule = settings.rule(table);
         Self {
             step: rule.begin(before + 1, settings.rate),
             settings,
@@ -76,7 +82,7 @@ impl Update {
 
 /// Whether a step moves the rows that have no gradient too, and so needs every shard.
 pub(crate) fn sweeps(table: &Table, settings: &Settings) -> bool {
-    let rule = settings.rule.as_ref().unwrap_or(&table.contents.rule);
+    let rule = settings.rule(table);
     !table.spec.kind.is_dense() && rule.steps_untouched_rows()
 }
 
@@ -140,6 +146,32 @@ impl Reserved {
         successor::follow(table, stored, &mut self.successor);
     }
 
+    /// Takes an optimizer step. `create` fills the rows that are new.
+    fn step(
+        &mut self,
+        table: &Table,
+        stored: &[u64],
+        gradients: Gradients<'_>,
+        Update { settings, step }: &Update,
+        create: &mut dyn FnMut(usize, RowMut<'_>),
+    ) {
+        let (rule, rows) = (settings.rule(table), &table.contents.rows);
+        if !table.spec.kind.is_dense() {
+            rule.update_rows(
+                step,
+                rows.steps(stored, &mut self.rows, gradients, settings.stamp, create),
+            );
+            return successor::follow(table, stored, &mut self.successor);
+        }
+        // A large tensor's push arrives in pieces, so each piece counts its own steps.
+        self.update(table, stored, |i, row| {
+            row.counters.pushes = row.counters.pushes.saturating_add(1);
+            row.counters.last_step = settings.stamp;
+            let step = rule.begin(row.counters.pushes.into(), settings.rate);
+            rule.update(&step, row.weights, row.state, gradients.row(i, table.dim));
+        });
+    }
+
     fn cancel(&mut self) {
         self.rows.cancel();
         self.successor.cancel();
@@ -155,6 +187,8 @@ struct Admission {
     admitted: Vec<u64>,
     /// For each admitted key, its position among the shard's and its pushes before it had a row.
     origins: Vec<(usize, u32)>,
+    /// And its position in the whole batch.
+    positions: Vec<u32>,
     waiting: Vec<u64>,
     reserved: Reserved,
     counted: Reservation,
@@ -180,6 +214,7 @@ impl Admission {
         make_room(admitted, keys.len())?;
         make_room(origins, keys.len())?;
         make_room(waiting, keys.len())?;
+        make_room(&mut self.positions, keys.len())?;
         self.counted.make_room(keys.len())?;
         counts.resize(keys.len(), 0.0);
         candidates.read(keys, counts, |_, count| count[0] = 0.0);
@@ -284,33 +319,32 @@ impl ShardWrite {
         writing: &Writing<'_>,
     ) {
         let Update { settings, step } = update;
-        let rule = &**settings.rule.as_ref().unwrap_or(&table.contents.rule);
-        let is_dense = table.spec.kind.is_dense();
-        let each = RowStep {
-            table,
-            rule,
-            step,
-            settings,
-            batch,
-            grads,
-            is_dense,
+        let rule = settings.rule(table);
+        let create = |key: u64, earlier_pushes: u32, row: RowMut<'_>| {
+            table.spec.options.init.fill(key, row.weights);
+            rule.init_state(row.state);
+            row.counters.pushes = earlier_pushes;
         };
         let touched = match (&table.contents.candidates, &mut self.admissions) {
             (Some(candidates), Some(admissions)) => {
                 let Admission {
                     admitted,
                     origins,
+                    positions,
                     waiting,
                     reserved,
                     counted,
                     ..
                 } = current(admissions, table, candidates, batch.keys, writing);
-                reserved.update(
-                    table,
-                    admitted,
-                    #[inline(always)]
-                    |i, row| each.take(origins[i].0, origins[i].1, row),
-                );
+                positions.clear();
+                positions.extend(origins.iter().map(|origin| batch.position(origin.0)));
+                let gradients = Gradients {
+                    values: grads,
+                    positions: Some(positions),
+                };
+                reserved.step(table, admitted, gradients, update, &mut |i, row| {
+                    create(admitted[i], origins[i].1, row)
+                });
                 candidates.update(waiting, counted, |_, row| {
                     row.counters.pushes += 1;
                     row.counters.last_step = settings.stamp;
@@ -321,12 +355,14 @@ impl ShardWrite {
             }
             _ => {
                 let stored = table.placement.stored(batch.keys, &mut self.stored);
-                self.reserved.update(
-                    table,
-                    stored,
-                    #[inline(always)]
-                    |i, row| each.take(i, 0, row),
-                );
+                let gradients = Gradients {
+                    values: grads,
+                    positions: batch.positions,
+                };
+                self.reserved
+                    .step(table, stored, gradients, update, &mut |i, row| {
+                        create(batch.keys[i], 0, row)
+                    });
                 stored
             }
         };
@@ -343,48 +379,6 @@ impl ShardWrite {
         }
         table.note_write(writing.shard);
         self.cancel();
-    }
-}
-
-/// All that the step of one of a batch's rows needs.
-struct RowStep<'a> {
-    table: &'a Table,
-    rule: &'a dyn UpdateRule,
-    step: &'a Step,
-    settings: &'a Settings,
-    batch: ShardKeys<'a>,
-    grads: &'a [f32],
-    is_dense: bool,
-}
-
-impl RowStep<'_> {
-    #[inline(always)]
-    fn take(&self, i: usize, earlier_pushes: u32, row: RowMut<'_>) {
-        let Self {
-            rule,
-            settings,
-            batch,
-            ..
-        } = *self;
-        if row.is_new {
-            self.table
-                .spec
-                .options
-                .init
-                .fill(batch.keys[i], row.weights);
-            rule.init_state(row.state);
-            row.counters.pushes = earlier_pushes;
-        }
-        row.counters.pushes = row.counters.pushes.saturating_add(1);
-        row.counters.last_step = settings.stamp;
-        let grad = batch.row(i, self.grads, row.weights.len());
-        if self.is_dense {
-            // A large tensor's push arrives in pieces, so each piece counts its own steps.
-            let step = rule.begin(row.counters.pushes.into(), settings.rate);
-            rule.update(&step, row.weights, row.state, grad);
-        } else {
-            rule.update(self.step, row.weights, row.state, grad);
-        }
     }
 }
 

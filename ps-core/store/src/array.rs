@@ -1,9 +1,10 @@
 //! The server's side of an array: a key is its row's id, and all rows exist from the start.
 
 use crate::arena::Arena;
-use crate::chunks::{ChunkList, Chunks, Geometry, load_counters, store_counters, visit_records};
+use crate::chunks::{ChunkList, Chunks, Geometry};
 use crate::header::BlockRef;
 use crate::read::stripe;
+use crate::records::{Record, Shaped, load_counters, store_counters, visit_records};
 use crate::space::{Span, own};
 use crate::{OutOfMemory, RowMut};
 
@@ -74,48 +75,52 @@ impl Array {
         own(chunks.weights(key, out.len())).copy_to(out);
     }
 
-    pub(crate) fn prefetch_first(&self, keys: &[u64]) {
-        self.parts()
-            .0
-            .prefetch_first(&self.geometry, keys.iter().copied());
-    }
-
     /// Lends out the rows `key(0)` to `key(count - 1)` in turn, and calls `unlocked` after each.
     #[inline(always)]
     pub(crate) fn visit<T>(
         &self,
+        shaped: impl Shaped,
         count: usize,
         key: impl Fn(usize) -> u64,
         context: &mut T,
         mut locked: impl FnMut(&mut T, usize, RowMut<'_>),
         mut unlocked: impl FnMut(&mut T, usize),
     ) {
-        let ((chunks, versions), geometry) = (self.parts(), &self.geometry);
+        let (chunks, versions) = self.parts();
         visit_records(
             self.arena.space(),
-            geometry,
+            shaped,
             count,
             |version| version,
             #[inline(always)]
             |i| {
                 self.check(key(i));
-                let record = chunks.known_record(key(i), geometry)?;
-                Ok((stripe(versions, key(i)), record))
+                Ok((
+                    stripe(versions, key(i)),
+                    Record::of(&chunks, key(i), shaped)?,
+                ))
             },
             #[inline(always)]
             |i, version, record| {
                 let mut guard = version.lock();
-                record.edit(geometry, &mut guard, |weights, state, stored| {
-                    let mut counters = load_counters(stored);
-                    let row = RowMut {
-                        weights,
-                        state,
-                        counters: &mut counters,
-                        is_new: false,
-                    };
-                    locked(context, i, row);
-                    store_counters(stored, counters);
-                });
+                record.edit(
+                    &mut guard,
+                    #[inline(always)]
+                    |weights, state, stored| {
+                        let mut counters = load_counters(stored);
+                        locked(
+                            context,
+                            i,
+                            RowMut {
+                                weights,
+                                state,
+                                counters: &mut counters,
+                                is_new: false,
+                            },
+                        );
+                        store_counters(stored, counters);
+                    },
+                );
                 drop(guard);
                 unlocked(context, i);
             },

@@ -11,7 +11,7 @@
 
 use crate::Counters;
 use crate::space::Line;
-use crate::sync::Relaxed;
+use crate::sync::{AtomicU64, Relaxed};
 use crate::version::{Guard, Version};
 
 pub(crate) const SLOTS: usize = 3;
@@ -134,6 +134,39 @@ impl<'a> Bucket<'a> {
             guard,
         })
     }
+
+    /// The slot that has `row`, if any has.
+    #[inline(always)]
+    pub(crate) fn slot_of_row(self, row: u32) -> usize {
+        std::hint::select_unpredictable(self.row(2) == row, 2, usize::from(self.row(1) == row))
+    }
+
+    /// The counters of a live slot.
+    #[inline(always)]
+    pub(crate) fn counters(self, slot: usize) -> StoredCounters<'a> {
+        StoredCounters(self.0.words().u64(5 + slot))
+    }
+}
+
+/// A live slot's counters, which are changed under its lock.
+#[derive(Clone, Copy)]
+pub(crate) struct StoredCounters<'a>(&'a AtomicU64);
+
+impl StoredCounters<'_> {
+    #[inline(always)]
+    pub(crate) fn load(self) -> Counters {
+        let payload = self.0.load(Relaxed);
+        Counters {
+            last_step: payload as u32,
+            pushes: (payload >> 32) as u32,
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn store(self, Counters { last_step, pushes }: Counters) {
+        self.0
+            .store(u64::from(last_step) | u64::from(pushes) << 32, Relaxed);
+    }
 }
 
 /// A locked slot that has a row.
@@ -157,19 +190,14 @@ impl<'a> Slot<'a> {
     /// `None` if the slot is hidden.
     #[inline(always)]
     pub(crate) fn counters(&self) -> Option<Counters> {
-        let payload = self.bucket.payload(self.slot);
-        let counters = Counters {
-            last_step: payload as u32,
-            pushes: (payload >> 32) as u32,
-        };
+        let counters = self.bucket.counters(self.slot).load();
         (self.guard.flags() & 1 << self.slot != 0).then_some(counters)
     }
 
     /// Makes the slot live.
     #[inline(always)]
-    pub(crate) fn publish(&mut self, Counters { last_step, pushes }: Counters) {
-        self.bucket
-            .set_payload(self.slot, u64::from(last_step) | u64::from(pushes) << 32);
+    pub(crate) fn publish(&mut self, counters: Counters) {
+        self.bucket.counters(self.slot).store(counters);
         self.guard.set_flags(self.guard.flags() | 1 << self.slot);
     }
 

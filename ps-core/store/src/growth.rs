@@ -235,13 +235,7 @@ impl Growth {
             let flags = bucket.version().snapshot().flags();
             let offset = page.block.offset() + (i * LINE_BYTES) as u64;
             for slot in (0..SLOTS).filter(|slot| flags & 1 << slot != 0) {
-                visit(
-                    bucket.key(slot),
-                    Hint {
-                        bucket: offset,
-                        row: bucket.row(slot),
-                    },
-                );
+                visit(bucket.key(slot), Hint::near(offset, bucket.row(slot)));
             }
         }
         hash | u64::MAX >> page.depth
@@ -280,10 +274,7 @@ impl Growth {
         if let Some(probe) = self.locate(table, key) {
             let mut slot = probe.bucket().lock(key).expect("keys do not move");
             slot.keep_for(ticket);
-            return Ok(Hint {
-                bucket: probe.offset(),
-                row: slot.row(),
-            });
+            return Ok(Hint::near(probe.offset(), slot.row()));
         }
         let hash = hash(table.seed, key);
         self.make_room(table, hash)?;
@@ -312,10 +303,7 @@ impl Growth {
         }
         let index = self.page_of(hash);
         self.pages[index].used += 1;
-        Ok(Hint {
-            bucket: probe.offset(),
-            row,
-        })
+        Ok(Hint::near(probe.offset(), row))
     }
 
     /// Makes room for one more slot in the page of `hash`.

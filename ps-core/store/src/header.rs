@@ -81,9 +81,10 @@ impl<'a> Header<'a> {
 
     /// Opens the table to readers. Its chunks and index are set already.
     pub(crate) fn open(self, generation: u64, geometry: &Geometry, seed: u64, rows: Option<u64>) {
-        self.field(Field::Dim).store(geometry.dim as u64, Relaxed);
+        self.field(Field::Dim)
+            .store(geometry.shape.dim as u64, Relaxed);
         self.field(Field::StrideBytes)
-            .store(geometry.stride_bytes, Relaxed);
+            .store(geometry.shape.stride_bytes(), Relaxed);
         self.field(Field::ChunkShift).store(
             geometry.sharding.to_bits() << 8 | u64::from(geometry.chunk_shift),
             Relaxed,

@@ -5,7 +5,7 @@
 //! on while buckets are marked overflowed.
 //! Nothing here trusts the memory: every offset is checked and every loop is bounded.
 
-use crate::bucket::{Bucket, OVERFLOWED};
+use crate::bucket::{Bucket, OVERFLOWED, SLOTS};
 use crate::header::{BlockRef, Header};
 use crate::space::{LINE_BYTES, Space, Span, Unknown};
 use crate::sync::{MODELLED, acquire, spin_loop};
@@ -52,10 +52,7 @@ impl<'a> Located<'a> {
         match self.bucket.find_live(key, snapshot.flags()) {
             Some(slot) => Ok(Hit {
                 snapshot,
-                hint: Hint {
-                    bucket: self.offset,
-                    row: self.bucket.row(slot),
-                },
+                row: self.bucket.row(slot),
             }),
             None => Err(snapshot),
         }
@@ -136,15 +133,34 @@ impl<'a> Probe<'a> {
 /// Where a key was last seen. A split may have moved it since.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Hint {
+    /// The bucket's offset, plus the key's slot if `version` is given.
     pub(crate) bucket: u64,
     pub(crate) row: u32,
+    /// The bucket's version while the key was live in that slot, or 0. For as long as the bucket has
+    /// that version, all of the hint is right.
+    pub(crate) version: u32,
+}
+
+impl Hint {
+    pub(crate) fn near(bucket: u64, row: u32) -> Self {
+        Self {
+            bucket,
+            row,
+            version: 0,
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn slot(self) -> usize {
+        (self.bucket as usize % 4).min(SLOTS - 1)
+    }
 }
 
 /// A live key. It means nothing unless `snapshot` still holds after the row is read.
 #[derive(Clone, Copy)]
 pub(crate) struct Hit<'a> {
     pub(crate) snapshot: Snapshot<'a>,
-    pub(crate) hint: Hint,
+    pub(crate) row: u32,
 }
 
 /// The directory as it was at one moment. A page that has split since holds only half its keys.

@@ -42,6 +42,7 @@ pub mod optim;
 mod pool;
 mod prefetch;
 mod read;
+mod records;
 mod reservation;
 mod rows;
 mod segments;
@@ -49,6 +50,7 @@ mod sharding;
 mod simd;
 mod space;
 mod sparse;
+mod steps;
 mod sync;
 mod version;
 mod view;
@@ -59,6 +61,7 @@ pub use reservation::{Reservation, make_room};
 pub use rows::Rows;
 pub use segments::{KernelFeatures, SegmentFd};
 pub use sharding::{MAX_SHARDS, SLOT_BITS, Sharding, slot_of};
+pub use steps::{Gradients, RowSteps};
 pub use view::PoolView;
 
 /// One shared file of a pool.

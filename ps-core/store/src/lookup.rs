@@ -50,11 +50,15 @@ impl<'a> Lookup<'a> {
         self.row
     }
 
-    /// Where the key was seen live.
+    /// Where the key is live, if that is certain.
     #[inline(always)]
     pub(crate) fn hint(&self) -> Option<Hint> {
-        let (bucket, row) = (self.place.offset, self.row);
-        (row != NO_ROW).then_some(Hint { bucket, row })
+        let bucket = self.place.offset + self.place.bucket.slot_of_row(self.row) as u64;
+        self.holds().then_some(Hint {
+            bucket,
+            row: self.row,
+            version: self.version,
+        })
     }
 
     /// Whether the key was seen live, and no writer has touched it since.

@@ -263,7 +263,7 @@ fn read_sparse_row(
     let found = Index::of(space, header).find(key, |hit| {
         // The row may be in a chunk that is newer than the batch.
         Chunks::of(space, header)?
-            .weights(hit.hint.row.into(), out.len())?
+            .weights(hit.row.into(), out.len())?
             .copy_to(out);
         Ok(())
     });

@@ -7,12 +7,16 @@ use arrayvec::ArrayVec;
 
 use crate::arena::Arena;
 use crate::array::Array;
-use crate::chunks::Geometry;
+use crate::chunks::{Geometry, Shape};
 use crate::prefetch::BLOCK;
 use crate::read::Batch;
+use crate::records::{Edit, Shaped};
 use crate::space::own;
 use crate::sparse::Sparse;
-use crate::{Address, Counters, Layout, OutOfMemory, Pool, Reservation, Row, RowMut, Sharding};
+use crate::{
+    Address, Counters, Gradients, Layout, OutOfMemory, Pool, Reservation, Row, RowMut, RowSteps,
+    Sharding,
+};
 
 const MAX_DIM: usize = 1 << 16;
 const MAX_STATE_LEN: usize = 1 << 28;
@@ -97,6 +101,14 @@ impl Rows {
     /// The layout that it was made with.
     pub fn layout(&self) -> Layout {
         self.layout
+    }
+
+    pub(crate) fn shape(&self) -> Shape {
+        Shape::new(
+            self.layout.dim,
+            self.layout.state_len,
+            self.layout.array_rows.is_some(),
+        )
     }
 
     /// The number of shards.
@@ -230,7 +242,6 @@ impl Rows {
             Kind::Array(array) => {
                 reservation.cancel();
                 keys.iter().for_each(|&key| array.check(key));
-                array.prefetch_first(keys);
                 Ok(())
             }
         }
@@ -243,24 +254,73 @@ impl Rows {
     /// # Panics
     ///
     /// If `reservation` was not reserved for these keys of this table.
-    #[inline]
     pub fn update(
         &self,
         keys: &[u64],
         reservation: &mut Reservation,
-        mut f: impl FnMut(usize, RowMut<'_>),
+        f: impl FnMut(usize, RowMut<'_>),
+    ) {
+        struct Alike<F>(F);
+
+        impl<F: FnMut(usize, RowMut<'_>)> Edit for Alike<F> {
+            #[inline(always)]
+            fn usual(&mut self, i: usize, row: RowMut<'_>) {
+                self.0(i, row)
+            }
+
+            fn any(&mut self, i: usize, row: RowMut<'_>) {
+                self.0(i, row)
+            }
+        }
+
+        let shape = &self.shape();
+        self.update_shaped((shape, shape), keys, reservation, &mut Alike(f));
+    }
+
+    /// An update, given the shape that its rows have if the table is sparse, and if it is an array.
+    #[inline(always)]
+    pub(crate) fn update_shaped(
+        &self,
+        shaped: (impl Shaped, impl Shaped),
+        keys: &[u64],
+        reservation: &mut Reservation,
+        edit: &mut impl Edit,
     ) {
         match self.kind() {
-            Kind::Sparse(sparse) => sparse.update(keys, reservation, f),
-            Kind::Array(array) => {
-                array.visit(
-                    keys.len(),
-                    |i| keys[i],
-                    &mut (),
-                    |(), i, row| f(i, row),
-                    |(), _| {},
-                );
+            Kind::Sparse(sparse) if shaped.0.shape() == sparse.geometry.shape => {
+                sparse.update(shaped.0, keys, reservation, edit)
             }
+            Kind::Array(array) if shaped.1.shape() == array.geometry.shape => array.visit(
+                shaped.1,
+                keys.len(),
+                #[inline(always)]
+                |i| keys[i],
+                edit,
+                #[inline(always)]
+                |edit, i, row| edit.usual(i, row),
+                |_, _| {},
+            ),
+            _ => panic!("the rule is not the table's"),
+        }
+    }
+
+    /// An optimizer step of reserved keys, for a [rule](crate::optim::UpdateRule) to take. It counts a push
+    /// at `stamp` in each row. `create` is given the place of each absent key, and fills its row first.
+    pub fn steps<'a>(
+        &'a self,
+        keys: &'a [u64],
+        reservation: &'a mut Reservation,
+        gradients: Gradients<'a>,
+        stamp: u32,
+        create: &'a mut dyn FnMut(usize, RowMut<'_>),
+    ) -> RowSteps<'a> {
+        RowSteps {
+            rows: self,
+            keys,
+            reservation,
+            gradients,
+            stamp,
+            create,
         }
     }
 
@@ -351,6 +411,7 @@ impl Rows {
                 let count = array.len.saturating_sub(cursor).min(max_rows as u64);
                 let key = |i| cursor + i as u64;
                 array.visit(
+                    &array.geometry.shape,
                     count as usize,
                     key,
                     context,

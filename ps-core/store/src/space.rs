@@ -269,7 +269,30 @@ pub(crate) struct Floats<'a> {
     space: PhantomData<&'a Space>,
 }
 
-impl Floats<'_> {
+/// Where some [`Floats`] start.
+#[derive(Clone, Copy)]
+pub(crate) struct Place<'a>(*mut f32, PhantomData<&'a Space>);
+
+impl<'a> Place<'a> {
+    #[inline(always)]
+    pub(crate) fn as_ptr(self) -> *const f32 {
+        self.0
+    }
+
+    /// # Safety
+    ///
+    /// It is the place of at least `len` floats.
+    #[inline(always)]
+    pub(crate) unsafe fn floats(self, len: usize) -> Floats<'a> {
+        Floats {
+            start: self.0,
+            len,
+            space: PhantomData,
+        }
+    }
+}
+
+impl<'a> Floats<'a> {
     pub(crate) const NONE: Self = Self {
         start: std::ptr::dangling_mut(),
         len: 0,
@@ -284,6 +307,11 @@ impl Floats<'_> {
     #[inline(always)]
     pub(crate) fn as_ptr(self) -> *const f32 {
         self.start
+    }
+
+    #[inline(always)]
+    pub(crate) fn place(self) -> Place<'a> {
+        Place(self.start, PhantomData)
     }
 
     /// The first `head` and the last `tail` of them, which must not overlap.

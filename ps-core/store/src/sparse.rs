@@ -10,16 +10,17 @@ use crossbeam::utils::CachePadded;
 
 use crate::arena::Arena;
 use crate::bucket::{Bucket, Slot};
-use crate::chunks::{ChunkList, Chunks, Geometry, Record, visit_records};
+use crate::chunks::{ChunkList, Chunks, Geometry};
 use crate::growth::{Context, Growth};
 use crate::header::BlockRef;
 use crate::index::{Hint, Index, hash, prefix};
 use crate::lookup::Lookups;
 use crate::prefetch::BLOCK;
+use crate::records::{Edit, Record, Shaped, visit_records};
 use crate::reservation::{Reservation, Tickets};
 use crate::space::own;
 use crate::sync::{Mutex, Relaxed};
-use crate::{Counters, OutOfMemory, ReadError, RowMut};
+use crate::{Counters, OutOfMemory, RowMut};
 
 /// How many keys get slots before other threads have a turn at the growth lock.
 const CLAIMS_A_TURN: usize = 128;
@@ -159,20 +160,13 @@ impl Sparse {
 
     /// Lends out a row if it is present.
     pub(crate) fn get(&self, key: u64, f: impl FnOnce(RowMut<'_>)) {
-        self.visit_moved(key, |found| {
-            if let Some((mut slot, record)) = found.filter(|(slot, _)| slot.counters().is_some()) {
-                self.edit(&mut slot, record, f);
-            }
-        });
-    }
-
-    #[inline(never)]
-    fn find(&self, key: u64) -> Result<Option<Hint>, ReadError> {
-        self.index().find(key, |hit| Ok(hit.hint))
+        if let Some(slot) = self.lock(key).filter(|slot| slot.counters().is_some()) {
+            self.edit(slot, f);
+        }
     }
 
     pub(crate) fn contains(&self, key: u64) -> bool {
-        match self.find(key) {
+        match self.index().find(key, |_| Ok(())) {
             Ok(found) => found.is_some(),
             Err(_) => self.lock(key).is_some_and(|slot| slot.counters().is_some()),
         }
@@ -195,12 +189,9 @@ impl Sparse {
         let mut seen = Lookups::new();
         for block in keys.chunks(BLOCK) {
             own(self.index().look_up_in(shard, block, &mut seen));
-            for (lookup, &key) in seen.iter().zip(block) {
-                let hint = match lookup.hint() {
-                    Some(_) if !lookup.holds() => self.find(key).ok().flatten(),
-                    // A key that was not seen is most likely new. Claiming it settles that.
-                    hint => hint,
-                };
+            for lookup in &seen {
+                // A key that was not seen is most likely new. Claiming it settles that.
+                let hint = lookup.hint();
                 if hint.is_none() {
                     reservation.absent.push(reservation.hints.len());
                 }
@@ -208,9 +199,6 @@ impl Sparse {
             }
         }
         if reservation.absent.is_empty() {
-            // The update's first rows have no earlier ones to hide their misses behind.
-            let rows = reservation.hints.iter().map(|hint| hint.row.into());
-            self.chunks().prefetch_first(&self.geometry, rows);
             return Ok(());
         }
         self.claim(shard, keys, reservation, ticket)
@@ -305,13 +293,65 @@ impl Sparse {
         check(new.len())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn update(
         &self,
+        shaped: impl Shaped,
         keys: &[u64],
         reservation: &mut Reservation,
-        mut f: impl FnMut(usize, RowMut<'_>),
+        edit: &mut impl Edit,
     ) {
+        let mut added = self.begin_update(keys, reservation);
+        let (space, chunks, hints) = (
+            self.arena.space(),
+            self.chunks(),
+            &reservation.hints[..keys.len()],
+        );
+        visit_records(
+            space,
+            shaped,
+            keys.len(),
+            |(version, _, _)| version,
+            #[inline(always)]
+            |i| {
+                let (hint, bucket) = (hints[i], Bucket(space.known_line(hints[i].bucket)?));
+                let lock = (bucket.version(), hint.version, bucket.counters(hint.slot()));
+                Ok((lock, Record::of(&chunks, hint.row.into(), shaped)?))
+            },
+            #[inline(always)]
+            |i, (version, seen, stored), record| {
+                // A live slot's flag is in the version, which therefore is not 0.
+                let Some(mut guard) = (if seen == 0 {
+                    None
+                } else {
+                    version.lock_if_at(seen)
+                }) else {
+                    return self
+                        .update_anew(keys[i], hints[i], &mut added, &mut |row| edit.any(i, row));
+                };
+                let mut counters = stored.load();
+                record.edit(
+                    &mut guard,
+                    #[inline(always)]
+                    |weights, state, _| {
+                        edit.usual(
+                            i,
+                            RowMut {
+                                weights,
+                                state,
+                                counters: &mut counters,
+                                is_new: false,
+                            },
+                        )
+                    },
+                );
+                stored.store(counters);
+            },
+        );
+        reservation.complete();
+    }
+
+    fn begin_update(&self, keys: &[u64], reservation: &Reservation) -> Tally<'_> {
         let shard = &self.shards[self.shard_of_all(keys)];
         let is_reserved =
             reservation.is_open_for(&shard.tickets) && reservation.hints.len() == keys.len();
@@ -319,87 +359,39 @@ impl Sparse {
             is_reserved,
             "an update needs the reservation that was reserved for its keys"
         );
-        let mut added = Tally(&shard.len, 0);
-        self.visit(
-            keys,
-            &reservation.hints,
-            #[inline(always)]
-            |i, found| {
-                let (mut slot, record) = found.expect("an update has the keys that were reserved");
-                added.1 += i64::from(self.edit(
-                    &mut slot,
-                    record,
-                    #[inline(always)]
-                    |row| f(i, row),
-                ));
-            },
-        );
-        reservation.complete();
+        Tally(&shard.len, 0)
     }
 
-    /// Locks each key in turn, with the next ones on their way from memory.
-    #[inline(always)]
-    fn visit<'a>(
-        &'a self,
-        keys: &[u64],
-        hints: &[Hint],
-        mut f: impl FnMut(usize, Option<(Slot<'a>, Record<'a>)>),
-    ) {
-        let (chunks, geometry, hints) = (self.chunks(), &self.geometry, &hints[..keys.len()]);
-        let space = self.arena.space();
-        visit_records(
-            space,
-            geometry,
-            keys.len(),
-            Bucket::version,
-            #[inline(always)]
-            |i| {
-                let bucket = Bucket(space.known_line(hints[i].bucket)?);
-                Ok((bucket, chunks.known_record(hints[i].row.into(), geometry)?))
-            },
-            #[inline(always)]
-            |i, bucket, record| {
-                let near = bucket.lock(keys[i]);
-                match near.filter(|slot| slot.row() == hints[i].row) {
-                    Some(slot) => f(i, Some((slot, record))),
-                    None => self.visit_moved(keys[i], |found| f(i, found)),
-                }
-            },
-        );
-    }
-
-    /// Locks a key that has moved, or was removed and added again, since it was looked up.
+    /// Updates a row that is new, or whose bucket has changed since it was looked up.
     #[cold]
     #[inline(never)]
-    fn visit_moved<'a>(&'a self, key: u64, f: impl FnOnce(Option<(Slot<'a>, Record<'a>)>)) {
-        f(self.lock(key).map(|slot| {
-            let record = || {
-                self.chunks()
-                    .known_record(slot.row().into(), &self.geometry)
-            };
-            let record = own(self.arena.space().learning(record));
-            (slot, record)
-        }));
+    fn update_anew(
+        &self,
+        key: u64,
+        hint: Hint,
+        added: &mut Tally<'_>,
+        f: &mut dyn FnMut(RowMut<'_>),
+    ) {
+        let slot = self
+            .lock_near(key, hint)
+            .expect("an update has the keys that were reserved");
+        added.1 += i64::from(self.edit(slot, f));
     }
 
     /// Lends a row to `f` and makes it live. Says whether it was new.
     #[inline(always)]
-    fn edit(&self, slot: &mut Slot<'_>, record: Record<'_>, f: impl FnOnce(RowMut<'_>)) -> bool {
-        let stored = slot.counters();
+    fn edit(&self, mut slot: Slot<'_>, f: impl FnOnce(RowMut<'_>)) -> bool {
+        let record = || Record::of(&self.chunks(), slot.row().into(), &self.geometry.shape);
+        let (record, stored) = (own(self.arena.space().learning(record)), slot.counters());
         let (mut counters, is_new) = (stored.unwrap_or_default(), stored.is_none());
-        record.edit(
-            &self.geometry,
-            slot.guard(),
-            #[inline(always)]
-            |weights, state, _| {
-                f(RowMut {
-                    weights,
-                    state,
-                    counters: &mut counters,
-                    is_new,
-                });
-            },
-        );
+        record.edit(slot.guard(), |weights, state, _| {
+            f(RowMut {
+                weights,
+                state,
+                counters: &mut counters,
+                is_new,
+            })
+        });
         slot.publish(counters);
         is_new
     }
@@ -468,18 +460,36 @@ impl Sparse {
         mut locked: impl FnMut(&mut T, u64, RowMut<'_>),
         mut unlocked: impl FnMut(&mut T, u64),
     ) -> Option<u64> {
-        let (mut page, shard) = (Listing::default(), self.shard_at(cursor));
+        let (mut page, shard, shape) = (
+            Listing::default(),
+            self.shard_at(cursor),
+            &self.geometry.shape,
+        );
         while max_rows > 0 && self.shard_at(cursor) == shard {
             let next = self.list(cursor, max_rows, &mut page);
-            self.visit(&page.keys, &page.hints, |i, found| {
-                if let Some((mut slot, record)) =
-                    found.filter(|(slot, _)| slot.counters().is_some())
-                {
-                    self.edit(&mut slot, record, |row| locked(context, page.keys[i], row));
-                    drop(slot);
-                    unlocked(context, page.keys[i]);
-                }
-            });
+            let (Listing { keys, hints, .. }, chunks) = (&page, self.chunks());
+            let locate = |i: usize| {
+                Ok((
+                    self.bucket(hints[i]),
+                    Record::of(&chunks, hints[i].row.into(), shape)?,
+                ))
+            };
+            visit_records(
+                self.arena.space(),
+                shape,
+                keys.len(),
+                Bucket::version,
+                locate,
+                |i, _, _| {
+                    if let Some(slot) = self
+                        .lock_near(keys[i], hints[i])
+                        .filter(|slot| slot.counters().is_some())
+                    {
+                        self.edit(slot, |row| locked(context, keys[i], row));
+                        unlocked(context, keys[i]);
+                    }
+                },
+            );
             // An empty page counts as a row, so that a call ends soon in an emptied table too.
             max_rows = max_rows.saturating_sub(page.keys.len().max(1));
             cursor = next?;

@@ -59,6 +59,19 @@ impl<'a> Version<'a> {
         }
     }
 
+    /// Locks it if it still has the unlocked `value`.
+    #[inline(always)]
+    pub(crate) fn lock_if_at(self, value: u32) -> Option<Guard<'a>> {
+        self.0
+            .compare_exchange(value, value | LOCKED, Acquire, Relaxed)
+            .ok()?;
+        fence(Release);
+        Some(Guard {
+            word: self.0,
+            next: value.wrapping_add(CHANGE),
+        })
+    }
+
     #[inline(always)]
     fn try_lock(self) -> Option<u32> {
         let value = self.0.load(Relaxed);

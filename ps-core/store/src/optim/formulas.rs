@@ -120,12 +120,9 @@ impl Average {
 /// The root of a mean or sum of squares, kept from zero.
 #[inline(always)]
 pub(super) fn root<V: Lanes>(squares: V, eps: f32, eps_in_sqrt: bool) -> V {
-    let eps = V::splat(eps);
-    if eps_in_sqrt {
-        (squares + eps).sqrt()
-    } else {
-        squares.sqrt() + eps
-    }
+    // Adding zero changes no result, and a branch would be taken for every vector.
+    let (inside, outside) = if eps_in_sqrt { (eps, 0.0) } else { (0.0, eps) };
+    (squares + V::splat(inside)).sqrt() + V::splat(outside)
 }
 
 #[inline(always)]
@@ -139,7 +136,10 @@ fn sign<V: Lanes>(x: V) -> V {
 }
 
 /// A rule with `M - 1` floats of state for each weight.
-pub(super) trait Formula<const M: usize>: Send + Sync + 'static {
+pub(super) trait Formula<const M: usize>: Copy + Send + Sync + 'static {
+    /// Whether most training uses it.
+    const IS_COMMON: bool = false;
+
     /// Steps `column`, which is a weight followed by its state.
     fn step<V: Lanes>(&self, factors: Factors, column: &mut [V; M], g: V);
 }
@@ -151,20 +151,32 @@ pub(super) trait Formula<const M: usize>: Send + Sync + 'static {
     reason = "x - x is zero if x is finite, and NaN otherwise"
 )]
 pub(super) fn keep_finite<V: Lanes, const M: usize>(before: &[V; M], after: &mut [V; M]) {
-    let mut probe = after[0] - after[0];
+    // A sum that is finite has finite terms, and costs less to test.
+    let mut sum = after[0];
     for &value in &after[1..] {
-        probe = probe.or(value - value);
+        sum = sum + value;
     }
     // Without this branch the choice compiles to masked stores, which are slow on AMD's processors.
-    if !probe.is_zero() {
-        // It keeps the branch.
-        std::hint::black_box(());
+    if !(sum - sum).is_zero() {
+        rarely();
+        let mut probe = after[0] - after[0];
+        for &value in &after[1..] {
+            probe = probe.or(value - value);
+        }
         for (after, &before) in after.iter_mut().zip(before) {
             *after = V::splat(1.0).if_greater(probe, *after, before);
         }
     }
 }
 
+/// Keeps the branch that it is in, and moves that out of the loop's way.
+#[cold]
+#[inline(always)]
+fn rarely() {
+    std::hint::black_box(());
+}
+
+#[derive(Clone, Copy)]
 pub(super) struct Replace;
 
 impl Formula<1> for Replace {
@@ -174,9 +186,12 @@ impl Formula<1> for Replace {
     }
 }
 
+#[derive(Clone, Copy)]
 pub(super) struct Sgd;
 
 impl Formula<1> for Sgd {
+    const IS_COMMON: bool = true;
+
     #[inline(always)]
     fn step<V: Lanes>(&self, factors: Factors, [w]: &mut [V; 1], g: V) {
         *w = *w - V::splat(factors.rate) * g;
@@ -216,11 +231,14 @@ impl Formula<2> for Momentum {
     }
 }
 
+#[derive(Clone, Copy)]
 pub(super) struct Adagrad {
     pub(super) eps_in_sqrt: bool,
 }
 
 impl Formula<2> for Adagrad {
+    const IS_COMMON: bool = true;
+
     #[inline(always)]
     fn step<V: Lanes>(&self, factors: Factors, [w, sum]: &mut [V; 2], g: V) {
         *sum = *sum + g * g;
@@ -228,12 +246,15 @@ impl Formula<2> for Adagrad {
     }
 }
 
+#[derive(Clone, Copy)]
 pub(super) struct Adam {
     pub(super) first: Average,
     pub(super) second: Average,
 }
 
 impl Formula<3> for Adam {
+    const IS_COMMON: bool = true;
+
     #[inline(always)]
     fn step<V: Lanes>(&self, factors: Factors, [w, m, v]: &mut [V; 3], g: V) {
         let (m, v) = (self.first.add(m, g), self.second.add(v, g * g));
@@ -245,6 +266,7 @@ impl Formula<3> for Adam {
 const SMALLEST_FTRL_RATE: f32 = 1e-30;
 
 /// FTRL-Proximal. `SQRT` says that `power` is a half, for which there is an instruction.
+#[derive(Clone, Copy)]
 pub(super) struct Ftrl<const SQRT: bool> {
     pub(super) l1: f32,
     pub(super) l2: f32,
@@ -357,6 +379,7 @@ impl Formula<4> for (RmsProp, Momentum) {
     }
 }
 
+#[derive(Clone, Copy)]
 pub(super) struct Adadelta(pub(super) Average);
 
 impl Formula<3> for Adadelta {
@@ -369,6 +392,7 @@ impl Formula<3> for Adadelta {
     }
 }
 
+#[derive(Clone, Copy)]
 pub(super) struct Signum(pub(super) Average);
 
 /// Without momentum.

@@ -12,6 +12,7 @@ use super::formulas::{
 };
 use super::{Optimizer, Step, UpdateRule};
 use crate::simd::{Columnwise, Isa, Kernel, Lanes, MAX_WIDTH, zip};
+use crate::steps::{Lengths, RowSteps, RowUpdate};
 
 /// The rule of a validated optimizer.
 pub(super) fn build(builtin: Builtin, optimizer: &Optimizer, isa: Isa) -> Arc<dyn UpdateRule> {
@@ -135,7 +136,10 @@ impl Common {
 }
 
 /// The step of a whole row.
-trait Row: Send + Sync + 'static {
+trait Row: Copy + Send + Sync + 'static {
+    /// Whether it is used enough to be worth a loop for each short dimension.
+    const IS_COMMON: bool;
+
     fn state_len(dim: usize) -> usize;
 
     /// How many floats at the front of `state_len` are sums of squares, if the rule has any.
@@ -201,6 +205,56 @@ impl<R: Row, const ADJUSTS: bool> UpdateRule for Rule<R, ADJUSTS> {
     fn update(&self, step: &Step, weights: &mut [f32], state: &mut [f32], grad: &[f32]) {
         self.common.isa.run((self, step), weights, state, grad);
     }
+
+    fn update_rows(&self, step: &Step, rows: RowSteps<'_>) {
+        let update: RowUpdate<'_> = &|weights, state, grad| self.update(step, weights, state, grad);
+        if const { R::IS_COMMON && !ADJUSTS } {
+            let (isa, all) = (self.common.isa, (self.row, factors_of(step)));
+            match rows.dim() {
+                8 => isa.run(AllRows::<8>, all, rows, update),
+                16 => isa.run(AllRows::<16>, all, rows, update),
+                32 => isa.run(AllRows::<32>, all, rows, update),
+                64 => isa.run(AllRows::<64>, all, rows, update),
+                _ => rows.one_by_one(update),
+            }
+        } else {
+            rows.one_by_one(update);
+        }
+    }
+}
+
+/// The step of many short rows, which spend more on being found and locked than on arithmetic.
+struct AllRows<const DIM: usize>;
+
+impl<R: Row, const DIM: usize> Lengths for (R, AllRows<DIM>) {
+    const DIM: usize = DIM;
+
+    #[inline(always)]
+    fn state_len() -> usize {
+        R::state_len(DIM)
+    }
+}
+
+impl<R: Row, const DIM: usize> Kernel<(R, Factors), RowSteps<'_>, RowUpdate<'_>> for AllRows<DIM> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<V: Lanes>(
+        self,
+        (row, factors): (R, Factors),
+        rows: RowSteps<'_>,
+        update: RowUpdate<'_>,
+    ) {
+        if const { V::WIDTH == 1 } {
+            rows.one_by_one(update);
+        } else {
+            rows.in_one_loop::<(R, Self)>(
+                #[inline(always)]
+                move |weights, state, grad| row.step::<V>(&Plain, factors, weights, state, grad),
+                update,
+            );
+        }
+    }
 }
 
 impl<R: Row, const ADJUSTS: bool> Kernel<&mut [f32], &mut [f32], &[f32]>
@@ -221,9 +275,13 @@ impl<R: Row, const ADJUSTS: bool> Kernel<&mut [f32], &mut [f32], &[f32]>
     }
 }
 
+#[derive(Clone, Copy)]
 struct ByColumn<F, const M: usize>(F);
 
 impl<F: Formula<M>, const M: usize> Row for ByColumn<F, M> {
+    const IS_COMMON: bool = F::IS_COMMON;
+
+    #[inline(always)]
     fn state_len(dim: usize) -> usize {
         (M - 1) * dim
     }
@@ -275,11 +333,15 @@ impl<F: Formula<M>, P: Prepare, const M: usize> Columnwise<M, 1> for Prepared<'_
     }
 }
 
+#[derive(Clone, Copy)]
 struct RowWiseAdagrad {
     eps_in_sqrt: bool,
 }
 
 impl Row for RowWiseAdagrad {
+    const IS_COMMON: bool = true;
+
+    #[inline(always)]
     fn state_len(_dim: usize) -> usize {
         1
     }

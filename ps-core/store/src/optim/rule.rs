@@ -1,5 +1,7 @@
 //! The trait behind every optimizer, which programs that embed a server may implement.
 
+use crate::RowSteps;
+
 /// What all the rows of one push share. [`UpdateRule::begin`] makes it.
 ///
 /// ```
@@ -78,4 +80,9 @@ pub trait UpdateRule: Send + Sync {
     ///
     /// A server undoes a step that leaves a NaN or an infinity in the row.
     fn update(&self, step: &Step, weights: &mut [f32], state: &mut [f32], grad: &[f32]);
+
+    /// Calls [`update`](Self::update) for each of a push's rows. Only built-in rules can replace it.
+    fn update_rows(&self, step: &Step, rows: RowSteps<'_>) {
+        rows.one_by_one(&|weights, state, grad| self.update(step, weights, state, grad));
+    }
 }

@@ -4,6 +4,7 @@ use std::io::Write;
 
 use super::{Optimizer, kernels, vector};
 use crate::simd::Isa;
+use crate::{Counters, Gradients, Layout, Pool, Reservation, RowMut, Rows};
 
 /// The sets present, scalar first. Absent ones are reported past the test harness's capture.
 fn instruction_sets(test: &str) -> Vec<Isa> {
@@ -182,4 +183,104 @@ fn one_non_finite_value_is_found_in_any_place_at_every_width() {
 #[should_panic(expected = "slices differ in length")]
 fn slices_of_unequal_length_are_refused() {
     vector::add(&mut [0.0; 9], &[0.0; 8]);
+}
+
+#[test]
+fn a_batch_is_stepped_as_its_rows_would_be_one_by_one() {
+    const KEYS: u64 = 600;
+    let (pool, mut rng) = (Pool::new(1 << 30).unwrap(), fastrand::Rng::with_seed(5));
+    let optimizers = [
+        Optimizer::sgd(0.1),
+        Optimizer::adagrad(0.1),
+        Optimizer::row_wise_adagrad(0.1),
+        Optimizer::lazy_adam(0.1),
+        Optimizer::adagrad(0.1).clip(0.3),
+    ];
+    let shapes = [8, 16, 32, 64, 5]
+        .into_iter()
+        .flat_map(|dim| [(dim, None), (dim, Some(KEYS))]);
+    for isa in instruction_sets("a batch's step") {
+        for (optimizer, (dim, array_rows)) in optimizers
+            .iter()
+            .flat_map(|it| shapes.clone().map(move |shape| (it, shape)))
+        {
+            let rule = kernels::build(optimizer.builtin().unwrap(), optimizer, isa);
+            let state_len = rule.state_len(dim);
+            let rows = Rows::new(
+                &pool,
+                Layout {
+                    dim,
+                    state_len,
+                    array_rows,
+                },
+                1,
+            )
+            .unwrap();
+            let mut expected =
+                vec![(vec![0.0; dim + state_len], Counters::default()); KEYS as usize];
+            for stamp in 1..=3 {
+                // Some keys are new, some share a bucket, and some come twice.
+                let keys = Vec::from_iter((0..400).map(|_| rng.u64(..KEYS)));
+                let positions = Vec::from_iter((0..keys.len() as u32).rev());
+                let mut grads = values(&mut rng, keys.len() * dim);
+                grads[dim + 1] = f32::INFINITY;
+                let gradients = Gradients {
+                    values: &grads,
+                    positions: (stamp == 2).then_some(&positions[..]),
+                };
+                let (step, mut reservation) =
+                    (rule.begin(stamp.into(), 1.0), Reservation::default());
+                let mut create = |_, row: RowMut<'_>| {
+                    [row.weights, row.state]
+                        .into_iter()
+                        .for_each(|it| it.fill(0.0))
+                };
+                rows.reserve(&keys, &mut reservation).unwrap();
+                rule.update_rows(
+                    &step,
+                    rows.steps(&keys, &mut reservation, gradients, stamp, &mut create),
+                );
+                for (i, &key) in keys.iter().enumerate() {
+                    let (floats, counters) = &mut expected[key as usize];
+                    let (weights, state) = floats.split_at_mut(dim);
+                    rule.update(&step, weights, state, gradients.row(i, dim));
+                    *counters = Counters {
+                        last_step: stamp,
+                        pushes: counters.pushes + 1,
+                    };
+                }
+            }
+            let mut pushes = 0;
+            rows.for_each_mut(0, |key, row| {
+                let ((floats, counters), got) =
+                    (&expected[key as usize], [&*row.weights, row.state].concat());
+                assert!(
+                    bits(&got) == bits(floats) && vector::all_finite(&got),
+                    "{optimizer:?}, {dim}, {isa:?}"
+                );
+                assert_eq!(row.counters, counters);
+                pushes += counters.pushes;
+            });
+            assert_eq!(pushes, 1200);
+        }
+    }
+}
+
+#[test]
+fn a_copy_finds_any_value_beyond_its_limit() {
+    for isa in instruction_sets("a checked copy") {
+        for len in lengths() {
+            for bad in [0.5, 2.0, -2.0, f32::NAN, f32::INFINITY] {
+                for at in [0, len / 2, len - 1] {
+                    let (mut from, mut to) = (vec![-1.0; len], vec![9.0; len]);
+                    from[at] = bad;
+                    assert_eq!(
+                        isa.run(vector::AllWithin(1.0), &mut to[..], &from[..], ()),
+                        bad == 0.5
+                    );
+                    assert_eq!(bits(&to), bits(&from));
+                }
+            }
+        }
+    }
 }

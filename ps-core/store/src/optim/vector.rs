@@ -16,6 +16,12 @@ pub fn all_within(values: &[f32], limit: f32) -> bool {
     Isa::best().run(AllWithin(limit), values, (), ())
 }
 
+/// `dst = src`. Returns what [`all_within`] would, for the price of the copy.
+#[inline]
+pub fn copy_within_limit(dst: &mut [f32], src: &[f32], limit: f32) -> bool {
+    Isa::best().run(AllWithin(limit), dst, src, ())
+}
+
 /// `dst += src`.
 #[inline]
 pub fn add(dst: &mut [f32], src: &[f32]) {
@@ -143,5 +149,33 @@ impl Kernel<&[f32], (), ()> for AllWithin {
             excess = excess.or(zero.at_least(V::read(chunk).abs() - limit));
         }
         excess.is_zero()
+    }
+}
+
+impl Kernel<&mut [f32], &[f32], ()> for AllWithin {
+    type Output = bool;
+
+    #[inline(always)]
+    fn run<V: Lanes>(self, dst: &mut [f32], src: &[f32], (): ()) -> bool {
+        assert!(dst.len() == src.len(), "slices differ in length");
+        let (zero, limit, whole) = (
+            V::splat(0.0),
+            V::splat(self.0),
+            src.len() / V::WIDTH * V::WIDTH,
+        );
+        let mut excess = zero;
+        for (to, from) in dst
+            .chunks_exact_mut(V::WIDTH)
+            .zip(src.chunks_exact(V::WIDTH))
+        {
+            let values = V::read(from);
+            excess = excess.or(zero.at_least(values.abs() - limit));
+            values.write(to);
+        }
+        let mut is_within = excess.is_zero();
+        for (to, &from) in dst[whole..].iter_mut().zip(&src[whole..]) {
+            (*to, is_within) = (from, is_within & (from.abs() <= self.0));
+        }
+        is_within
     }
 }

@@ -119,6 +119,14 @@ pub(crate) trait Lanes:
         unsafe { Self::load(from.as_ptr()) }
     }
 
+    /// Overwrites the first `WIDTH` floats of `to`.
+    #[inline(always)]
+    fn write(self, to: &mut [f32]) {
+        assert!(to.len() >= Self::WIDTH);
+        // SAFETY: the length was just checked.
+        unsafe { self.store(to.as_mut_ptr()) }
+    }
+
     /// Applies a function that has no instruction, lane by lane.
     #[inline(always)]
     fn each(self, function: impl Fn(f32) -> f32) -> Self {
