@@ -369,6 +369,27 @@ impl Client {
         Ok(Future::new(this, Pending::Push(push)))
     }
 
+    /// Like `push_many`, but returns while the servers apply the gradients, table by table.
+    ///
+    /// Gradients that cannot be pushed are refused at once, and none is sent. A server takes or refuses
+    /// each table's whole, and the next pull, push, `flush`, `barrier`, `save` or `close` raises that.
+    #[pyo3(signature = (requests, *, lr=None))]
+    fn push_streamed(
+        &self,
+        py: Python<'_>,
+        requests: &Bound<'_, PyAny>,
+        lr: Option<Vec<Option<f64>>>,
+    ) -> Result<()> {
+        let updates = Gradient::parse_all(requests, lr)?;
+        let pushes: Vec<_> = updates.iter().map(Gradient::push).collect();
+        Ok(py.detach(|| self.inner.push_streamed(&pushes))?)
+    }
+
+    /// Waits until the servers have applied or staged the streamed pushes so far, and raises their failure.
+    fn wait_for_streamed(&self, py: Python<'_>) -> Result<()> {
+        Ok(py.detach(|| self.inner.wait_for_streamed())?)
+    }
+
     /// Saves the tables, their optimizer state and the global step under `name`, in the servers'
     /// checkpoint directory. One client calls this, and the others may go on training.
     ///

@@ -18,6 +18,7 @@ mod pipeline;
 mod registered;
 mod server;
 mod settings;
+mod sum;
 mod table;
 mod wait;
 
@@ -45,6 +46,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(settings::parse_mxnet, module)?)?;
     module.add_function(wrap_pyfunction!(server::role, module)?)?;
     module.add_function(wrap_pyfunction!(server::run_server, module)?)?;
+    module.add_function(wrap_pyfunction!(sum::sum_by_key, module)?)?;
     lifetime::register(module)?;
     pipeline::register(module)
 }

@@ -72,7 +72,9 @@ def test_the_dlrm_resumes_with_another_number_of_processes(
 
     launch = [*SPARSEWIRE, "launch", "--servers", 2, "--workers", 3, "--checkpoint-dir", tmp_path]
     second = run(*launch, "--", sys.executable, DLRM / "train.py", *options, "--epochs", 2)
-    assert reports(second.stdout) == [pytest.approx(expected | {"workers": 3}, abs=2e-3)]
+    (report,) = reports(second.stdout)
+    assert report.pop("samples_per_s") > 0 and expected.pop("samples_per_s") > 0
+    assert report == pytest.approx(expected | {"workers": 3}, abs=2e-3)
 
 
 def test_the_dlrm_learns_generated_data(train: Train) -> None:

@@ -41,6 +41,25 @@ def assert_alike(ours, theirs):
     assert_close(ours.state_dict(), theirs.state_dict(), atol=1e-5, rtol=0)
 
 
+def test_a_step_that_a_server_refuses_fails_the_next_forward_pass():
+    with sw.Server(memory_limit="16MiB") as server, sw.connect(server.address) as client:
+        model = sw.torch.Embedding(client.sparse_table("t", 64, sw.SGD(lr=1)))
+        optimizer = sw.torch.Optimizer(model)
+        model(torch.arange(100_000)).sum().backward()
+        optimizer.step()
+        with pytest.raises(sw.OutOfMemoryError, match="an earlier step"):
+            model(KEYS)
+        assert not model(KEYS).any()
+
+
+def test_a_worker_among_others_waits_for_its_asynchronous_step(workers):
+    tables = [client.sparse_table("t", 64, sw.SGD(lr=1)) for client in workers]
+    model, keys = sw.torch.Embedding(tables[0]), torch.arange(100_000)
+    model(keys).sum().backward()
+    sw.torch.Optimizer(model).step()
+    assert (tables[1].pull(keys[-1:]) == -1).all()
+
+
 @pytest.mark.parametrize("name", ["SGD", "Adam"])
 def test_a_scheduler_may_cycle_the_momentum(client, name):
     ours, theirs = twins(client, getattr(sw, name)(lr=0.1))

@@ -262,6 +262,7 @@ impl Endpoint {
             if let Some(result) = state.dialed.take() {
                 let (is_up, transport) = (result.is_ok(), "simulated".into());
                 let abilities = result.map(|()| Abilities {
+                    in_place_bytes: None,
                     transport,
                     shares_memory: false,
                 });

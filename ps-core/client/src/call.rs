@@ -38,6 +38,8 @@ pub(crate) enum FollowUp {
     Confirm,
     /// A push goes to the servers that it left out, if the rule turns out to need it there.
     Visit,
+    /// No request follows a synchronous push to one server, whose reply may say that it is applied.
+    Applied,
     /// The first server's word on this change goes to the others.
     Settle(ChangeId),
 }
@@ -139,6 +141,8 @@ pub(crate) struct Call {
     pub warned_at: Option<Instant>,
     /// No one will collect it.
     pub is_abandoned: bool,
+    /// It is a push whose failure the client's next call reports.
+    pub is_streamed: bool,
     pub descriptors: Vec<OwnedFd>,
     /// Set when the last request is answered.
     pub error: Option<Error>,
@@ -181,12 +185,28 @@ impl Call {
 
     /// Marks a call that ends a push, and whose tables and requests are in place.
     pub fn end_push(&mut self) {
-        if self
-            .tables
-            .iter()
-            .any(|table| table.spec.is_sync() && table.placement.servers() > 1)
-        {
-            self.follow_up = FollowUp::Confirm;
+        if let Some(table) = self.tables.iter().find(|table| table.spec.is_sync()) {
+            let is_alone = table.placement.servers() == 1;
+            self.follow_up = if is_alone {
+                FollowUp::Applied
+            } else {
+                FollowUp::Confirm
+            };
+        }
+    }
+
+    /// Notes which of its tables' synchronous pushes it is, while its thread has the turn to push.
+    pub fn note_turn(&mut self) {
+        if self.follow_up == FollowUp::Applied {
+            self.pushed
+                .extend(self.tables.iter().map(|table| table.pushed.load(SeqCst)));
+        }
+    }
+
+    /// The pushes that it has [noted](Self::pushed) are applied.
+    pub fn note_applied(&self) {
+        for (table, &pushed) in self.tables.iter().zip(&self.pushed) {
+            table.applied.fetch_max(pushed, SeqCst);
         }
     }
 
@@ -224,7 +244,8 @@ impl Call {
                 .iter()
                 .any(|request| request.error().is_some()) => {}
             FollowUp::Confirm => self.add_confirmations(servers),
-            FollowUp::Visit if self.answered.is_empty() => {}
+            FollowUp::Visit | FollowUp::Applied if self.answered.is_empty() => {}
+            FollowUp::Applied => self.note_applied(),
             FollowUp::Visit => {
                 self.tables.iter().for_each(|table| table.forget_rule());
                 self.len = servers;
@@ -403,7 +424,7 @@ impl Recycle for Call {
         self.descriptors.clear();
         self.answered.clear();
         (self.is_awaited, self.follow_up, self.push_number) = (false, FollowUp::None, 0);
-        (self.len, self.priority, self.reply_bytes) = (0, 0, 0);
+        (self.len, self.priority, self.reply_bytes, self.is_streamed) = (0, 0, 0, false);
         (
             self.access,
             self.needs_driver,

@@ -78,6 +78,7 @@ impl Client {
 
     /// A [`save`](Self::save) with options.
     pub fn save_with(&self, name: &str, options: CheckpointOptions) -> Result<()> {
+        self.session.finish_streams()?;
         let (tables, is_last) = (options.tables.clone(), options.is_last);
         self.checkpoint(
             "save",

@@ -174,6 +174,22 @@ impl Client {
         crate::push::start_push(&self.session, pushes, 0, false)
     }
 
+    /// Pushes a training step's gradients, and returns while the servers apply them, table by table. A pull
+    /// then waits only for the table that it is at.
+    ///
+    /// Gradients that cannot be pushed are refused at once, and none is sent. A server takes or refuses
+    /// each table's whole. Its refusal is reported by this client's next pull, push, flush, barrier or save,
+    /// or by [`close`](Self::close).
+    pub fn push_streamed(&self, pushes: &[Push<'_>]) -> Result<()> {
+        crate::push::stream(&self.session, pushes)
+    }
+
+    /// Waits until the servers have applied or staged the [streamed](Self::push_streamed) pushes so far, and
+    /// reports their failure.
+    pub fn wait_for_streamed(&self) -> Result<()> {
+        self.session.finish_streams()
+    }
+
     /// Waits until every worker that has not left has called this. By then the servers have all
     /// their earlier pushes.
     ///
@@ -182,6 +198,7 @@ impl Client {
     pub fn barrier(&self) -> Result<()> {
         self.session.exchange.check_origin()?;
         let mut generations = self.session.barriers.lock();
+        self.session.finish_streams()?;
         crate::order::await_confirmations(&self.session)?;
         let mut call = crate::recycle::Recycled::<Call>::new();
         for (server, &generation) in self.session.all().zip(&*generations) {

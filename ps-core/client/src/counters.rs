@@ -32,6 +32,9 @@ pub struct ClientStats {
 pub(crate) struct Counters {
     /// Whether each server is connected, for readers that take no lock.
     pub reachable: Vec<AtomicBool>,
+    /// For them too: the streamed pushes in flight, and whether one has failed unreported.
+    pub streaming: AtomicU64,
+    pub has_late_failure: AtomicBool,
     pub pulls: AtomicU64,
     pub pulled_keys: AtomicU64,
     pub mapped_reads: AtomicU64,

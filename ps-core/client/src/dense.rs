@@ -275,6 +275,7 @@ impl DenseTensor {
             state,
             priority,
         } = &self.pieces;
+        session.check_call(1)?;
         let _turn =
             crate::order::take_push_turn(session, [state].into_iter().filter(|_| op == Op::Push))?;
         if op == Op::Push {
@@ -302,12 +303,8 @@ impl DenseTensor {
                 values = &tail.0;
             }
             let flags = self.piece_flags(keys);
-            let mut call = crate::push::encode_write(
-                session,
-                op,
-                &[Push::new(&self.pieces, keys, values)],
-                flags,
-            )?;
+            let mut call =
+                crate::push::encode(session, op, &[Push::new(&self.pieces, keys, values)], flags)?;
             call.priority = *priority;
             if flags != 0 {
                 call.requests_mut()

@@ -8,8 +8,8 @@
 //! The progress thread drives only what callers leave behind.
 
 use std::ops::{Deref, DerefMut};
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Condvar, PoisonError};
 use std::task::Waker;
 use std::thread::{self, Thread, ThreadId};
@@ -34,6 +34,10 @@ const SLICE: Duration = Duration::from_millis(50);
 /// resumed within the server's grace period.
 const IDLE_INTERVAL: Duration = Duration::from_millis(250);
 
+/// How long the progress thread leaves a streamed step to its caller, which as a rule is back by then for
+/// the next forward pass. Two threads that fed the connections would take a core from the servers.
+const CALLER_PATIENCE: Duration = Duration::from_micros(600);
+
 pub(crate) struct Exchange {
     pub config: ClientConfig,
     pub counters: Arc<Counters>,
@@ -46,6 +50,8 @@ pub(crate) struct Exchange {
     woken: Condvar,
     /// Threads that wait for the lock, followers aside.
     entering: AtomicUsize,
+    /// A caller has just left a streamed step.
+    is_caller_due: AtomicBool,
 }
 
 struct Shared {
@@ -99,6 +105,7 @@ impl Exchange {
             }),
             woken: Condvar::new(),
             entering: AtomicUsize::new(0),
+            is_caller_due: AtomicBool::new(false),
         });
         exchange.shared.lock().progress =
             has_thread.then(|| exchange.start_progress()).transpose()?;
@@ -205,6 +212,20 @@ impl Exchange {
         })
     }
 
+    /// Makes a call that no one will collect. Only the first of a step waits for room, so that nothing
+    /// keeps the rest from following it.
+    pub fn stream(&self, call: Recycled<Call>, is_first: bool) -> Result<()> {
+        let mut turn = self.enter()?;
+        if is_first {
+            turn.await_room(&call)?;
+        } else {
+            turn.drive(Duration::ZERO, None);
+        }
+        let key = turn.submit(call);
+        turn.abandon(key);
+        Ok(())
+    }
+
     /// Fails what is pending, drops the connections, and ends the progress thread. Returns the
     /// failure of a push that no one waited for.
     pub fn shut_down(&self) -> Option<Error> {
@@ -216,6 +237,9 @@ impl Exchange {
     fn make_progress(&self) {
         loop {
             thread::park_timeout(IDLE_INTERVAL);
+            while self.is_caller_due.swap(false, SeqCst) {
+                thread::sleep(CALLER_PATIENCE);
+            }
             // Whoever holds the lock wakes this thread again, if it leaves work behind.
             let Some(shared) = self.shared.try_lock() else {
                 continue;
@@ -287,6 +311,9 @@ impl<'a> Turn<'a> {
         self.wake();
         let unattended = self.machine().is_closed()
             || (self.shared().woken == 0 && self.machine().needs_driver());
+        if unattended && self.machine().needs_driver_only_to_stream() {
+            self.exchange.is_caller_due.store(true, SeqCst);
+        }
         let progress = self
             .shared()
             .progress
@@ -365,6 +392,10 @@ impl<'a> Turn<'a> {
     }
 
     fn admit(&mut self, call: Recycled<Call>) -> Result<usize> {
+        self.await_room(&call).map(|()| self.submit(call))
+    }
+
+    fn await_room(&mut self, call: &Call) -> Result<()> {
         // Nothing but another push may get to a server ahead of an earlier push's late visit.
         let is_push = call
             .requests()
@@ -382,6 +413,10 @@ impl<'a> Turn<'a> {
             let message = "another thread is reconnecting this client";
             return Err(Error::new(ErrorKind::Disconnected, message));
         }
+        Ok(())
+    }
+
+    fn submit(&mut self, call: Recycled<Call>) -> usize {
         self.exchange
             .counters
             .requests
@@ -390,7 +425,7 @@ impl<'a> Turn<'a> {
             .counters
             .request_bytes
             .fetch_add(call.frame_bytes() as u64, Relaxed);
-        Ok(self.input(|machine| machine.submit(call)))
+        self.input(|machine| machine.submit(call))
     }
 
     /// Waits until the call is answered, and returns false if `deadline` comes first.

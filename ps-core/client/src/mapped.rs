@@ -76,6 +76,7 @@ pub(crate) fn pull_at_once(
         && out.len() == keys.len() * table.dim
         && !table.spec.is_sync()
         && table.is_settled()
+        && !session.exchange.counters.has_late_failure.load(SeqCst)
         && table.placement.is_in_range(keys);
     if !is_plain {
         return false;

@@ -30,6 +30,8 @@ pub struct Abilities {
     pub transport: String,
     /// Whether both ends share memory. It then passes descriptors, and cannot fail in silence.
     pub shares_memory: bool,
+    /// The longest message that it passes with no extra copy, if longer ones take one.
+    pub in_place_bytes: Option<usize>,
 }
 
 /// What [`Network::poll`] found.

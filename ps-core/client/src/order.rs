@@ -1,7 +1,8 @@
 //! Keeps one client's pulls and pushes to a table in order, across its threads and servers.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::Duration;
 
 use crate::Result;
 use crate::Session;
@@ -49,12 +50,41 @@ pub(crate) fn settle<'a>(session: &Session, tables: impl Tables<'a>, priority: i
         let pushed = call.tables[at].pushed.load(SeqCst);
         call.pushed.push(pushed);
     }
-    let call = session.exchange.run(call, &mut |_, _| Ok(()))?;
-    call.tables
-        .iter()
-        .zip(&call.pushed)
-        .for_each(|(table, &pushed)| _ = table.applied.fetch_max(pushed, SeqCst));
+    session
+        .exchange
+        .run(call, &mut |_, _| Ok(()))?
+        .note_applied();
     Ok(())
+}
+
+/// Waits until the servers' memory shows this client's pushes so far to the first of `tables`. Later
+/// tables may still be worked on, unless it takes a request to find out.
+pub(crate) fn settle_first<'a>(
+    session: &Session,
+    tables: impl Tables<'a>,
+    priority: i32,
+) -> Result<()> {
+    let Some(table) = tables.clone().next() else {
+        return Ok(());
+    };
+    if table.writes.load(SeqCst) > 0 || session.exchange.counters.streaming.load(Relaxed) > 0 {
+        let mut turn = session.exchange.enter()?;
+        // That keeps the servers supplied while this thread reads.
+        turn.drive(Duration::ZERO, None);
+        // Other threads may go on writing.
+        let begun = table.writes_begun.load(SeqCst);
+        turn.wait(None, true, None, |_| {
+            table.writes_begun.load(SeqCst) - table.writes.load(SeqCst) as u64 >= begun
+        })?;
+    }
+    if table.is_settled() {
+        return Ok(());
+    }
+    settle(
+        session,
+        tables.filter(|table| !table.is_settled()),
+        priority,
+    )
 }
 
 /// Waits until this client's pushes count on every server, or have failed.

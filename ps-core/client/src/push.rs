@@ -1,7 +1,7 @@
 //! Writes: checks them, sums duplicate keys, and builds one request for each server.
 
 use std::cell::RefCell;
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread::LocalKey;
@@ -18,6 +18,9 @@ use sparsewire_protocol::finite::{ORDINARY_FACTOR, ORDINARY_GRADIENT, check_fini
 use sparsewire_protocol::pooling::accumulate;
 use sparsewire_protocol::{Op, Target, array_mut, flag, padded, take_array};
 use sparsewire_store::optim::vector;
+
+/// A streamed step's requests have about this size, beside which a message's own cost is small.
+const GROUP_BYTES: usize = 128 << 10;
 
 /// One table's part of [`Client::push_many`](crate::Client::push_many).
 #[derive(Clone, Copy, Debug)]
@@ -103,6 +106,22 @@ impl<'a> Push<'a> {
             bags: (!is_plain).then_some(bags),
             ..self
         }
+    }
+
+    /// No sum of this push's values can be refused if they are within this.
+    fn small(&self) -> f32 {
+        ORDINARY_GRADIENT / (2 * self.keys.len().max(1)) as f32
+    }
+
+    /// Whether encoding it can neither fail nor wait for a server.
+    fn is_sure_to_encode(&self, session: &Session) -> bool {
+        self.bags.is_none()
+            && size_of_val(self.values) + size_of_val(self.keys) <= MAX_FRAME_BYTES / 2
+            && GROUP_BYTES * session.servers() <= MAX_FRAME_BYTES / 8
+            && session.check_batch(self.table, self.keys, None).is_ok()
+            && self.check_shape().is_ok()
+            && (session.servers() == 1 || self.table.needs_every_push().is_ok())
+            && vector::all_within(self.values, self.small())
     }
 
     fn check_shape(&self) -> Result<()> {
@@ -252,7 +271,7 @@ impl Encoder {
             let positions = &last[self.route.of(server)];
             request.frame.append_copy(&[state_len as u32]);
             let rows = request.frame.append_array(positions.len() * state_len);
-            gather(rows, state, positions, state_len);
+            gather(rows, state, positions, state_len, f32::MAX);
         }
     }
 
@@ -313,6 +332,8 @@ impl Encoder {
             && push.bags.is_none()
             && table.placement.servers() == 1
             && route.keys.len() * 8 < push.keys.len() * 7;
+        let small = push.small();
+        let mut are_small = !is_one_pass && push.bags.is_none();
         self.starts.clear();
         for request in call.requests_mut() {
             let server = request.server;
@@ -328,7 +349,7 @@ impl Encoder {
             if is_one_pass {
                 vector::sum_rows(rows, push.values, &route.slots, dim);
             } else if push.bags.is_none() {
-                gather(rows, push.values, &route.first[slots], dim);
+                are_small &= gather(rows, push.values, &route.first[slots], dim, small);
             } else {
                 rows.chunks_exact_mut(dim)
                     .zip(&route.first[slots])
@@ -336,6 +357,8 @@ impl Encoder {
             }
         }
         for (position, slot) in route.repeats().take_while(|_| !is_one_pass) {
+            are_small =
+                are_small && vector::all_within(&push.values[position * dim..][..dim], small);
             let server = route.server_of(slot);
             let start = self.starts[server] + (slot - route.of(server).start) * dim * 4;
             add(
@@ -345,6 +368,9 @@ impl Encoder {
                 position,
                 false,
             );
+        }
+        if are_small {
+            return Ok(());
         }
         // Checked as sums, which can overflow where their terms do not.
         call.requests().iter().try_for_each(|request| {
@@ -361,13 +387,16 @@ impl Encoder {
     }
 }
 
-/// Copies the rows of `values` at `positions` to `rows`, a run of neighbours at a time.
-fn gather(mut rows: &mut [f32], values: &[f32], positions: &[u32], dim: usize) {
+/// Copies the rows of `values` at `positions` to `rows`, a run of neighbours at a time. Returns whether
+/// they are within `limit`.
+fn gather(mut rows: &mut [f32], values: &[f32], positions: &[u32], dim: usize, limit: f32) -> bool {
+    let mut is_within = true;
     for run in positions.chunk_by(|&this, &next| this + 1 == next) {
         let run = &values[run[0] as usize * dim..][..run.len() * dim];
         let to = rows.split_off_mut(..run.len()).expect("a row a position");
-        to.copy_from_slice(run);
+        is_within &= vector::copy_within_limit(to, run, limit);
     }
+    is_within
 }
 
 impl Table {
@@ -394,6 +423,16 @@ pub(crate) fn encode_write(
     flags: u16,
 ) -> Result<Recycled<Call>> {
     session.check_call(pushes.len())?;
+    encode(session, op, pushes, flags)
+}
+
+/// The same, for a part of a call that has been checked.
+pub(crate) fn encode(
+    session: &Session,
+    op: Op,
+    pushes: &[Push<'_>],
+    flags: u16,
+) -> Result<Recycled<Call>> {
     let (mut call, mut encoder) = (Recycled::<Call>::new(), Recycled::<Encoder>::new());
     call.access = Access::Write;
     encoder.has_keys.clear();
@@ -412,15 +451,12 @@ pub(crate) fn encode_write(
             .iter()
             .any(|table| Arc::ptr_eq(table, &push.table.state))
         {
-            return Err(Error::invalid(format!(
-                "table {:?} is in one push twice; join its keys",
-                push.table.name()
-            )));
+            return Err(named_twice(push));
         }
         call.tables.push(push.table.state.clone());
         encoder.encode(&mut call, push, op, flags, !session.all_mapped)?;
     }
-    if op == Op::Push && flags & flag::MORE == 0 && session.servers() > 1 {
+    if op == Op::Push && flags & flag::MORE == 0 {
         call.end_push();
     }
     if op == Op::Push && flags == 0 && session.servers() > 1 && encoder.has_keys.contains(&false) {
@@ -456,6 +492,7 @@ pub(crate) fn start_push(
         .iter()
         .for_each(|push| count_push(session, push.keys.len()));
     let _turn = crate::order::take_push_turn(session, pushes.iter().map(|push| &push.table.state))?;
+    call.note_turn();
     let last = if waits {
         session.exchange.begin(call)
     } else {
@@ -465,6 +502,54 @@ pub(crate) fn start_push(
         earlier: VecDeque::new(),
         last,
     })
+}
+
+/// Sends pushes in groups, which the servers apply while the next ones come.
+pub(crate) fn stream(session: &Session, pushes: &[Push<'_>]) -> Result<()> {
+    session.check_call(pushes.len())?;
+    let mut seen = HashSet::with_capacity(pushes.len());
+    if let Some(again) = pushes
+        .iter()
+        .find(|push| !seen.insert(Arc::as_ptr(&push.table.state)))
+    {
+        return Err(named_twice(again));
+    }
+    let (mut groups, mut start, mut bytes) = (Vec::new(), 0, 0);
+    for (end, push) in (1..).zip(pushes) {
+        bytes += size_of_val(push.values);
+        if bytes >= GROUP_BYTES * session.servers() || end == pushes.len() {
+            groups.push(&pushes[start..end]);
+            (start, bytes) = (end, 0);
+        }
+    }
+    // Nothing is sent until every group is encoded, or is sure to be.
+    let mut calls = Vec::with_capacity(groups.len());
+    for (at, group) in groups.iter().enumerate() {
+        let can_wait = at > 0 && group.iter().all(|push| push.is_sure_to_encode(session));
+        calls.push(
+            (!can_wait)
+                .then(|| encode(session, Op::Push, group, 0))
+                .transpose()?,
+        );
+    }
+    pushes
+        .iter()
+        .for_each(|push| count_push(session, push.keys.len()));
+    let _turn = crate::order::take_push_turn(session, pushes.iter().map(|push| &push.table.state))?;
+    for (at, (group, call)) in groups.into_iter().zip(calls).enumerate() {
+        let mut call = call.map_or_else(|| encode(session, Op::Push, group, 0), Ok)?;
+        call.is_streamed = true;
+        call.note_turn();
+        session.exchange.stream(call, at == 0)?;
+    }
+    Ok(())
+}
+
+fn named_twice(push: &Push<'_>) -> Error {
+    Error::invalid(format!(
+        "table {:?} is in one push twice; join its keys",
+        push.table.name()
+    ))
 }
 
 /// A push in flight. It is delivered even if this is dropped; a failure is then reported by the

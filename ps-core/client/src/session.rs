@@ -28,7 +28,8 @@ pub(crate) struct Session {
     pub exchange: Arc<Exchange>,
     /// By server, as first connected.
     pub transports: Vec<String>,
-    pub shares_memory: Vec<bool>,
+    /// The rows in one reply to a pull.
+    pub piece_bytes: Vec<usize>,
     pub map: ShardMap,
     pub memories: Vec<Option<Memory>>,
     pub any_mapped: bool,
@@ -62,7 +63,7 @@ impl Session {
         }
         let mut session = Self {
             exchange: Exchange::new(config, network)?,
-            shares_memory: Vec::new(),
+            piece_bytes: Vec::new(),
             map: ShardMap::fixed(0, config.servers.len()),
             transports: Vec::new(),
             memories: Vec::new(),
@@ -75,16 +76,14 @@ impl Session {
             incarnations: Mutex::default(),
         };
         let (welcomes, abilities): (_, Vec<_>) = session.greet()?.into_iter().unzip();
-        for Abilities {
-            transport,
-            shares_memory,
-        } in abilities
-        {
-            session.transports.push(transport);
-            session.shares_memory.push(shares_memory);
+        for abilities in abilities {
+            session
+                .piece_bytes
+                .push(crate::pull::piece_bytes(&abilities));
             session
                 .memories
-                .push((config.mapped_reads && shares_memory).then(Memory::new));
+                .push((config.mapped_reads && abilities.shares_memory).then(Memory::new));
+            session.transports.push(abilities.transport);
         }
         session.any_mapped = session.memories.iter().any(Option::is_some);
         session.all_mapped = session.memories.iter().all(Option::is_some);
@@ -233,6 +232,28 @@ impl Session {
             .map_or(Ok(()), Err)
     }
 
+    /// Waits for the streamed pushes, and reports the first that has failed. So one report stands for a
+    /// whole step.
+    pub fn finish_streams(&self) -> Result<()> {
+        let (mut turn, counters) = (self.exchange.enter()?, &self.exchange.counters);
+        // Other threads may go on streaming.
+        let begun = turn.machine().streams_begun();
+        turn.wait(None, true, None, |machine| {
+            machine.streams_begun() - counters.streaming.load(SeqCst) >= begun
+        })?;
+        turn.input(Machine::take_late).map_or(Ok(()), Err)
+    }
+
+    /// Reports a streamed push that is known to have failed.
+    #[inline]
+    pub fn check_streams(&self) -> Result<()> {
+        if self.exchange.counters.has_late_failure.load(SeqCst) {
+            self.finish_streams()
+        } else {
+            Ok(())
+        }
+    }
+
     pub fn servers(&self) -> usize {
         self.exchange.config.servers.len()
     }
@@ -251,7 +272,8 @@ impl Session {
         if tables > MAX_TABLES {
             return Err(Error::limit("tables in one call", tables, MAX_TABLES));
         }
-        self.exchange.check_origin()
+        self.exchange.check_origin()?;
+        self.check_streams()
     }
 
     #[inline]

@@ -65,6 +65,7 @@ impl Sockets {
         let abilities = Abilities {
             transport: channel.transport().to_owned(),
             shares_memory: channel.can_pass_fds(),
+            in_place_bytes: Some(channel.in_place_bytes()),
         };
         let channel = self.poller.insert(channel)?;
         self.connections

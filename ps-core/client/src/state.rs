@@ -38,6 +38,8 @@ pub(crate) struct TableState {
     /// Unanswered calls that read it, and that write it.
     pub reads: AtomicUsize,
     pub writes: AtomicUsize,
+    /// All calls so far that write it.
+    pub writes_begun: AtomicU64,
     /// A thread is in the middle of a synchronous push.
     pub pushing: AtomicBool,
     /// Synchronous pushes begun, and how many of them are known to be applied.
@@ -55,6 +57,7 @@ impl TableState {
             locations: (0..map.servers).map(|_| AtomicCell::new(None)).collect(),
             reads: 0.into(),
             writes: 0.into(),
+            writes_begun: 0.into(),
             pushing: false.into(),
             // An earlier client with this rank may have left pushes staged.
             pushed: (if spec.is_sync() { MAX_STAGED as u64 } else { 0 }).into(),

@@ -250,7 +250,8 @@ impl Table {
     /// failure of any push of this client whose handle was dropped.
     pub fn flush(&self) -> Result<()> {
         self.bind()?;
-        crate::order::settle(&self.session, [&self.state].into_iter(), self.priority)?;
+        let settled = crate::order::settle(&self.session, [&self.state].into_iter(), self.priority);
+        self.session.check_streams().and(settled)?;
         self.session.check_dropped_pushes()
     }
 

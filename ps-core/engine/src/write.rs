@@ -355,7 +355,7 @@ fn reserve_push(
 }
 
 /// Stages the sections of synchronous tables, and applies the rounds that this closes. The first of
-/// several servers returns the generation of each.
+/// several servers returns the generation of each. An only server says whether all are applied.
 fn stage(
     state: &State,
     catalog: &Catalog,
@@ -363,9 +363,9 @@ fn stage(
     batches: &[Batch],
     origin: Origin,
 ) -> Result<Vec<u8>> {
-    let mut generations = Vec::new();
+    let mut reply = Vec::new();
     let Some(rank) = origin.rank else {
-        return Ok(generations);
+        return Ok(reply);
     };
     let staged = parts
         .iter()
@@ -380,13 +380,22 @@ fn stage(
                 rounds.check().map(|()| 0)
             })?;
         if table.place.is_first() && table.placement.servers() > 1 && !section.has(flag::MORE) {
-            generations.extend(generation.to_le_bytes());
+            reply.extend(generation.to_le_bytes());
         }
     }
+    let mut is_applied = staged.clone().next().is_some() && state.place()?.map.servers == 1;
     for ((table, _), _) in staged {
         advance(state, catalog, table)?;
+        is_applied = is_applied
+            && table
+                .rounds()
+                .is_some_and(|rounds| rounds.unapplied(rank) == 0 && rounds.failure().is_none());
     }
-    Ok(generations)
+    if is_applied {
+        // That spares the worker's next pull from asking.
+        reply.extend(1u64.to_le_bytes());
+    }
+    Ok(reply)
 }
 
 /// The gradients are copied with no lock held. Returns the generation that they are staged in.

@@ -29,6 +29,7 @@ mod reconnect;
 mod rounds;
 mod sparse;
 mod stage;
+mod streaming;
 mod surroundings;
 mod tables;
 mod threads;

@@ -9,8 +9,9 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from .. import _native
 from .._native import Bags
-from ._transfer import Floats, Integers
+from ._transfer import Floats, Integers, aligned
 
 # Parts are summed by key when there are this many, or they have grown by this many values.
 _MAX_PARTS = 256
@@ -89,6 +90,7 @@ class Gradient:
         # The memory of one step's gradient takes the next one's. Fresh memory of that size can
         # cost a page fault every 4 KiB, which takes longer than the copy.
         self._spare: Floats | None = None
+        self._memory: Floats | None = None
         # The ends of the copies from a GPU into the parts.
         self._arrivals: list[torch.cuda.Event] = []
         # Parts that wait for `take_aside`, and the backward pass that they are from.
@@ -115,13 +117,18 @@ class Gradient:
         """Adds a part whose rows are autograd's, which may hand them to a parameter too."""
         if self.is_spent:
             self.clear()
-        spare, self._spare = self._spare, None
-        if spare is None or spare.shape != part.rows.shape:
-            spare = part.rows.copy()
+        memory, self._spare = self._spare, None
+        if memory is None or memory.shape != part.rows.shape:
+            memory = aligned(part.rows.size).reshape(part.rows.shape)
+        keys = None
+        if part.weights is None:
+            keys = _native.sum_by_key(part.keys, part.offsets, part.rows, memory)
+        if keys is None:
+            memory[...] = part.rows
+            self.add(Part(part.keys, memory, part.offsets, part.mode, part.weights))
         else:
-            spare[...] = part.rows
-        part.rows = spare
-        self.add(part)
+            self.add(Part(keys, memory[: len(keys)]))
+        self._memory = memory
 
     def add(self, part: Part, *arrivals: "torch.cuda.Event") -> None:
         """Adds a part whose rows nothing else uses. They are complete after `arrivals`."""
@@ -154,7 +161,7 @@ class Gradient:
     def copy(self) -> "Gradient":
         other = Gradient(self._dim)
         for part in self.parts():
-            other.add_copy(dataclasses.replace(part))
+            other.add_copy(part)
         return other
 
     def absorb(self, other: "Gradient") -> None:
@@ -178,12 +185,12 @@ class Gradient:
             self._arrivals,
             self._is_summed,
         )
-        taken.exists, self._parts = True, []
+        taken.exists, self._parts, self._memory = True, [], None
         return taken
 
     def zero(self) -> None:
-        if self._parts and not self._arrivals:
-            self._spare = self._parts[0].rows
+        if self._memory is not None:
+            self._spare, self._memory = self._memory, None
         self.changes += 1
         self._parts, self._arrivals, self._values, self._summed_values = [], [], 0, 0
         self.is_pushed = self.is_spent = self.is_unscaled = self.was_read = False

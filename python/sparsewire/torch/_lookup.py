@@ -72,7 +72,7 @@ def pull(lookups: Sequence[Lookup], pulled: Sequence[Floats] | None = None) -> l
     # the system at every step.
     block = _transfer.host_block(values, device) if staged else None
     if pulled is None:
-        memory = np.empty(values, np.float32) if block is None else block.numpy()
+        memory = _transfer.aligned(values) if block is None else block.numpy()
         requests = [lookup.request() for lookup in lookups]
         pulled = requests[0][0].client.pull_many(requests, _transfer.cut(memory, shapes))
     elif block is not None:

@@ -162,7 +162,7 @@ class Optimizer(torch.optim.Optimizer):
             group.load(param_group)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Makes one push to each table that has a gradient, all in one round trip."""
+        """Makes one push to each table that has a gradient."""
         loss = None
         if closure is not None:
             with torch.enable_grad():

@@ -1,16 +1,18 @@
 """One optimizer step: what each table is pushed, and what becomes of a gradient that cannot be."""
 
+import multiprocessing
 from typing import Any
 
 import torch
 
-from .._native import Client, Future
+from .._native import Client
 from ..errors import InvalidArgumentError, NotFiniteError
 from ._backing import Backing
 from ._eager import never_compiled
 from ._gradient import all_can_push, merge
 from ._groups import TableGroup
 from ._ranks import group_size
+from ._workers import has_peers
 
 Rates = list[float | None]
 
@@ -31,6 +33,8 @@ class Stepper:
 
     @never_compiled
     def step(self, dense: torch.optim.Optimizer | None) -> None:
+        for client in self._tables:
+            client.wait_for_streamed()
         rates = [group.rate() for group in self._groups]
         for group in self._groups:
             group.apply()
@@ -45,16 +49,19 @@ class Stepper:
                 in_lockstep.append(backing)
         share = self._agree(in_lockstep) if in_lockstep else 1.0
         try:
-            futures = self._push(rates, share, waits=dense is None)
+            self._push(rates, share)
         finally:
             for backing in self._backings:
                 backing.steps += 1
                 backing.gradient.end_step(dense is not None)
+        # The servers work while the dense part steps, and on into the next forward pass.
         if dense is not None:
-            # The servers work while the dense part steps.
             dense.step()
-            for future in futures:
-                future.result()
+        # Other processes may take this step for done, by a signal that the servers know nothing of.
+        is_alone = not is_distributed and multiprocessing.parent_process() is None
+        for client in self._tables:
+            if not is_alone or has_peers(client):
+                client.wait_for_streamed()
 
     def _drop_gradients(self) -> None:
         for backing in self._backings:
@@ -86,27 +93,25 @@ class Stepper:
             )
         return 1.0 if replicas is None else present / replicas.divisor(present)
 
-    def _push(self, rates: Rates, share: float, waits: bool) -> "list[Future[None]]":
-        futures, clients = [], list(self._tables)
+    def _push(self, rates: Rates, share: float) -> None:
+        clients = list(self._tables)
         for place, client in enumerate(clients):
-            push = client.push_many if waits else client.push_many_async
             try:
                 try:
-                    futures.append(self._push_to(client, push, rates, share))
+                    self._push_to(client, rates, share)
                 except NotFiniteError:
                     # Summing drops the rows of padding and of empty bags, where a NaN is harmless.
                     if not all(backing.gradient.can_push() for backing in self._backings):
                         raise
-                    futures.append(self._push_to(client, push, rates, share))
+                    self._push_to(client, rates, share)
             except NotFiniteError:
                 # The other workers' rounds go on without this gradient.
                 self._drop_gradients()
                 for other in clients[place:]:
-                    self._push_to(other, other.push_many, rates, share)
+                    self._push_to(other, rates, share)
                 raise
-        return [future for future in futures if future is not None]
 
-    def _push_to(self, client: Client, push: Any, rates: Rates, share: float) -> Any:
+    def _push_to(self, client: Client, rates: Rates, share: float) -> None:
         requests: list[tuple[Any, ...]] = []
         own_rates = []
         for backings, group in self._tables[client]:
@@ -125,4 +130,5 @@ class Stepper:
             else:
                 continue
             own_rates.append(rates[group])
-        return push(requests, lr=own_rates) if requests else None
+        if requests:
+            client.push_streamed(requests, lr=own_rates)

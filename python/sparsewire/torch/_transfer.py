@@ -27,6 +27,13 @@ def host_block(values: int, device: torch.device) -> torch.Tensor:
     return torch.empty(values, dtype=torch.float32, device=CPU, pin_memory=device.type == "cuda")
 
 
+def aligned(values: int) -> Floats:
+    """Memory that starts on a cache line, so that no row spans more lines than it has to."""
+    memory = np.empty(values + 15, np.float32)
+    start = -memory.ctypes.data % 64 // 4
+    return memory[start : start + values]
+
+
 def cut(block: Floats, shapes: Sequence[tuple[int, int]]) -> list[Floats]:
     """Consecutive matrices in one block."""
     arrays, start = [], 0

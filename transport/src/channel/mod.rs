@@ -125,6 +125,11 @@ impl Channel {
         self.state().post_with(len, fill)
     }
 
+    /// The longest message that needs no copy in private memory, on its way out or in.
+    pub fn in_place_bytes(&self) -> usize {
+        self.0.state.max_record_bytes
+    }
+
     /// About how many posted bytes are still waiting. It is zero only if none are.
     #[inline]
     pub fn backlog_bytes(&self) -> usize {

@@ -190,11 +190,17 @@ impl Debt {
         std::mem::take(&mut self.unposted)
     }
 
-    /// Whether so much is owed that it cannot wait for a record to ride on.
+    /// Whether so much is owed that it cannot wait for a record to ride on. A sender lacks room only
+    /// with more than half the ring in use.
     #[inline]
     pub fn is_due(&self) -> bool {
-        self.bytes >= self.shape.ring_bytes / 4
-            || self.records + self.unposted >= self.shape.window() / 2
+        self.bytes >= self.shape.ring_bytes / 2 || self.are_records_due()
+    }
+
+    /// Whether that is so of records, whose receives then have to be posted.
+    #[inline]
+    pub fn are_records_due(&self) -> bool {
+        self.records + self.unposted >= self.shape.window() / 2
     }
 
     /// Returns what is owed with a record of this tag, or alone.
@@ -350,7 +356,9 @@ mod tests {
                     assert_eq!(debt.offset(len), offset);
                     debt.release(len);
                     if debt.is_due() {
-                        debt.take_unposted();
+                        if debt.are_records_due() {
+                            debt.take_unposted();
+                        }
                         let immediate = debt.repay(None);
                         assert_eq!(immediate.tag(), None);
                         bytes += immediate.byte_credit();

@@ -231,8 +231,10 @@ impl RdmaLink {
         self.is_in_arrears = self.debt.is_due();
         if self.is_in_arrears && self.queue.has_spare_slot() {
             self.is_in_arrears = false;
-            let unposted = self.debt.take_unposted();
-            self.post_receives(unposted)?;
+            if self.debt.are_records_due() {
+                let unposted = self.debt.take_unposted();
+                self.post_receives(unposted)?;
+            }
             let immediate = self.debt.repay(None);
             self.post_staged(0, self.peer_ring, Some(immediate), false)?;
         }

@@ -60,12 +60,15 @@ pub(crate) struct Machine {
     /// Those of them that may yet have to visit the servers that they left out.
     visiting: VecDeque<u64>,
     follow_ups: u64,
+    streams_begun: u64,
     /// The changes that this client leads, and when each one's lease was last renewed.
     leases: Vec<(ChangeId, Instant)>,
     /// It is finishing a change that another client has left open.
     is_settling: bool,
     /// The first failure of a push whose handle was dropped.
     deferred: Option<Error>,
+    /// And that of a streamed one.
+    late: Option<Error>,
     /// Something has happened that another thread may be waiting for.
     has_news: bool,
     is_closed: bool,
@@ -104,9 +107,11 @@ impl Machine {
             unconfirmed: VecDeque::new(),
             visiting: VecDeque::new(),
             follow_ups: 0,
+            streams_begun: 0,
             leases: Vec::new(),
             is_settling: false,
             deferred: None,
+            late: None,
             has_news: false,
             is_closed: false,
             check_at: now,
@@ -142,12 +147,26 @@ impl Machine {
         self.needy_calls > 0 || self.is_connecting
     }
 
+    /// Whether all that waits for a driver is the rest of a streamed step.
+    pub fn needs_driver_only_to_stream(&self) -> bool {
+        let streaming = self.counters.streaming.load(SeqCst) as usize;
+        streaming == self.unanswered_calls
+            && self.unconfirmed.is_empty()
+            && !self.is_connecting
+            && !self.is_closed
+    }
+
     pub fn take_news(&mut self) -> bool {
         std::mem::take(&mut self.has_news)
     }
 
     pub fn take_deferred(&mut self) -> Option<Error> {
-        self.deferred.take()
+        self.take_late().or_else(|| self.deferred.take())
+    }
+
+    pub fn take_late(&mut self) -> Option<Error> {
+        self.counters.has_late_failure.store(false, SeqCst);
+        self.late.take()
     }
 
     /// Waits no longer than this for a silent server from now on.
@@ -158,6 +177,11 @@ impl Machine {
     /// Stands for the pushes so far, for [`has_confirmed`](Self::has_confirmed).
     pub fn pushes(&self) -> u64 {
         self.follow_ups
+    }
+
+    /// The streamed calls so far.
+    pub fn streams_begun(&self) -> u64 {
+        self.streams_begun
     }
 
     /// Whether those pushes count on every server, or have failed.
@@ -213,6 +237,15 @@ impl Machine {
         }
         call.counters()
             .for_each(|counter| _ = counter.fetch_add(1, SeqCst));
+        if call.access == Access::Write {
+            call.tables
+                .iter()
+                .for_each(|table| _ = table.writes_begun.fetch_add(1, SeqCst));
+        }
+        if call.is_streamed {
+            self.counters.streaming.fetch_add(1, SeqCst);
+            self.streams_begun += 1;
+        }
         self.unanswered_calls += 1;
         let key = self.calls.insert(call);
         self.enqueue(key, 0);
@@ -297,11 +330,17 @@ impl Machine {
 
     fn discard(&mut self, key: usize) {
         let mut call = self.collect(key);
-        if let Some(error) = call.error.take().filter(|_| call.access == Access::Write)
-            && self.deferred.is_none()
-        {
-            tracing::warn!("a push that no one waits for has failed: {error}");
-            self.deferred = Some(error);
+        match call.error.take().filter(|_| call.access == Access::Write) {
+            Some(error) if call.is_streamed => {
+                _ = self
+                    .late
+                    .get_or_insert(error.context("an earlier step's push failed"))
+            }
+            Some(error) if self.deferred.is_none() => {
+                tracing::warn!("a push that no one waits for has failed: {error}");
+                self.deferred = Some(error);
+            }
+            _ => {}
         }
     }
 
@@ -338,9 +377,16 @@ impl Machine {
                 }
             }
         }
+        call.error = call.verdict();
+        if call.is_streamed {
+            // Before its tables look settled to a thread that reads them without the lock.
+            self.counters
+                .has_late_failure
+                .fetch_or(call.error.is_some(), SeqCst);
+            self.counters.streaming.fetch_sub(1, SeqCst);
+        }
         call.counters()
             .for_each(|counter| _ = counter.fetch_sub(1, SeqCst));
-        call.error = call.verdict();
         self.unanswered_calls -= 1;
         self.held_bytes -= call.frame_bytes();
         self.needy_calls -= usize::from(call.needs_driver);

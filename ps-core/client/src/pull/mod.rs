@@ -4,10 +4,12 @@ mod part;
 mod plan;
 mod requests;
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use self::plan::PullPlan;
+pub(crate) use self::requests::piece_bytes;
 use crate::exchange::Ticket;
 use crate::recycle::Recycled;
 use crate::{Bags, Error, Result};
@@ -100,19 +102,20 @@ pub(crate) fn pull(
             .map(|pull| (pull.output_len(), pull.table.dim())),
         outs,
     )?;
-    if session.all_mapped {
-        crate::order::settle(
-            session,
-            pulls
-                .iter()
-                .map(|pull| &pull.table.state)
-                .filter(|table| !table.is_settled()),
-            priority,
-        )?;
-    }
+    let read = read(session, pulls, outs, priority);
+    // The rows may lack a push that has failed meanwhile.
+    session.check_streams().and(read)
+}
+
+fn read(
+    session: &Session,
+    pulls: &[Pull<'_>],
+    outs: &mut [&mut [f32]],
+    priority: i32,
+) -> Result<()> {
     let mut plan = Recycled::<PullPlan>::new();
     for may_map in [true, false] {
-        if let Some(mut call) = plan.fetch(session, pulls, outs, may_map)? {
+        if let Some(mut call) = plan.fetch(session, pulls, outs, may_map, priority)? {
             call.priority = priority;
             plan.prepare(outs);
             session
@@ -136,9 +139,12 @@ pub(crate) fn pull_async(
     let mut pending = PendingPull {
         plan: Recycled::new(),
         ticket: None,
+        session: pulls.first().map(|pull| pull.table.session.clone()),
     };
     for may_map in [true, false] {
-        let call = pending.plan.fetch(session, pulls, &mut [], may_map)?;
+        let call = pending
+            .plan
+            .fetch(session, pulls, &mut [], may_map, priority)?;
         pending.ticket = call
             .map(|mut call| {
                 call.priority = priority;
@@ -157,6 +163,7 @@ pub(crate) fn pull_async(
 pub struct PendingPull {
     plan: Recycled<PullPlan>,
     ticket: Option<Ticket>,
+    session: Option<Arc<Session>>,
 }
 
 impl PendingPull {
@@ -167,12 +174,17 @@ impl PendingPull {
 
     /// Waits, and writes each table's rows to its buffer.
     pub fn wait_many(self, outs: &mut [&mut [f32]]) -> Result<()> {
-        let Self { mut plan, ticket } = self;
+        let Self {
+            mut plan,
+            ticket,
+            session,
+        } = self;
         check_outputs(plan.outputs(), outs)?;
         plan.prepare(outs);
-        ticket
-            .map(|ticket| ticket.finish(&mut |request, body| plan.absorb(request, body, outs)))
-            .transpose()?;
+        let read = ticket
+            .map(|ticket| ticket.finish(&mut |request, body| plan.absorb(request, body, outs)));
+        session.map_or(Ok(()), |session| session.check_streams())?;
+        read.transpose()?;
         plan.finish(outs);
         Ok(())
     }

@@ -192,10 +192,9 @@ impl Part {
                     continue;
                 }
             }
-            let piece_len = requests
-                .piece_bytes(server)
-                .div_ceil(dim * 4)
-                .max((slots.len() / MAX_PIECES).min(self.longest_piece()));
+            let piece_len = (session.piece_bytes[server] / (dim * 4))
+                .max((slots.len() / MAX_PIECES).min(self.longest_piece()))
+                .max(1);
             for start in slots.clone().step_by(piece_len) {
                 requests.add(
                     server,

@@ -55,6 +55,7 @@ impl PullPlan {
         pulls: &[Pull<'_>],
         outs: &mut [&mut [f32]],
         may_map: bool,
+        priority: i32,
     ) -> Result<Option<Recycled<Call>>> {
         self.len = pulls.len();
         if self.parts.len() < self.len {
@@ -69,6 +70,10 @@ impl PullPlan {
             open: &mut self.open,
         };
         for (index, (part, pull)) in self.parts.iter_mut().zip(pulls).enumerate() {
+            if may_map && session.all_mapped && !outs.is_empty() {
+                let tables = pulls[index..].iter().map(|pull| &pull.table.state);
+                crate::order::settle_first(session, tables, priority)?;
+            }
             part.begin(pull, !outs.is_empty(), may_map, session);
             let out = outs.get_mut(index).map_or(&mut [][..], |out| out);
             part.fetch(

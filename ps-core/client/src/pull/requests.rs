@@ -7,13 +7,28 @@ use std::sync::Arc;
 use super::part::Part;
 use crate::Session;
 use crate::call::Call;
+use crate::network::Abilities;
 use crate::recycle::Recycled;
-use sparsewire_protocol::{Op, WireBags};
+use sparsewire_protocol::{HEADER_BYTES, Op, WireBags, padded};
 
 /// A pull is cut into requests with replies of about this size, so that the server gathers one
 /// piece while the client copies out the last. A network's pieces cost system calls or credits.
 const SHM_PIECE_BYTES: usize = 32 << 10;
 const NETWORK_PIECE_BYTES: usize = 256 << 10;
+const SMALLEST_PIECE_BYTES: usize = 4 << 10;
+
+/// A piece fits one of the transport's records, where it is written and read in place.
+pub(crate) fn piece_bytes(abilities: &Abilities) -> usize {
+    let wanted = if abilities.shares_memory {
+        SHM_PIECE_BYTES
+    } else {
+        NETWORK_PIECE_BYTES
+    };
+    let in_place = abilities
+        .in_place_bytes
+        .map_or(wanted, |bytes| bytes.saturating_sub(HEADER_BYTES));
+    in_place.clamp(SMALLEST_PIECE_BYTES, wanted)
+}
 
 /// One section of a request: some slots of a part, or some of its asked bags if the servers pool.
 pub(super) struct Piece {
@@ -31,14 +46,6 @@ pub(super) struct Requests<'a> {
 }
 
 impl Requests<'_> {
-    pub fn piece_bytes(&self, server: ServerId) -> usize {
-        if self.session.shares_memory[server] {
-            SHM_PIECE_BYTES
-        } else {
-            NETWORK_PIECE_BYTES
-        }
-    }
-
     pub fn add(
         &mut self,
         server: ServerId,
@@ -48,7 +55,7 @@ impl Requests<'_> {
         flags: u16,
         pooled: Option<(&[u64], WireBags<'_>)>,
     ) {
-        let (table, piece_bytes) = (part.table(), self.piece_bytes(server));
+        let (table, piece_bytes) = (part.table(), self.session.piece_bytes[server]);
         let call = self.call.get_or_insert_with(Recycled::new);
         if !call
             .tables
@@ -58,9 +65,10 @@ impl Requests<'_> {
             call.tables.push(table.clone());
         }
         self.open.resize(self.session.servers(), None);
-        let open = self.open[server].filter(|&(_, bytes)| bytes < piece_bytes);
+        let reply_bytes = padded(slots.len() * part.dim * 4);
+        let open = self.open[server]
+            .filter(|&(_, bytes)| bytes == 0 || bytes + reply_bytes <= piece_bytes);
         let (number, bytes) = open.unwrap_or_else(|| (call.add(server, Op::Pull), 0));
-        let reply_bytes = slots.len() * part.dim * 4;
         self.open[server] = Some((number, bytes + reply_bytes));
         call.reply_bytes += reply_bytes;
         let request = &mut call.requests_mut()[number];

@@ -97,6 +97,44 @@ fn a_one_way_stream_returns_credit_rarely() {
     assert!((6100..=6200).contains(&(fabric.counts().sends - before.sends)));
 }
 
+/// The sends and receives that `exchange` posts on both sides, on average. Each call rings a doorbell.
+fn doorbells(seed: u64, mut exchange: impl FnMut(&Fabric, &mut Channel, &mut Channel)) -> f64 {
+    let fabric = Fabric::manual(seed);
+    let (mut client, mut server) = plain_pair(&fabric);
+    let before = fabric.counts();
+    (0..100).for_each(|_| exchange(&fabric, &mut client, &mut server));
+    let after = fabric.counts();
+    (after.sends - before.sends + after.receive_calls - before.receive_calls) as f64 / 100.0
+}
+
+#[test]
+fn a_push_of_1024_rows_takes_about_six_verbs_calls() {
+    let push = vec![7; 40 + 1024 * (8 + 128)];
+    let rung = doorbells(5, |fabric, client, server| {
+        pass(fabric, client, server, &push);
+        pass(fabric, server, client, &[0; 16]);
+    });
+    assert!((4.0..6.5).contains(&rung), "{rung}");
+}
+
+#[test]
+fn a_pull_of_1024_rows_in_pieces_needs_no_private_copy() {
+    let rung = doorbells(6, |fabric, client, server| {
+        let most = (client.in_place_bytes() - 16) / 128;
+        let pieces = [most, most, 1024 - 2 * most];
+        for rows in pieces {
+            client.post(&[&vec![1; 40 + 8 * rows]]).unwrap();
+        }
+        fabric.settle();
+        for rows in pieces {
+            assert!(server.try_recv().unwrap().is_some());
+            pass(fabric, server, client, &vec![2; 16 + 128 * rows]);
+        }
+        assert_eq!((client.private_bytes(), server.private_bytes()), (0, 0));
+    });
+    assert!((6.0..8.5).contains(&rung), "{rung}");
+}
+
 #[test]
 fn a_large_message_is_pipelined_and_pins_nothing_more() {
     let fabric = Fabric::manual(3);
