@@ -120,8 +120,11 @@ def tables() -> Group:
             label = f"{what}: a new client's first call / warm"
             group.target(label, f"{ours}:cold_first_ns", ours, "<=", 10)
             group.target(f"{what}: its first 32 calls / warm", f"{ours}:cold_mean_ns", ours)
+        array = group.floor("array", keys)
+        if keys == 1024:
+            group.target(f"{what} / array floor", ours, array, "<=", 1.7)
         ours = group.bench(f"shm-pull-bounded/{keys}", Rig.table, f"{pull} --bounded")
-        group.target(f"{what}, bounded / array floor", ours, group.floor("array", keys), "<=", 1.4)
+        group.target(f"{what}, bounded / array floor", ours, array, "<=", 1.4)
 
     # The pusher shares the server's core, so that server has to sleep.
     pull = "pull --transport shm --keys 1024"
@@ -136,14 +139,26 @@ def tables() -> Group:
     group.target("shm pull through the server, 1,024 keys / mailbox floor", ours, floor, "<=", 1.1)
 
     for keys in BATCHES:
-        ours = group.bench(f"shm-push/{keys}", Rig.table, f"push --transport shm --keys {keys}")
-        floor, bound = group.floor("adagrad", keys, "huge"), 2.5 if keys >= 1024 else None
-        group.target(f"shm push, {counted(keys)} / huge-page floor", ours, floor, "<=", bound)
+        push, what = f"push --transport shm --keys {keys}", f"shm push, {counted(keys)}"
+        ours = group.bench(f"shm-push/{keys}", Rig.table, push)
+        floor, bound = group.floor("adagrad", keys, "huge"), 2 if keys >= 1024 else None
+        group.target(f"{what} / huge-page floor", ours, floor, "<=", bound)
+        if keys >= 1024:
+            ours = group.bench(f"shm-push-streamed/{keys}", Rig.streamed, f"{push} --depth 4")
+            label = f"{what}, four in flight / huge-page floor"
+            group.target(label, f"{ours}:each_ns", floor, "<=", 1.6)
     for keys in BATCHES:
         ours = group.bench(f"tcp-pull/{keys}", Rig.table, f"pull --transport tcp --keys {keys}")
         redis = group.case(f"redis/mget/{keys}", "redis-server redis_client", Rig.redis, keys)
         bound = {64: 3, 1024: 8}.get(keys)
         group.target(f"TCP pull, {counted(keys)} / Redis", ours, redis, "faster", bound)
+    group.bench("tcp-push/1024", Rig.table, "push --transport tcp --keys 1024")
+    for case in ("pull", "push"):
+        floor = group.case(
+            f"floor/tcp-{case}/1024", "sparsewire floors", Rig.floor_over_tcp, case, 1024
+        )
+        label = f"TCP {case}, 1,024 keys / its floor and a bare exchange"
+        group.target(label, f"sparsewire/tcp-{case}/1024", floor, "<=", 1.3)
     return group
 
 
@@ -159,7 +174,7 @@ def python() -> Group:
                 group.target(f"{label}, as a share of its time", ours, torch, "<=", 2 / 3)
     for keys in BATCHES[1:]:
         ours, fbgemm = group.python("shm", "push", keys), group.torch("fbgemm", "push", keys)
-        bound = 4 if keys >= 1024 else None
+        bound = {1024: 6, 16384: 4}.get(keys)
         group.target(f"shm push, {counted(keys)} / FBGEMM", ours, fbgemm, "faster", bound)
         if keys == 1024:
             label = "shm push, 1,024 keys / FBGEMM, as a share of its time"
@@ -185,11 +200,31 @@ def dense() -> Group:
 def dlrm() -> Group:
     group = Group("dlrm", "A DLRM's embedding step")
     ours, what = group.python("shm", "dlrm", 2048), "26 tables, batch 2,048"
-    for peer, name, bound in (
-        ("torch", "PyTorch's sparse EmbeddingBag", 3),
-        ("fbgemm", "FBGEMM", 1.5),
-    ):
-        group.target(f"{what} / {name}", ours, group.torch(peer, "dlrm", 2048), "faster", bound)
+    torch, fbgemm = (group.torch(peer, "dlrm", 2048) for peer in ("torch", "fbgemm"))
+    group.target(f"{what} / PyTorch's sparse EmbeddingBag", ours, torch, "faster", 5)
+    group.target(f"{what} / FBGEMM", ours, fbgemm, "faster", 3)
+    synchronous = group.python("shm", "dlrm_sync", 2048)
+    group.target("With synchronous tables / asynchronous", synchronous, ours, "<=", 1.2)
+    group.target("Over TCP / FBGEMM", group.python("tcp", "dlrm", 2048), fbgemm, "faster", 1)
+    return group
+
+
+def jobs() -> Group:
+    group = Group("jobs", "Jobs of many workers")
+    ours, theirs = (
+        group.case(f"{side}/dlrm-job", "package python", Rig.dlrm_job, side)
+        for side in ("sparsewire", "torchrec")
+    )
+    what = "The DLRM example on two workers"
+    speeds = (f"{case}:samples_per_s" for case in (ours, theirs))
+    group.target(f"{what}, samples / TorchRec on gloo", *speeds, ">=", 2)
+    group.target(f"{what}, AUC / TorchRec on gloo", f"{ours}:auc", f"{theirs}:auc", ">=", 0.995)
+    many, few = (
+        group.case(f"python/rounds/{workers}", "sparsewire package python", Rig.rounds, workers)
+        for workers in (256, 8)
+    )
+    label = "A server's time a worker, for a round of 64 tables: 256 workers / 8"
+    group.target(label, f"{many}:each_ns", f"{few}:each_ns", "<=", 1.25)
     return group
 
 
@@ -233,7 +268,8 @@ def growth() -> Group:
     group.target("The longest push", f"{case}:max_ns", None, "<=", 20e6)
     worst, first = f"{case}:worst_ns_per_row", f"{case}:first_ns_per_row"
     group.target("Time a row: the worst later tenth / the first", worst, first, "<=", 1.5)
-    group.target("Memory a row, averaged over growth", f"{case}:bytes_per_row", None, "<=", 64 + 40)
+    label = "Memory beyond a row's values and state, averaged over growth"
+    group.target(label, f"{case}:extra_bytes_per_row", None, "<=", 24)
     return group
 
 
@@ -247,7 +283,7 @@ def queue() -> Group:
 
 
 def groups() -> list[Group]:
-    return [messages(), tables(), python(), dense(), dlrm(), sharing(), growth(), queue()]
+    return [messages(), tables(), python(), dense(), dlrm(), jobs(), sharing(), growth(), queue()]
 
 
 def select(words: list[str]) -> list[Group]:

@@ -22,10 +22,12 @@ def digits(value: float) -> str:
 def quantity(value: float, field: str) -> str:
     if field == "bytes_per_s":
         return f"{digits(value / 1e9)} GB/s"
-    if field.endswith("ops_per_s"):
+    if field.endswith(("ops_per_s", "samples_per_s")):
         return f"{digits(value / 1e6)} M/s" if value >= 1e6 else f"{digits(value / 1e3)} k/s"
-    if field == "bytes_per_row":
+    if field.endswith("bytes_per_row"):
         return f"{digits(value)} bytes"
+    if field == "auc":
+        return f"{value:.4f}"
     if field.endswith("_percent"):
         return f"{value:.2f}%"
     unit, scale = ("ms", 1e6) if value >= 1e6 else ("µs", 1e3) if value >= 1e3 else ("ns", 1)

@@ -14,6 +14,8 @@ from typing import Any
 from .processes import Figures, Process, Skip, await_steady_machine, awake, free_port, output_of
 from .tools import BENCHES, PEERS
 
+DLRM = BENCHES.parent / "examples" / "dlrm"
+
 
 @dataclass
 class Settings:
@@ -95,6 +97,10 @@ class Rig(contextlib.ExitStack):
             where = f"--connect {address} --table {name} --rows {self.rows}"
             return self.pinned(f"{words} {where} --spin {spin}")
 
+    def streamed(self, words: str) -> Figures:
+        figures = self.table(words)
+        return figures | {"each_ns": 1e9 / figures["ops_per_s"]}
+
     def growth(self) -> Figures:
         if not self.settings.quick:
             await_steady_machine()
@@ -107,6 +113,7 @@ class Rig(contextlib.ExitStack):
             "first_ns_per_row": tenths[0]["ns_per_row"],
             "worst_ns_per_row": max(tenth["ns_per_row"] for tenth in tenths[1:]),
             "bytes_per_row": statistics.mean(tenth["bytes_per_row"] for tenth in tenths),
+            "extra_bytes_per_row": statistics.mean(it["bytes_per_row"] for it in tenths) - 64,
             "tenths": tenths,
         }
 
@@ -133,6 +140,15 @@ class Rig(contextlib.ExitStack):
         floors = self.floors(1 if case == "line" else self.rows, pages)
         with awake(floors):
             return floors.ask(case, keys, self.seconds) | {"pages": pages}
+
+    def floor_over_tcp(self, case: str, keys: int) -> Figures:
+        """The work of a pull or a push, and then a bare exchange of its bytes."""
+        work = self.floor("hashed", keys) if case == "pull" else self.floor("adagrad", keys, "huge")
+        parts = {
+            "work_ns": work["p50_ns"],
+            "exchange_ns": self.floor(f"tcp-{case}", keys)["p50_ns"],
+        }
+        return parts | {"p50_ns": sum(parts.values())}
 
     # Native peers.
 
@@ -245,6 +261,25 @@ class Rig(contextlib.ExitStack):
         job = self.mxnet_job()
         with awake(*job):
             return job[0].ask(case, keys, self.seconds, 2)
+
+    def rounds(self, workers: int) -> Figures:
+        seconds, server = self.seconds * 3, self.path("sparsewire")
+        command = [self.path("python"), BENCHES / "rounds.py", server, workers, seconds, *self.both]
+        return json.loads(output_of(command, self.both, {"PYTHONPATH": self.path("package")})[-1])
+
+    def dlrm_job(self, side: str) -> Figures:
+        """The DLRM example, or its twin on TorchRec, as a job of two workers."""
+        self.need_isolation("torchrun")
+        script = PEERS / "with_torchrec.py" if side == "torchrec" else DLRM / "train.py"
+        launcher = [self.path("python"), "-m", "torch.distributed.run", "--nproc-per-node", 2]
+        meeting = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
+        samples = ["--samples", 1000 if self.settings.quick else 40_000]
+        env = {
+            "PYTHONPATH": f"{self.path('package')}:{DLRM}",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "OMP_NUM_THREADS": 1,
+        }
+        return json.loads(output_of([*launcher, *meeting, script, *samples], self.both, env)[-1])
 
     def queues(self) -> Figures:
         command = [self.path("python"), BENCHES / "queue_vs_torch.py", "--json", "--rounds", 1]

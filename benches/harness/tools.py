@@ -19,9 +19,17 @@ DEBIAN_PACKAGES = {
     "sockperf": "sockperf",
     "redis-server": "redis-server",
 }
-TORCH_PACKAGES = ["torch==2.14.*", "numpy", "matplotlib"]
-# Its own requirements would replace the PyTorch above.
-FBGEMM_PACKAGE = ["--no-deps", "fbgemm-gpu-cpu==1.9.*"]
+TORCH_PACKAGES = [
+    "torch==2.14.*",
+    "numpy",
+    "matplotlib",
+    "pyre-extensions",
+    "tensordict",
+    "torchmetrics",
+    "tqdm",
+]
+# Their own requirements would replace the PyTorch above.
+FBGEMM_PACKAGES = ["--no-deps", "fbgemm-gpu-cpu==1.9.*", "torchrec==1.9.*"]
 MXNET_PACKAGES = ["mxnet==1.9.1", "numpy<1.24"]
 
 
@@ -101,7 +109,7 @@ class Installer:
             "floors": lambda: self.compiled("floors"),
             "redis_client": lambda: self.compiled("redis_client"),
             "iceoryx2": self.iceoryx2,
-            "python": lambda: options.python or self.venv("torch", TORCH_PACKAGES, FBGEMM_PACKAGE),
+            "python": lambda: options.python or self.venv("torch", TORCH_PACKAGES, FBGEMM_PACKAGES),
             "mxnet": lambda: options.mxnet_python or self.venv("mxnet", MXNET_PACKAGES),
         }
         paths, missing = {}, {}

@@ -3,10 +3,14 @@
 //   floors ROWS small|huge PEER_CPU
 //
 // It prints "ready", and then answers each line "CASE KEYS SECONDS" on its input with JSON. The cases
-// are array, hashed, mailbox, adagrad and line, where KEYS is the number of round trips to a sample.
+// are array, hashed, mailbox, adagrad, tcp-pull, tcp-push and line, where KEYS is the number of round
+// trips to a sample. The two over TCP only exchange the bytes of so many keys and rows.
 // This is a model for timing only: its index reserves a key and never grows.
 #define _GNU_SOURCE
+#include <arpa/inet.h>
+#include <errno.h>
 #include <math.h>
+#include <netinet/tcp.h>
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
@@ -141,7 +145,53 @@ static void *answer(void *unused) {
   }
 }
 
-static pthread_t start_answering(int cpu) {
+// The two ends of a connection, and the bytes that each sends in an exchange.
+static int sockets[2];
+static size_t sent_bytes[2];
+
+static void connect_sockets(void) {
+  struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
+  socklen_t length = sizeof address;
+  int listener = socket(AF_INET, SOCK_STREAM, 0), on = 1;
+  sockets[0] = socket(AF_INET, SOCK_STREAM, 0);
+  require(!bind(listener, (void *)&address, length) && !listen(listener, 1) &&
+              !getsockname(listener, (void *)&address, &length) &&
+              !connect(sockets[0], (void *)&address, length),
+          "connect over loopback");
+  sockets[1] = accept(listener, 0, 0);
+  close(listener);
+  for (int end = 0; end < 2; end++) setsockopt(sockets[end], IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+}
+
+static void send_all(int end, const char *bytes) {
+  require(send(sockets[end], bytes, sent_bytes[end], 0) == (ssize_t)sent_bytes[end], "send");
+}
+
+// Spins, and returns whether the other end is still there.
+static int receive_all(int end, char *bytes) {
+  for (size_t have = 0, wanted = sent_bytes[!end]; have < wanted;) {
+    ssize_t got = recv(sockets[end], bytes + have, wanted - have, MSG_DONTWAIT);
+    if (got == 0 || (got < 0 && errno != EAGAIN)) return 0;
+    if (got > 0) have += got;
+  }
+  return 1;
+}
+
+static void exchange(const uint64_t *keys, int count, float *out) {
+  static char bytes[MAX_KEYS * (8 + ROW_BYTES)];
+  (void)keys, (void)count, (void)out;
+  send_all(0, bytes);
+  require(receive_all(0, bytes), "receive");
+}
+
+static void *answer_exchanges(void *unused) {
+  static char bytes[MAX_KEYS * (8 + ROW_BYTES)];
+  while (receive_all(1, bytes)) send_all(1, bytes);
+  close(sockets[1]);
+  return unused;
+}
+
+static pthread_t start_answering(int cpu, void *answerer(void *)) {
   cpu_set_t cpus;
   CPU_ZERO(&cpus);
   CPU_SET(cpu, &cpus);
@@ -150,7 +200,7 @@ static pthread_t start_answering(int cpu) {
   pthread_attr_setaffinity_np(&attributes, sizeof cpus, &cpus);
   pthread_t thread;
   mailbox->ask = 0;
-  require(pthread_create(&thread, &attributes, answer, 0) == 0, "start a thread on the peer's core");
+  require(pthread_create(&thread, &attributes, answerer, 0) == 0, "start a thread on the peer's core");
   pthread_attr_destroy(&attributes);
   return thread;
 }
@@ -179,10 +229,20 @@ int main(int argc, char **argv) {
       measure(hashed, rows, count, seconds, 1);
     } else if (!strcmp(name, "adagrad")) {
       measure(adagrad, rows, count, seconds, 1);
+    } else if (!strcmp(name, "tcp-pull") || !strcmp(name, "tcp-push")) {
+      require(count > 0 && count <= MAX_KEYS, "take so many keys");
+      int is_push = !strcmp(name, "tcp-push");
+      sent_bytes[0] = count * (8 + is_push * ROW_BYTES);
+      sent_bytes[1] = is_push ? 8 : count * ROW_BYTES;
+      connect_sockets();
+      pthread_t thread = start_answering(atoi(argv[3]), answer_exchanges);
+      measure(exchange, rows, count, seconds, 1);
+      close(sockets[0]);
+      pthread_join(thread, 0);
     } else {
       int is_line = !strcmp(name, "line");
       require(count > 0 && (is_line || !strcmp(name, "mailbox")), "run that case");
-      pthread_t thread = start_answering(atoi(argv[3]));
+      pthread_t thread = start_answering(atoi(argv[3]), answer);
       burst = is_line ? count : 1;
       measure(is_line ? cache_lines : through_mailbox, rows, is_line ? 0 : count, seconds, burst);
       mailbox->ask = STOP;

@@ -10,7 +10,18 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
     ComputeDevice,
     SplitTableBatchedEmbeddingBagsCodegen,
 )
-from workload import DIM, DLRM_ROWS, DLRM_TABLES, LR, ROWS, Timed, dlrm_keys, serve, uniform_keys
+from workload import (
+    DIM,
+    DLRM_ROWS,
+    DLRM_STEPS,
+    DLRM_TABLES,
+    LR,
+    ROWS,
+    Timed,
+    dlrm_keys,
+    serve,
+    uniform_keys,
+)
 
 
 @cache
@@ -36,10 +47,12 @@ def push(keys: int) -> Timed:
 def dlrm(batch: int) -> Timed:
     tables, offsets = bags(DLRM_TABLES, DLRM_ROWS), torch.arange(DLRM_TABLES * batch + 1)
     grad = torch.full((batch, DLRM_TABLES * DIM), 0.01)
-    return (
-        lambda: torch.from_numpy(dlrm_keys(batch).ravel()),
-        lambda keys: tables(keys, offsets).backward(grad),
-    )
+
+    def steps(batches: list[torch.Tensor]) -> None:
+        for keys in batches:
+            tables(keys, offsets).backward(grad)
+
+    return lambda: [torch.from_numpy(dlrm_keys(batch).ravel()) for _ in range(DLRM_STEPS)], steps
 
 
 serve(fbgemm_gpu.__version__, push, dlrm)

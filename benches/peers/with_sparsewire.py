@@ -6,6 +6,7 @@ import numpy as np
 from workload import (
     DIM,
     DLRM_ROWS,
+    DLRM_STEPS,
     DLRM_TABLES,
     LR,
     ROWS,
@@ -23,9 +24,16 @@ client = sw.connect()
 
 
 @cache
-def filled(name: str, rows: int, *, bounded: bool = False) -> sw.Table:
+def worker() -> sw.Client:
+    return sw.connect(rank=0, workers=1)
+
+
+@cache
+def filled(name: str, rows: int, *, bounded: bool = False, sync: bool = False) -> sw.Table:
     if bounded:
         table = client.bounded_table(name, rows, dim=DIM, optimizer=sw.Adagrad(lr=LR))
+    elif sync:
+        table = worker().sparse_table(name, dim=DIM, optimizer=sw.Adagrad(lr=LR), mode="sync")
     else:
         table = client.sparse_table(name, dim=DIM, optimizer=sw.Adagrad(lr=LR))
     ones = np.ones((FILL_KEYS, DIM), np.float32)
@@ -61,13 +69,13 @@ def dense(mebibytes: int) -> Timed:
 
 
 @cache
-def dlrm(batch: int) -> Timed:
+def dlrm(batch: int, sync: bool = False) -> Timed:
     import torch
 
     import sparsewire.torch
 
-    names = [f"feature{number}" for number in range(DLRM_TABLES)]
-    tables = {name: filled(name, DLRM_ROWS) for name in names}
+    names = [f"{'sync ' * sync}feature{number}" for number in range(DLRM_TABLES)]
+    tables = {name: filled(name, DLRM_ROWS, sync=sync) for name in names}
     bags = sparsewire.torch.EmbeddingCollection(tables, mode="sum")
     optimizer = sparsewire.torch.Optimizer(bags)
     offsets, grads = torch.arange(batch), [torch.full((batch, DIM), 0.01) for _ in names]
@@ -76,11 +84,18 @@ def dlrm(batch: int) -> Timed:
         keys = torch.from_numpy(dlrm_keys(batch))
         return {name: (row, offsets) for name, row in zip(names, keys, strict=True)}
 
-    def step(inputs: dict[str, tuple[torch.Tensor, torch.Tensor]]) -> None:
-        torch.autograd.backward(list(bags(inputs).values()), grads)
-        optimizer.step()
+    def steps(batches: list[dict[str, tuple[torch.Tensor, torch.Tensor]]]) -> None:
+        for inputs in batches:
+            torch.autograd.backward(list(bags(inputs).values()), grads)
+            optimizer.step()
+        # The server must do none of its work off the clock.
+        tables[names[-1]].flush()
 
-    return features, step
+    return lambda: [features() for _ in range(DLRM_STEPS)], steps
 
 
-serve(sw.__version__, pull, pull_bounded, push, dense, dlrm)
+def dlrm_sync(batch: int) -> Timed:
+    return dlrm(batch, sync=True)
+
+
+serve(sw.__version__, pull, pull_bounded, push, dense, dlrm, dlrm_sync)

@@ -4,7 +4,18 @@ from functools import cache
 
 import torch
 from torch import nn
-from workload import DIM, DLRM_ROWS, DLRM_TABLES, LR, ROWS, Timed, dlrm_keys, serve, uniform_keys
+from workload import (
+    DIM,
+    DLRM_ROWS,
+    DLRM_STEPS,
+    DLRM_TABLES,
+    LR,
+    ROWS,
+    Timed,
+    dlrm_keys,
+    serve,
+    uniform_keys,
+)
 
 
 @cache
@@ -27,13 +38,14 @@ def dlrm(batch: int) -> Timed:
     optimizer = torch.optim.Adagrad(bags.parameters(), lr=LR)
     offsets, grads = torch.arange(batch), [torch.full((batch, DIM), 0.01) for _ in bags]
 
-    def step(keys: tuple[torch.Tensor, ...]) -> None:
-        optimizer.zero_grad()
-        pooled = [bag(row, offsets) for bag, row in zip(bags, keys, strict=True)]
-        torch.autograd.backward(pooled, grads)
-        optimizer.step()
+    def steps(batches: list[tuple[torch.Tensor, ...]]) -> None:
+        for keys in batches:
+            optimizer.zero_grad()
+            pooled = [bag(row, offsets) for bag, row in zip(bags, keys, strict=True)]
+            torch.autograd.backward(pooled, grads)
+            optimizer.step()
 
-    return lambda: torch.from_numpy(dlrm_keys(batch)).unbind(), step
+    return lambda: [torch.from_numpy(dlrm_keys(batch)).unbind() for _ in range(DLRM_STEPS)], steps
 
 
 serve(torch.__version__, pull, dlrm)

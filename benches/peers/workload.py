@@ -16,6 +16,8 @@ DIM = 32
 LR = 0.01
 DLRM_TABLES = 26
 DLRM_ROWS = ROWS // DLRM_TABLES
+# One sample of a DLRM is the mean of this many steps in a row.
+DLRM_STEPS = 8
 ZIPF_EXPONENT = 0.99
 # Slow cases overrun their time to get this many samples.
 MIN_SAMPLES = 5
@@ -73,6 +75,8 @@ def serve(version: str, *cases: Callable[[int], Timed]) -> None:
         _use_cores(int(cores))
         _sample(timed, float(seconds) / 10, 2)
         samples = _sample(timed, float(seconds), MIN_SAMPLES)
+        if name.startswith("dlrm"):
+            samples = [sample // DLRM_STEPS for sample in samples]
         ranks = {"p50_ns": 0.5, "p99_ns": 0.99, "p999_ns": 0.999, "max_ns": 1}
         times = {field: samples[math.ceil(len(samples) * at) - 1] for field, at in ranks.items()}
         about = {"iters": len(samples), "cores": int(cores), "version": version}

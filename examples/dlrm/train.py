@@ -12,6 +12,7 @@ import argparse
 import json
 import os
 import sys
+import time
 from pathlib import Path
 
 import clicks
@@ -26,23 +27,27 @@ import sparsewire as sw
 JOB_VARIABLES = ("SPARSEWIRE_SERVERS", "TORCHELASTIC_RUN_ID", "DMLC_ROLE")
 
 
+def embeddings_on(client: sw.Client, dim: int, lr: float) -> nn.Module:
+    tables = {
+        name: client.sparse_table(
+            name, dim, sw.Adagrad(lr), sw.Normal(std=0.01, seed=seed), mode="sync"
+        )
+        for seed, name in enumerate(clicks.CATEGORIES)
+    }
+    # The servers save the rows, so state dicts need not hold them.
+    return sw.torch.EmbeddingCollection(tables, persistent=False)
+
+
 class Dlrm(nn.Module):
     """Embeds the counts and each category, and feeds all their dot products to a perceptron."""
 
-    def __init__(self, client: sw.Client, dim: int, lr: float) -> None:
+    def __init__(self, embeddings: nn.Module, dim: int) -> None:
         super().__init__()
-        tables = {
-            name: client.sparse_table(
-                name, dim, sw.Adagrad(lr), sw.Normal(std=0.01, seed=seed), mode="sync"
-            )
-            for seed, name in enumerate(clicks.CATEGORIES)
-        }
-        # The servers save the rows, so state dicts need not hold them.
-        self.embeddings = sw.torch.EmbeddingCollection(tables, persistent=False)
+        self.embeddings = embeddings
         self.bottom = nn.Sequential(
             nn.Linear(2 * len(clicks.COUNTS), 64), nn.ReLU(), nn.Linear(64, dim)
         )
-        vectors = len(tables) + 1
+        vectors = len(clicks.CATEGORIES) + 1
         self.pairs = torch.triu_indices(vectors, vectors, offset=1).unbind()
         self.top = nn.Sequential(
             nn.Linear(dim + len(self.pairs[0]), 64), nn.ReLU(), nn.Linear(64, 1)
@@ -122,10 +127,32 @@ def resume(
 
 
 @torch.no_grad()
-def evaluate(model: Dlrm, test: clicks.Samples, device: torch.device) -> dict[str, float]:
+def evaluate(model: nn.Module, test: clicks.Samples, device: torch.device) -> dict[str, float]:
     batches = zip(test.numbers.split(4096), test.keys.split(4096), strict=True)
     scores = torch.cat([model(numbers.to(device), keys).cpu() for numbers, keys in batches])
     return {"auc": clicks.auc(test.labels, scores), "logloss": log_loss(scores, test.labels).item()}
+
+
+def train_epoch(
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    samples: clicks.Samples,
+    epoch: int,
+    place: tuple[int, int],
+    args: argparse.Namespace,
+) -> float:
+    """`place` is this worker's rank and the number of workers. Returns their samples a second."""
+    (rank, workers), start = place, time.perf_counter()
+    shuffle = torch.Generator().manual_seed(args.seed << 16 | epoch)
+    for batch in torch.randperm(len(samples.labels), generator=shuffle).split(args.batch):
+        labels, numbers, keys = samples.take(batch[rank::workers])
+        scores = model(numbers.to(args.device), keys)
+        loss = log_loss(scores, labels.to(args.device), reduction="sum")
+        optimizer.zero_grad()
+        # Both parts average over workers, whose shares of a batch may differ in size.
+        (loss * workers / len(batch)).backward()
+        optimizer.step()
+    return len(samples.labels) / (time.perf_counter() - start)
 
 
 def train(client: sw.Client, args: argparse.Namespace) -> None:
@@ -137,7 +164,7 @@ def train(client: sw.Client, args: argparse.Namespace) -> None:
     samples, test = load_data(args)
 
     torch.manual_seed(args.seed)
-    model = Dlrm(client, args.dim, args.lr).to(device)
+    model = Dlrm(embeddings_on(client, args.dim, args.lr), args.dim).to(device)
     optimizer = sw.torch.Optimizer(model, torch.optim.Adam(model.parameters(), args.dense_lr))
     done = resume(client, model, optimizer, args.checkpoint_dir)
     parallel: nn.Module = model
@@ -146,19 +173,12 @@ def train(client: sw.Client, args: argparse.Namespace) -> None:
         parallel = nn.parallel.DistributedDataParallel(model)
 
     for epoch in range(done + 1, args.epochs + 1):
-        shuffle = torch.Generator().manual_seed(args.seed << 16 | epoch)
-        for batch in torch.randperm(len(samples.labels), generator=shuffle).split(args.batch):
-            labels, numbers, keys = samples.take(batch[rank::workers])
-            loss = log_loss(parallel(numbers.to(device), keys), labels.to(device), reduction="sum")
-            optimizer.zero_grad()
-            # Both parts average over workers, whose shares of a batch may differ in size.
-            (loss * workers / len(batch)).backward()
-            optimizer.step()
+        speed = train_epoch(parallel, optimizer, samples, epoch, (rank, workers), args)
         if rank == 0:
             if args.checkpoint_dir is not None:
                 save(client, model, optimizer, epoch, args.checkpoint_dir)
             report = {"epoch": epoch, "workers": workers, **evaluate(model, test, device)}
-            print(json.dumps(report), flush=True)
+            print(json.dumps({**report, "samples_per_s": round(speed)}), flush=True)
     if rank == 0 and done >= args.epochs:
         print(json.dumps({"epoch": done, "workers": workers, **evaluate(model, test, device)}))
     if workers > 1:
