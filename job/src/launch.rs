@@ -11,8 +11,8 @@ use std::time::Duration;
 use crate::deadline::{Deadline, TICK};
 use crate::env::{OUTER_TORCHRUN, Variables};
 use crate::meeting::{Attendee, Kind, Member, Request, Start};
-use sparsewire_protocol::limits::{MAX_SERVERS, MAX_WORKERS};
-use sparsewire_protocol::{ErrorKind, Result};
+use sparsewire_protocol::limits::{MAX_REPLICAS, MAX_SERVERS, MAX_WORKERS};
+use sparsewire_protocol::{ErrorKind, Result, to_json};
 use sparsewire_transport::Config;
 
 use crate::address::Endpoint;
@@ -20,6 +20,7 @@ use crate::cluster::Node;
 use crate::coordinator::Coordinator;
 use crate::cores::{self, Cores};
 use crate::output::{Line, Sink, Source};
+use crate::replicas::{self, Cluster, Enrolment};
 use crate::supervisor::Supervisor;
 use crate::{child, failed, invalid, node};
 
@@ -38,7 +39,9 @@ use crate::{child, failed, invalid, node};
 #[derive(Clone)]
 pub struct Launch {
     cli: Vec<OsString>,
-    servers: u32,
+    servers: Option<u32>,
+    replicas: Option<u32>,
+    etcd: Vec<OsString>,
     workers: u32,
     threads: Option<usize>,
     memory_limit_bytes: Option<u64>,
@@ -56,7 +59,9 @@ impl Launch {
     pub fn new(command: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
         Self {
             cli: command.into_iter().map(Into::into).collect(),
-            servers: 1,
+            servers: None,
+            replicas: None,
+            etcd: Vec::new(),
             workers: 1,
             threads: None,
             memory_limit_bytes: None,
@@ -69,9 +74,23 @@ impl Launch {
         }
     }
 
-    /// The number of servers on this machine.
+    /// The number of servers on this machine. By default one, or one for each replica if the job has no other
+    /// machine.
     pub fn servers(mut self, servers: u32) -> Self {
-        self.servers = servers;
+        self.servers = Some(servers);
+        self
+    }
+
+    /// Makes the servers one cluster with so many copies of each shard, and starts any server that dies again.
+    /// Unless it is given an [etcd](Self::etcd), it runs one of its own from the `PATH`.
+    pub fn replicas(mut self, replicas: u32) -> Self {
+        self.replicas = Some(replicas);
+        self
+    }
+
+    /// The flags of `serve` that name a running etcd, such as `["--etcd=http://etcd:2379"]`.
+    pub fn etcd(mut self, flags: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
+        self.etcd = flags.into_iter().map(Into::into).collect();
         self
     }
 
@@ -131,6 +150,15 @@ impl Launch {
         self
     }
 
+    fn command(&self, words: &[OsString], transport: &Config) -> Result<Command> {
+        let mut command = child::command(words)?;
+        node::pass_settings(&mut command, transport);
+        if let Some(dir) = &self.checkpoint_dir {
+            command.env("SPARSEWIRE_CHECKPOINT_DIR", dir);
+        }
+        Ok(command)
+    }
+
     /// Runs `program`, with its arguments, as each worker, and waits for the job to end.
     ///
     /// It returns 0, or else the status of the first process that failed, which it names on stderr:
@@ -174,6 +202,7 @@ impl fmt::Debug for Launch {
 struct Run<'a> {
     launch: &'a Launch,
     program: Vec<OsString>,
+    servers: u32,
     variables: Variables,
     timeout: Duration,
     transport: Config,
@@ -195,7 +224,12 @@ impl<'a> Run<'a> {
     fn prepare(launch: &'a Launch, program: Vec<OsString>) -> Result<Self> {
         child::command(&program)?;
         for (what, count, max) in [
-            ("servers", launch.servers, MAX_SERVERS as u32),
+            ("servers", launch.servers.unwrap_or(1), MAX_SERVERS as u32),
+            (
+                "replicas",
+                launch.replicas.unwrap_or(1),
+                MAX_REPLICAS as u32,
+            ),
             ("workers", launch.workers, MAX_WORKERS),
         ] {
             if !(1..=max).contains(&count) {
@@ -209,8 +243,24 @@ impl<'a> Run<'a> {
         } else {
             Node::find(&variables)?
         };
+        let nodes = node
+            .as_ref()
+            .map_or(1, |node| node.meeting.shape.nodes.max(1));
+        let servers = (launch.servers).unwrap_or(launch.replicas.unwrap_or(1).div_ceil(nodes));
+        match launch.replicas {
+            None if !launch.etcd.is_empty() => return Err(invalid("--etcd needs --replicas")),
+            Some(replicas) if nodes == 1 && replicas > servers => {
+                return Err(invalid(format!(
+                    "{replicas} replicas need at least {replicas} servers, not {servers}"
+                )));
+            }
+            Some(_) if launch.etcd.is_empty() && node.as_ref().is_none_or(|it| it.index == 0) => {
+                replicas::require_etcd()?
+            }
+            _ => {}
+        }
         let Cores { usable, online } = Cores::of_process();
-        let processes = (launch.servers + launch.workers) as usize;
+        let processes = (servers + launch.workers) as usize;
         if node.is_some() && usable < processes.min(online) {
             let remedy = cores::REMEDY;
             tracing::warn!("{processes} processes share {usable} of {online} cores. {remedy}");
@@ -235,6 +285,7 @@ impl<'a> Run<'a> {
         Ok(Self {
             launch,
             program,
+            servers,
             variables,
             timeout: crate::deadline::timeout_from_env()?,
             transport,
@@ -255,18 +306,16 @@ impl<'a> Run<'a> {
             }
             endpoint = Endpoint::choose(meeting, &self.variables, deadline)?;
         }
-        let servers = self.start_servers(supervisor, deadline, &endpoint);
-        let mut start = Start {
-            servers: servers.inspect_err(|_| self.withdraw(supervisor))?,
-            workers: self.launch.workers,
-            rank: 0,
-        };
+        let started = self.start_servers(supervisor, deadline, &endpoint);
+        let (bound, mut start) = started.inspect_err(|_| self.withdraw(supervisor))?;
         if let Some(Node { index, meeting }) = &self.node {
             let mut member = Member::new(Kind::Node, Some(*index));
             (member.addresses, member.ranks) = (start.servers, start.workers);
+            member.cluster = start.cluster;
             let (attendee, told) = meeting.attend(&member, &self.transport, deadline)?;
             (self.attendee, start) = (Some(attendee), told);
         }
+        self.enrol(supervisor, &endpoint, bound, &start)?;
         for local_rank in 0..self.launch.workers {
             if !supervisor.is_stopping() {
                 let source = Source::Worker(start.rank.saturating_add(local_rank));
@@ -285,46 +334,117 @@ impl<'a> Run<'a> {
         }
     }
 
+    /// Returns the addresses that they are bound to, and the job as it is if this is its only node.
     fn start_servers(
         &self,
         supervisor: &mut Supervisor,
         deadline: &Deadline,
         endpoint: &Endpoint,
-    ) -> Result<Vec<String>> {
-        let launch = self.launch;
-        let share = launch.servers as usize;
-        let threads = (crate::resources::default_threads() / share).max(1);
-        let memory_bytes = crate::resources::default_limit_bytes() / share as u64;
-        let memory_bytes = launch.memory_limit_bytes.unwrap_or(memory_bytes);
-        for index in 0..launch.servers {
-            let mut command = self.command(&launch.cli)?;
+    ) -> Result<(Vec<String>, Start)> {
+        let is_first = self.node.as_ref().is_none_or(|node| node.index == 0);
+        let mut cluster = self.launch.replicas.filter(|_| is_first).map(|_| Cluster {
+            name: format!("launch-{}", &self.id[..12]),
+            etcd: None,
+        });
+        let password = random_text()?;
+        if cluster.is_some() && self.launch.etcd.is_empty() {
+            let mut command = self.command(&self.launch.cli)?;
             command
-                .args(["launch-server", &endpoint.listen()])
-                .arg(format!("--job={}", self.job))
-                .arg(format!("--threads={}", launch.threads.unwrap_or(threads)))
-                .arg(format!("--memory-limit-bytes={memory_bytes}"))
+                .args(["launch-etcd", &endpoint.listen()])
                 .stdin(Stdio::piped());
-            supervisor.spawn(Source::Server(index), command)?;
+            supervisor.spawn(Source::Etcd, command)?;
+            supervisor.tell(Source::Etcd, &to_json(&password));
+        }
+        for index in 0..self.servers {
+            supervisor.spawn(Source::Server(index), self.server(endpoint.listen())()?)?;
             if supervisor.is_stopping() {
                 return Err(failed("the servers", "they did not start"));
             }
         }
-        loop {
-            if let Some(bound) = supervisor.addresses() {
-                return bound.iter().map(|at| endpoint.advertise(at)).collect();
+        let (bound, etcd) = loop {
+            let servers = supervisor.addresses(|source| source != Source::Etcd);
+            if let Some(found) = servers.zip(supervisor.addresses(|source| source == Source::Etcd))
+            {
+                break found;
             }
             deadline.check(Duration::ZERO, "this node's servers")?;
             supervisor.step(TICK);
+        };
+        if let Some((cluster, etcd)) = cluster.as_mut().zip(etcd.first()) {
+            cluster.etcd = Some((endpoint.advertise(etcd)?, password));
         }
+        let start = Start {
+            servers: bound
+                .iter()
+                .map(|at| endpoint.advertise(at))
+                .collect::<Result<_>>()?,
+            workers: self.launch.workers,
+            rank: 0,
+            cluster,
+        };
+        Ok((bound, start))
+    }
+
+    /// What starts a server at an address, any number of times.
+    fn server(&self, listen: String) -> Box<dyn Fn() -> Result<Command>> {
+        let (launch, share) = (self.launch.clone(), self.servers as usize);
+        let threads = (crate::resources::default_threads() / share).max(1);
+        let memory_bytes = crate::resources::default_limit_bytes() / share as u64;
+        let memory_bytes = launch.memory_limit_bytes.unwrap_or(memory_bytes);
+        let (job, transport) = (self.job.clone(), self.transport.clone());
+        Box::new(move || {
+            let mut command = launch.command(&launch.cli, &transport)?;
+            command
+                .args(["launch-server", &listen])
+                .arg(format!("--job={job}"))
+                .arg(format!("--threads={}", launch.threads.unwrap_or(threads)))
+                .arg(format!("--memory-limit-bytes={memory_bytes}"))
+                .args(launch.replicas.map(|_| "--replicated"))
+                .args(&launch.etcd)
+                .stdin(Stdio::piped());
+            Ok(command)
+        })
+    }
+
+    /// Has this node's servers join the cluster, if the job has replicas.
+    fn enrol(
+        &self,
+        supervisor: &mut Supervisor,
+        endpoint: &Endpoint,
+        bound: Vec<String>,
+        start: &Start,
+    ) -> Result<()> {
+        let (replicas, cluster) = match (self.launch.replicas, &start.cluster) {
+            (None, None) => return Ok(()),
+            (Some(replicas), Some(cluster)) => (replicas as usize, cluster),
+            _ => {
+                return Err(invalid(
+                    "only some of the job's nodes were given --replicas",
+                ));
+            }
+        };
+        for (index, bound) in (0..).zip(bound) {
+            let address = endpoint.advertise(&bound)?;
+            let enrolment = Enrolment {
+                cluster: cluster.clone(),
+                address: self
+                    .node
+                    .as_ref()
+                    .map_or(address.clone(), |it| it.meeting.complete(&address)),
+                servers: start.servers.len(),
+                replicas,
+            };
+            supervisor.keep_alive(
+                Source::Server(index),
+                self.server(bound),
+                to_json(&enrolment),
+            );
+        }
+        Ok(())
     }
 
     fn command(&self, words: &[OsString]) -> Result<Command> {
-        let mut command = child::command(words)?;
-        node::pass_settings(&mut command, &self.transport);
-        if let Some(dir) = &self.launch.checkpoint_dir {
-            command.env("SPARSEWIRE_CHECKPOINT_DIR", dir);
-        }
-        Ok(command)
+        self.launch.command(words, &self.transport)
     }
 
     fn worker(&self, start: &Start, local_rank: u32) -> Result<Command> {

@@ -17,6 +17,7 @@ mod lineage;
 pub mod meeting;
 pub mod node;
 mod output;
+pub mod replicas;
 pub mod resources;
 pub mod role;
 mod roll;

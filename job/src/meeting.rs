@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use sparsewire_transport::{self as transport, Channel, Config, Spin};
 
 use crate::deadline::{Attempt, Deadline, TICK};
+use crate::replicas::Cluster;
 use sparsewire_protocol::{Error, ErrorKind, Result};
 use sparsewire_protocol::{from_json, to_json};
 
@@ -65,6 +66,8 @@ pub struct Member {
     pub ranks: u32,
     /// Its host's name, for messages.
     pub host: String,
+    /// From the first node of a job with replicas.
+    pub cluster: Option<Cluster>,
 }
 
 impl Member {
@@ -77,6 +80,7 @@ impl Member {
             addresses: Vec::new(),
             ranks: (kind == Kind::Worker).into(),
             host: system.nodename().to_string_lossy().into_owned(),
+            cluster: None,
         }
     }
 }
@@ -136,6 +140,8 @@ pub struct Start {
     pub workers: u32,
     /// The first of the member's ranks.
     pub rank: u32,
+    /// What the servers join, if the job has replicas.
+    pub cluster: Option<Cluster>,
 }
 
 /// A job and its coordinator's address.
@@ -234,12 +240,23 @@ impl Meeting {
                 }
             }
         })?;
-        for server in &mut start.servers {
-            if let Some(Ok(port)) = server.strip_prefix(':').map(str::parse) {
-                *server = self::address(&self.host, port);
-            }
+        let etcd = start
+            .cluster
+            .iter_mut()
+            .flat_map(|it| &mut it.etcd)
+            .map(|it| &mut it.0);
+        for server in start.servers.iter_mut().chain(etcd) {
+            *server = self.complete(server);
         }
         Ok((attendee, start))
+    }
+
+    /// Gives an address on the coordinator's host the name that this member knows it by.
+    pub(crate) fn complete(&self, server: &str) -> String {
+        match server.strip_prefix(':').map(str::parse) {
+            Some(Ok(port)) => address(&self.host, port),
+            _ => server.to_owned(),
+        }
     }
 
     /// Fails the job in the name of a member that cannot attend, if the coordinator is up.

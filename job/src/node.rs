@@ -17,7 +17,7 @@ use sparsewire_protocol::Result;
 use sparsewire_transport::Config;
 
 use crate::coordinator::Coordinator;
-use crate::role::{Serve, Server};
+use crate::role::Serve;
 use crate::{child, failed, invalid, role, spawn_thread};
 
 pub(crate) const READY: &str = "listening on ";
@@ -100,12 +100,12 @@ pub fn serve_torchrun(transport: &Config, start: Serve<'_>) -> Result<u8> {
     Ok(0)
 }
 
-/// A server of `launch`. It ends when its stdin does.
-pub fn serve_launched<S: Server>(start: impl FnOnce() -> Result<S>) -> Result<u8> {
+/// Runs a server of `launch`, and returns it when its stdin has ended. `start` is given what tells the launcher
+/// the address.
+pub fn serve_launched<S>(start: impl FnOnce(&dyn Fn(&str)) -> Result<S>) -> Result<S> {
     child::outlast_signals()?;
     crate::resources::raise_descriptor_limit();
-    let server = start()?;
-    _ = writeln!(std::io::stdout(), "{READY}{}", server.address());
+    let server = start(&|address| _ = writeln!(std::io::stdout(), "{READY}{address}"))?;
     _ = std::io::copy(&mut std::io::stdin(), &mut std::io::sink());
-    Ok(0)
+    Ok(server)
 }

@@ -15,6 +15,8 @@ pub enum Source {
     Server(u32),
     /// The worker with this rank.
     Worker(u32),
+    /// The etcd of a job with replicas.
+    Etcd,
 }
 
 impl fmt::Display for Source {
@@ -22,6 +24,7 @@ impl fmt::Display for Source {
         match self {
             Self::Server(index) => write!(f, "server {index}"),
             Self::Worker(rank) => write!(f, "worker {rank}"),
+            Self::Etcd => f.write_str("etcd"),
         }
     }
 }

@@ -184,6 +184,7 @@ impl Roll {
             servers,
             workers: workers as u32,
             rank: 0,
+            cluster: order.iter().find_map(|(_, member)| member.cluster.clone()),
         };
         self.start = Some(start.clone());
         for (&connection, member) in order {

@@ -25,6 +25,9 @@ const FAILURE_GRACE: Duration = Duration::from_secs(5);
 /// How long the last output may take to be read from here.
 const DRAINING: Duration = Duration::from_secs(30);
 
+/// A server that has been started again so often within this time is left dead.
+const RESTARTS: (usize, Duration) = (10, Duration::from_secs(10));
+
 enum Event {
     Listening(usize, String),
     Exited(usize, Exit),
@@ -36,6 +39,16 @@ struct Process {
     child: Child,
     address: Option<String>,
     is_running: bool,
+    /// For a server whose shards have copies elsewhere.
+    successor: Option<Successor>,
+}
+
+/// How a server is started again.
+struct Successor {
+    command: Box<dyn Fn() -> Result<Command>>,
+    line: Vec<u8>,
+    /// When that has been done, of late.
+    times: Vec<Instant>,
 }
 
 pub(crate) struct Supervisor {
@@ -131,6 +144,7 @@ impl Supervisor {
             child,
             address: None,
             is_running: false,
+            successor: None,
         });
 
         let (sender, alarm) = (self.sender.clone(), self.alarm.clone());
@@ -157,9 +171,61 @@ impl Supervisor {
         Ok(())
     }
 
-    /// The addresses of the processes started so far, once they have all told theirs.
-    pub fn addresses(&self) -> Option<Vec<String>> {
-        self.processes.iter().map(|p| p.address.clone()).collect()
+    /// The addresses of these processes, once they have all told theirs.
+    pub fn addresses(&self, is_wanted: impl Fn(Source) -> bool) -> Option<Vec<String>> {
+        let wanted = self.processes.iter().filter(|p| is_wanted(p.source));
+        wanted.map(|p| p.address.clone()).collect()
+    }
+
+    fn latest(&mut self, source: Source) -> Option<&mut Process> {
+        self.processes.iter_mut().rfind(|p| p.source == source)
+    }
+
+    /// Writes a line to a process's stdin. If it has ended, that is reported.
+    pub fn tell(&mut self, source: Source, line: &[u8]) {
+        if let Some(stdin) = self.latest(source).and_then(|p| p.child.stdin.as_mut()) {
+            _ = stdin.write_all(&[line, b"\n"].concat());
+        }
+    }
+
+    /// Tells a server `line`. If it dies from now on, `command` takes its place and is told the same.
+    pub fn keep_alive(
+        &mut self,
+        source: Source,
+        command: Box<dyn Fn() -> Result<Command>>,
+        line: Vec<u8>,
+    ) {
+        self.tell(source, &line);
+        if let Some(process) = self.latest(source) {
+            let times = Vec::new();
+            process.successor = Some(Successor {
+                command,
+                line,
+                times,
+            });
+        }
+    }
+
+    fn restart(&mut self, source: Source, mut successor: Successor, news: &str) {
+        successor.times.retain(|time| time.elapsed() < RESTARTS.1);
+        successor.times.push(Instant::now());
+        let is_hopeless = successor.times.len() > RESTARTS.0;
+        let next = if is_hopeless {
+            "too often to be started again"
+        } else {
+            "and is started again"
+        };
+        _ = io::stderr().write_all(format!("sparsewire: {news}, {next}\n").as_bytes());
+        if is_hopeless {
+            return;
+        }
+        if let Err(error) = (successor.command)().and_then(|command| self.spawn(source, command)) {
+            return self.fail(1, error.to_string());
+        }
+        self.tell(source, &successor.line);
+        if let Some(process) = self.latest(source) {
+            process.successor = Some(successor);
+        }
     }
 
     pub fn has_workers(&self) -> bool {
@@ -229,7 +295,12 @@ impl Supervisor {
         process.is_running = false;
         let (source, is_dismissed) = (process.source, process.child.stdin.is_none());
         let name = format!("{source} (process {})", process.child.id());
-        if exit != Exit::Code(0) {
+        // One that refuses its settings at its first start would do so again.
+        let may_restart =
+            |it: &Successor| !is_dismissed && (exit != Exit::Code(1) || !it.times.is_empty());
+        if let Some(successor) = process.successor.take().filter(may_restart) {
+            self.restart(source, successor, &format!("{name} {exit}"));
+        } else if exit != Exit::Code(0) {
             self.fail(exit.status(), format!("{name} {exit}"));
         } else if !is_worker(source) && !is_dismissed {
             self.fail(1, format!("{name} ended before the workers"));
@@ -268,11 +339,16 @@ impl Supervisor {
         while self.has_workers() {
             self.step(TICK);
         }
-        for process in &mut self.processes {
-            process.child.stdin = None;
-        }
         let since = Instant::now();
         while self.running().next().is_some() {
+            // The servers use etcd to their end.
+            let has_servers = self.running().any(|process| process.source != Source::Etcd);
+            for process in &mut self.processes {
+                process
+                    .child
+                    .stdin
+                    .take_if(|_| process.source != Source::Etcd || !has_servers);
+            }
             self.step(TICK);
             let limit = self.deadline.map_or(saving, |_| self.grace);
             let late = self.running().next().filter(|_| since.elapsed() > limit);

@@ -9,6 +9,8 @@ use sparsewire::optim::Registry;
 use sparsewire_engine::EngineConfig;
 use sparsewire_transport::Config;
 
+use crate::ClusterConfig;
+
 /// A server's settings. By default it listens on a free port of the loopback interface.
 ///
 /// ```
@@ -26,6 +28,7 @@ pub struct ServerConfig {
     pub(crate) checkpoint_dir: Option<PathBuf>,
     pub(crate) transport: Config,
     pub(crate) engine: EngineConfig,
+    pub(crate) cluster: Option<ClusterConfig>,
 }
 
 impl Default for ServerConfig {
@@ -39,6 +42,7 @@ impl Default for ServerConfig {
             checkpoint_dir: None,
             transport: Config::default(),
             engine: EngineConfig::default(),
+            cluster: None,
         }
     }
 }
@@ -55,9 +59,19 @@ impl ServerConfig {
         })
     }
 
+    pub(crate) fn limit_bytes(&self) -> u64 {
+        (self.memory_limit_bytes).unwrap_or_else(sparsewire_job::resources::default_limit_bytes)
+    }
+
     /// Where to listen: `host:port` or `unix:PATH`. Port 0 picks a free port.
     pub fn listen(mut self, address: impl Into<String>) -> Self {
         self.listen = address.into();
+        self
+    }
+
+    /// Makes it one server of a replicated cluster.
+    pub fn cluster(mut self, cluster: ClusterConfig) -> Self {
+        self.cluster = Some(cluster);
         self
     }
 
@@ -136,6 +150,7 @@ impl fmt::Debug for ServerConfig {
             .field("workers", &self.engine.workers)
             .field("memory_limit_bytes", &self.memory_limit_bytes)
             .field("checkpoint_dir", &self.checkpoint_dir)
+            .field("cluster", &self.cluster)
             .field("transport", &self.transport)
             .finish_non_exhaustive()
     }

@@ -1,20 +1,28 @@
-//! What the engine asks of a real server: threads for its tasks, help from the serving threads, and the date.
+//! What an engine and a cluster's node ask of a real server: threads, connections to other servers, and the time.
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::task::{Wake, Waker};
 use std::thread::{self, Thread};
-use std::time::SystemTime;
+use std::time::{Instant, SystemTime};
 
 use sparsewire::ServerStats;
+use sparsewire_cluster::Dial;
 use sparsewire_engine::{Host, Task};
+use sparsewire_transport::Config;
 
+use crate::cluster::Alarm;
 use crate::metrics::Monitor;
 use crate::serving::ThreadHandle;
 
 pub(crate) struct Threads {
     pub serving: Vec<Arc<ThreadHandle>>,
     pub monitor: Monitor,
+    /// For connections to other servers, and how many there have been.
+    pub transport: Config,
+    pub dials: AtomicUsize,
+    pub keeper: Arc<Alarm>,
 }
 
 struct Unpark(Thread);
@@ -52,5 +60,24 @@ impl Host for Threads {
 
     fn report(&self, stats: &mut ServerStats) {
         self.monitor.report(stats);
+    }
+}
+
+impl sparsewire_cluster::Host for Threads {
+    fn now(&self) -> Instant {
+        Instant::now()
+    }
+
+    fn dial(&self, dial: Dial) {
+        let thread = self.serving[self.dials.fetch_add(1, Relaxed) % self.serving.len()].clone();
+        let transport = self.transport.clone();
+        let connect = move || thread.dial(dial, &transport);
+        if let Err(error) = thread::Builder::new().name("sw-dial".into()).spawn(connect) {
+            tracing::warn!("cannot start a thread to connect: {error}");
+        }
+    }
+
+    fn wake_keeper(&self) {
+        self.keeper.ring();
     }
 }

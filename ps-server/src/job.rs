@@ -81,6 +81,6 @@ impl role::Server for Server {
     }
 
     fn grace(&self) -> Duration {
-        self.engine.config().grace
+        self.engine_config.grace
     }
 }

@@ -18,6 +18,7 @@
 mod bench;
 mod budget;
 pub mod cli;
+mod cluster;
 mod config;
 mod host;
 pub mod job;
@@ -25,5 +26,6 @@ mod metrics;
 mod server;
 mod serving;
 
+pub use crate::cluster::ClusterConfig;
 pub use crate::config::ServerConfig;
 pub use crate::server::Server;

@@ -5,15 +5,18 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use sparsewire::{Error, ErrorKind, Result, ServerStats};
+use sparsewire::{ClientConfig, Error, ErrorKind, Result, ServerStats};
 use sparsewire_checkpoint::Directory;
-use sparsewire_engine::{Engine, EngineConfig};
+use sparsewire_cluster::{Node, SILENCE, Service};
+use sparsewire_engine::{CheckpointStatus, Engine, EngineConfig};
+use sparsewire_protocol::MemberId;
 use sparsewire_store::{MAX_SHARDS, Pool};
 use sparsewire_transport::fork::Origin;
-use sparsewire_transport::{Acceptor, Listener, Poller};
+use sparsewire_transport::{Acceptor, Config, Listener, Poller};
 
 use crate::ServerConfig;
 use crate::budget::Budget;
+use crate::cluster::Keeper;
 use crate::host::Threads;
 use crate::metrics::{Endpoint, Monitor};
 use crate::serving::{self, ThreadHandle};
@@ -28,8 +31,10 @@ type Prepare<'a> = &'a dyn Fn(&str) -> Result<()>;
 /// and loads that have begun finish.
 pub struct Server {
     address: String,
-    pub(crate) engine: Arc<Engine>,
-    timeout: Duration,
+    pub(crate) service: Arc<Service>,
+    pub(crate) engine_config: EngineConfig,
+    transport: Config,
+    pub(crate) keeper: Option<Keeper>,
     acceptor: Option<Acceptor>,
     threads: Vec<(Arc<ThreadHandle>, JoinHandle<()>)>,
     origin: Origin,
@@ -44,6 +49,22 @@ impl Server {
 
     /// Gives `prepare` a private address of the server. Other clients wait until it has returned.
     pub(crate) fn start_after(config: &ServerConfig, prepare: Option<Prepare<'_>>) -> Result<Self> {
+        Self::start_on(config, Self::bind(config)?, prepare)
+    }
+
+    pub(crate) fn bind(config: &ServerConfig) -> Result<Listener> {
+        let largest = EngineConfig::max_request_bytes(config.limit_bytes());
+        let largest = largest.min(config.transport.get_max_message_bytes());
+        let transport = config.transport.clone().max_message_bytes(largest);
+        Ok(Listener::bind(&config.listen, &transport)?)
+    }
+
+    /// The same, on what [`bind`](Self::bind) has given.
+    pub(crate) fn start_on(
+        config: &ServerConfig,
+        listener: Listener,
+        prepare: Option<Prepare<'_>>,
+    ) -> Result<Self> {
         if !(1..=MAX_THREADS).contains(&config.threads) {
             let message = format!(
                 "the number of threads must be from 1 to {MAX_THREADS}, not {}",
@@ -61,15 +82,7 @@ impl Server {
             timeout: config.transport.get_timeout(),
             ..config.engine.clone()
         };
-        let limit_bytes = config
-            .memory_limit_bytes
-            .unwrap_or_else(sparsewire_job::resources::default_limit_bytes);
-        let largest = config
-            .transport
-            .get_max_message_bytes()
-            .min(EngineConfig::max_request_bytes(limit_bytes));
-        let transport = config.transport.clone().max_message_bytes(largest);
-        let listener = Listener::bind(&config.listen, &transport)?;
+        let limit_bytes = config.limit_bytes();
         let pollers = (0..config.threads)
             .map(|_| Poller::new(&config.transport))
             .collect::<Result<Vec<_>, _>>()?;
@@ -83,6 +96,9 @@ impl Server {
         let host = Arc::new(Threads {
             serving: handles.clone(),
             monitor: monitor.clone(),
+            transport: config.transport.clone().timeout(SILENCE),
+            dials: 0.into(),
+            keeper: Arc::default(),
         });
         let failed = |what: &str, cause: &dyn fmt::Display| {
             Error::new(ErrorKind::Other, format!("{what}: {cause}"))
@@ -90,27 +106,35 @@ impl Server {
         let pool =
             Pool::new(limit_bytes).map_err(|cause| failed("cannot set up table memory", &cause))?;
         let seed = getrandom::u64().map_err(|cause| failed("cannot get random bytes", &cause))?;
-        let engine = Arc::new(Engine::new(engine_config, pool, host, seed)?);
-        let address = listener.local_addr().to_owned();
+        let (address, alarm) = (listener.local_addr().to_owned(), host.keeper.clone());
+        let service = Arc::new(match &config.cluster {
+            None => Service::Alone(Engine::new(engine_config.clone(), pool, host, seed)?),
+            Some(cluster) => {
+                let settings = cluster.settings(MemberId(seed), &address)?;
+                Service::Member(Node::new(settings, engine_config.clone(), pool, host)?)
+            }
+        });
         let mut server = Self {
-            metrics: Endpoint::start(config, &engine, monitor)?,
+            metrics: Endpoint::start(config, &service, monitor)?,
             address,
-            engine,
-            timeout: config.transport.get_timeout(),
+            service,
+            engine_config,
+            transport: config.transport.clone(),
+            keeper: None,
             acceptor: None,
             threads: Vec::new(),
             origin: Origin::current(),
         };
         for (number, (poller, handle)) in pollers.into_iter().zip(handles).enumerate() {
-            let (engine, budget, theirs, timeout) = (
-                Engine::clone(&server.engine),
+            let (service, budget, theirs, timeout) = (
+                Service::clone(&server.service),
                 budget.clone(),
                 handle.clone(),
                 config.transport.get_timeout(),
             );
             let thread = thread::Builder::new().name(format!("sw-serve-{number}"));
             let thread =
-                thread.spawn(move || serving::run(engine, budget, poller, theirs, timeout));
+                thread.spawn(move || serving::run(service, budget, poller, theirs, timeout));
             let thread = thread.map_err(|cause| failed("cannot start a thread", &cause))?;
             server.threads.push((handle, thread));
         }
@@ -121,6 +145,9 @@ impl Server {
             prepare(&address)?;
         }
         server.acceptor = Some(listener.serve(targets)?);
+        if let Some((cluster, node)) = config.cluster.as_ref().zip(server.node()) {
+            server.keeper = Some(Keeper::start(cluster, node, alarm, &config.transport)?);
+        }
         Ok(server)
     }
 
@@ -131,7 +158,33 @@ impl Server {
 
     /// The server's state.
     pub fn stats(&self) -> ServerStats {
-        self.engine.stats()
+        self.service.stats()
+    }
+
+    pub(crate) fn node(&self) -> Option<&Node> {
+        match &*self.service {
+            Service::Alone(_) => None,
+            Service::Member(node) => Some(node),
+        }
+    }
+
+    /// Moves all that a cluster's server holds to the others, and takes it out of the map. Clients notice
+    /// nothing when it then stops.
+    pub fn drain(&self) -> Result<()> {
+        let config = ClientConfig::default().transport(self.transport.clone());
+        sparsewire::cluster::drain(&self.address, &config)?;
+        // Otherwise the others find that it has gone.
+        let start = Instant::now();
+        while self.node().is_some_and(|node| !node.leave()) && start.elapsed() < SILENCE {
+            thread::sleep(POLL);
+        }
+        Ok(())
+    }
+
+    /// What its saves and loads are doing.
+    pub(crate) fn checkpoint_statuses(&self) -> impl Iterator<Item = CheckpointStatus> {
+        let engines = self.service.engines().into_iter();
+        engines.map(|engine| engine.checkpoint_status())
     }
 
     /// Waits up to `timeout` for the job to end, and returns whether every worker has left.
@@ -139,7 +192,7 @@ impl Server {
     pub fn wait_for_workers(&self, timeout: Duration) -> Result<bool> {
         let start = Instant::now();
         loop {
-            if let Some(outcome) = self.engine.job_outcome() {
+            if let Some(outcome) = self.service.engines().first().and_then(Engine::job_outcome) {
                 return outcome.map(|()| true);
             }
             match timeout.checked_sub(start.elapsed()) {
@@ -151,13 +204,15 @@ impl Server {
 
     /// Refuses new saves and loads, and waits for the one that has begun. Clearing up after it may then
     /// take the time-out.
-    fn finish_checkpoints(&self) {
-        self.engine.close_checkpoints();
-        while self.engine.checkpoint_status().is_running {
+    pub(crate) fn finish_checkpoints(&self) {
+        (self.service.engines().iter()).for_each(Engine::close_checkpoints);
+        while self.checkpoint_statuses().any(|it| it.is_running) {
             thread::sleep(POLL);
         }
         let start = Instant::now();
-        while self.engine.checkpoint_status().is_ending && start.elapsed() < self.timeout {
+        while self.checkpoint_statuses().any(|it| it.is_ending)
+            && start.elapsed() < self.engine_config.timeout
+        {
             thread::sleep(POLL);
         }
     }
@@ -167,16 +222,21 @@ impl Drop for Server {
     fn drop(&mut self) {
         if self.origin.is_inherited() {
             // The threads do not run in a forked child, and their state is not to be touched.
-            return std::mem::forget(std::mem::take(&mut self.threads));
+            return std::mem::forget((std::mem::take(&mut self.threads), self.keeper.take()));
         }
         sparsewire_transport::goodbye::hasten_for(&self.address);
-        self.finish_checkpoints();
+        // A cluster's other servers take a save up again.
+        match self.node() {
+            Some(node) => node.stop(),
+            None => self.finish_checkpoints(),
+        }
         self.acceptor = None;
         self.threads.iter().for_each(|(handle, _)| handle.stop());
         for (_, thread) in self.threads.drain(..) {
             // A panic has been reported where it happened.
             _ = thread.join();
         }
+        self.keeper = None;
     }
 }
 

@@ -6,15 +6,16 @@ use std::sync::atomic::{
     Ordering::{Release, SeqCst},
 };
 use std::sync::{Arc, Weak};
-use std::task::Wake;
+use std::task::{Wake, Waker};
 use std::time::{Duration, Instant};
 
 use crossbeam::utils::CachePadded;
 use parking_lot::Mutex;
 use sparsewire::ErrorKind;
-use sparsewire_engine::{Engine, Flow, Outbox, Peer, Workspace};
+use sparsewire_cluster::{Dial, Service, TICK};
+use sparsewire_engine::{Flow, Outbox, Workspace};
 use sparsewire_protocol::Header;
-use sparsewire_transport::{Channel, ChannelId, Event, Poller, PollerHandle};
+use sparsewire_transport::{Channel, ChannelId, Config, Event, Poller, PollerHandle};
 
 use crate::budget::{Account, Budget};
 use crate::metrics::Meter;
@@ -25,8 +26,7 @@ const BURST_BYTES: usize = 256 << 10;
 /// Replies that may wait for a client. Above this its requests are not read, so a client that
 /// never reads costs bounded memory and no time.
 const MAX_BACKLOG_BYTES: usize = 1 << 20;
-/// How often parked requests are explained to their clients, and deadlines are checked.
-const TICK: Duration = Duration::from_millis(100);
+/// How often it ticks while nothing is parked and nothing has a deadline.
 const IDLE_TICK: Duration = Duration::from_secs(1);
 /// A thread's scratch and a connection's buffers are kept for this long after their last request.
 const TRIM_AFTER: Duration = Duration::from_secs(5);
@@ -44,6 +44,8 @@ pub(crate) struct ThreadHandle {
     has_news: AtomicBool,
     /// The connections whose parked requests are to be tried again.
     woken: Mutex<Vec<Arc<ConnectionWaker>>>,
+    /// Connections to other servers that it has yet to take up, unless it has ended.
+    dialed: Mutex<Option<Vec<(Channel, Dial)>>>,
     has_line: AtomicBool,
     is_stopped: AtomicBool,
     pub meter: CachePadded<Meter>,
@@ -56,6 +58,7 @@ impl ThreadHandle {
             is_polling: false.into(),
             has_news: false.into(),
             woken: Mutex::default(),
+            dialed: Mutex::new(Some(Vec::new())),
             has_line: false.into(),
             is_stopped: false.into(),
             meter: Meter::new().into(),
@@ -74,6 +77,26 @@ impl ThreadHandle {
     pub fn move_line(&self) {
         if self.has_line.load(SeqCst) {
             self.wake();
+        }
+    }
+
+    /// Connects to another server, for the thread to serve.
+    pub fn dial(&self, dial: Dial, transport: &Config) {
+        match self.poller.connect(dial.address(), transport) {
+            Ok(channel) => {
+                let mut unwanted = Some((channel, dial));
+                if let Some(dialed) = &mut *self.dialed.lock() {
+                    dialed.extend(unwanted.take());
+                }
+                self.wake();
+            }
+            Err(error) if error.is_vacant() => dial.vacant(),
+            Err(error) if error.kind() == sparsewire_transport::ErrorKind::Refused => {
+                tracing::warn!("{error}");
+                // The next attempt would fare no better.
+                std::thread::sleep(sparsewire_cluster::SILENCE);
+            }
+            Err(error) => tracing::debug!("{error}"),
         }
     }
 
@@ -102,7 +125,7 @@ impl Wake for ConnectionWaker {
 
 struct Connection {
     id: ChannelId,
-    peer: Peer,
+    peer: sparsewire_cluster::Connection,
     /// When it is dropped: if it has not said hello by then, or because it is over.
     deadline: Option<Instant>,
     is_over: bool,
@@ -111,6 +134,8 @@ struct Connection {
     account: Account,
     /// It is paused until it may receive the rest of a long request.
     is_in_line: bool,
+    /// It is paused until the backups have its writes.
+    is_congested: bool,
 }
 
 /// What a connection has done since the ticks last looked.
@@ -153,7 +178,7 @@ impl Outbox for Replies<'_> {
 struct Thread<'a> {
     handle: &'a Arc<ThreadHandle>,
     meter: &'a Meter,
-    engine: Engine,
+    service: Service,
     budget: Arc<Budget>,
     poller: Poller,
     workspace: Workspace,
@@ -168,7 +193,7 @@ struct Thread<'a> {
 
 /// Serves until the handle stops it.
 pub(crate) fn run(
-    engine: Engine,
+    service: Service,
     budget: Arc<Budget>,
     poller: Poller,
     handle: Arc<ThreadHandle>,
@@ -178,7 +203,7 @@ pub(crate) fn run(
     let mut thread = Thread {
         handle: &handle,
         meter: &handle.meter,
-        engine,
+        service,
         budget,
         poller,
         workspace: Workspace::default(),
@@ -189,7 +214,8 @@ pub(crate) fn run(
     };
     let (mut events, mut woken) = (Vec::new(), Vec::new());
     let mut now = Instant::now();
-    let (mut ticked_at, mut busy_at, mut has_deadlines) = (now, now, false);
+    let (mut ticked_at, mut busy_at, mut has_deadlines) = (now, now, true);
+    let mut attempts = 0;
     while !handle.is_stopped.load(SeqCst) {
         let tick = if has_deadlines || thread.has_waiters() {
             TICK
@@ -209,14 +235,12 @@ pub(crate) fn run(
             break;
         }
         for &event in &events {
-            thread.engine.help();
+            thread.service.help();
             match event {
                 Event::Accepted(id) => thread.accept(id),
                 Event::Readable(id) => has_deadlines |= !thread.serve(id),
                 Event::Drained(id) => {
-                    if !thread.in_line.contains(&id) {
-                        thread.poller.resume(id);
-                    }
+                    thread.resume(id);
                     thread.retry(id, false);
                 }
                 _ => {}
@@ -224,7 +248,11 @@ pub(crate) fn run(
         }
         if handle.has_news.load(SeqCst) {
             handle.has_news.store(false, SeqCst);
-            thread.engine.help();
+            thread.service.help();
+            let dialed = handle.dialed.lock().replace(Vec::new());
+            for (channel, dial) in dialed.into_iter().flatten() {
+                thread.adopt(channel, dial);
+            }
             std::mem::swap(&mut woken, &mut *handle.woken.lock());
             for connection in woken.drain(..) {
                 connection.is_woken.store(false, SeqCst);
@@ -232,7 +260,6 @@ pub(crate) fn run(
             }
         }
         now = Instant::now();
-        busy_at = if events.is_empty() { busy_at } else { now };
         if now - ticked_at >= tick {
             has_deadlines = thread.check_deadlines(now);
             ticked_at = now;
@@ -240,12 +267,17 @@ pub(crate) fn run(
             thread.explain_parked();
             thread.meter.tick(now);
             thread.trim_connections(now);
-            if now - busy_at >= TRIM_AFTER {
-                thread.workspace.trim(&thread.engine);
+            if std::mem::replace(&mut attempts, thread.workspace.attempts()) != attempts {
+                busy_at = now;
+            } else if now - busy_at >= TRIM_AFTER {
+                thread.workspace.trim(&thread.service.engines());
             }
         }
         thread.move_line();
     }
+    // They hold the node, which holds this handle.
+    let dialed = handle.dialed.lock().take();
+    drop(dialed);
 }
 
 fn find(connections: &mut [Option<Connection>], id: ChannelId) -> Option<&mut Connection> {
@@ -285,6 +317,22 @@ impl Connection {
 
 impl Thread<'_> {
     fn accept(&mut self, id: ChannelId) {
+        let service = self.service.clone();
+        self.add(id, |waker| service.accept(waker));
+    }
+
+    fn adopt(&mut self, channel: Channel, dial: Dial) {
+        match self.poller.insert(channel) {
+            Ok(id) => {
+                self.add(id, |waker| dial.connected(waker));
+                self.retry(id, false);
+                self.list(id);
+            }
+            Err(error) => tracing::warn!("cannot connect to server {}: {error}", dial.address()),
+        }
+    }
+
+    fn add(&mut self, id: ChannelId, peer: impl FnOnce(Waker) -> sparsewire_cluster::Connection) {
         if let Some(channel) = self.poller.channel(id) {
             self.meter.connected(channel.transport(), 1);
         }
@@ -294,8 +342,7 @@ impl Thread<'_> {
         let deadline = Instant::now().checked_add(self.hello_timeout);
         self.connections[id.index()] = Some(Connection {
             id,
-            peer: Peer::new(
-                &self.engine,
+            peer: peer(
                 Arc::new(ConnectionWaker {
                     id,
                     thread: Arc::downgrade(self.handle),
@@ -309,6 +356,7 @@ impl Thread<'_> {
             usage: Usage::Trimmed,
             account: self.budget.open_account(),
             is_in_line: false,
+            is_congested: false,
         });
     }
 
@@ -353,7 +401,8 @@ impl Thread<'_> {
                 }
             }
             is_full = Replies(channel, self.meter, &self.budget).is_full();
-            if is_full || bytes >= BURST_BYTES {
+            connection.is_congested = connection.peer.is_congested() && !connection.is_over;
+            if is_full || connection.is_congested || bytes >= BURST_BYTES {
                 break;
             }
         }
@@ -362,24 +411,40 @@ impl Thread<'_> {
         if must_wait && !std::mem::replace(&mut connection.is_in_line, true) {
             self.in_line.push(id);
         }
-        if is_full || must_wait {
+        if is_full || must_wait || connection.is_congested {
             self.poller.pause(id);
         }
-        if connection.peer.has_parked() && !std::mem::replace(&mut connection.is_listed, true) {
-            self.parked.push(id);
-        }
+        self.list(id);
         true
     }
 
-    /// Servers do not talk to each other, so clients settle a change whose own client is lost.
+    #[inline]
+    fn list(&mut self, id: ChannelId) {
+        if let Some(connection) = find(&mut self.connections, id)
+            && !connection.is_listed
+            && connection.peer.has_parked()
+        {
+            connection.is_listed = true;
+            self.parked.push(id);
+        }
+    }
+
+    /// Reads a connection again, unless it has another reason to be paused.
+    fn resume(&mut self, id: ChannelId) {
+        if find(&mut self.connections, id).is_some_and(|it| !it.is_in_line && !it.is_congested) {
+            self.poller.resume(id);
+        }
+    }
+
+    /// Shards do not talk to each other, so clients settle a change whose own client is lost.
     fn ask_for_outcome(&mut self) {
-        let Some(change) = self.engine.change_in_doubt() else {
+        if !self.service.is_in_doubt() {
             return;
-        };
+        }
         for connection in self.connections.iter().flatten() {
             if let Some(channel) = self.poller.channel(connection.id) {
                 let replies = &mut Replies(channel, self.meter, &self.budget);
-                connection.peer.ask_for_outcome(change, replies);
+                connection.peer.ask_for_outcome(replies);
             }
         }
     }
@@ -422,7 +487,14 @@ impl Thread<'_> {
             connection.follow(flow);
             connection.settle(channel, &self.budget);
         }
-        connection.peer.has_parked()
+        let has_parked = connection.peer.has_parked();
+        if connection.is_congested && !connection.peer.is_congested() {
+            connection.is_congested = false;
+            if !Replies(channel, self.meter, &self.budget).is_full() {
+                self.resume(id);
+            }
+        }
+        has_parked
     }
 
     fn explain_parked(&mut self) {
@@ -483,6 +555,6 @@ impl Thread<'_> {
             .map(|connection| connection.id)
             .collect();
         overdue.into_iter().for_each(|id| self.disconnect(id));
-        self.engine.expire(now).is_some()
+        self.service.expire(now).is_some()
     }
 }

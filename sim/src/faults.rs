@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use crate::network::Side;
+use crate::network::{Dialer, Side};
 use crate::world::{Event, World};
 
-/// The connections between a process and a server. `None` stands for all of them.
+/// The connections between a process and a server. `None` stands for all of them, and with no process
+/// it covers a server's connections to the others too.
 #[derive(Clone, Copy, Debug, Default)]
 #[allow(missing_docs, reason = "both are numbers from 0")]
 pub struct Link {
@@ -14,8 +15,12 @@ pub struct Link {
 }
 
 impl Link {
-    pub(crate) fn covers(self, process: usize, server: usize) -> bool {
-        self.process.is_none_or(|it| it == process) && self.server.is_none_or(|it| it == server)
+    pub(crate) fn covers(self, dialer: Dialer, server: usize) -> bool {
+        let has = |server| self.server.is_none_or(|it| it == server);
+        match dialer {
+            Dialer::Process(process) => self.process.is_none_or(|it| it == process) && has(server),
+            Dialer::Server(from) => self.process.is_none() && (has(server) || has(from)),
+        }
     }
 }
 
@@ -42,6 +47,16 @@ pub enum Fault {
     PowerLoss,
     /// An operation on the disk fails, before or after it has had its effect. Only storms make this.
     DiskError,
+    /// Nothing gets through for a while between a server and another, or all others.
+    Sever(usize, Option<usize>, Duration),
+    /// A server, or every one, cannot reach etcd for a while.
+    LoseEtcd(Option<usize>, Duration),
+    /// A server starts, unless it is running.
+    StartServer(usize),
+    /// A server is drained, stops, and starts again.
+    RestartServer(usize),
+    /// A server compares the copies of the shards that it leads.
+    Verify(usize),
 }
 
 /// Faults at random. Messages and disk operations set them off, so they come in the middle of things.
@@ -73,7 +88,17 @@ impl World {
 
     pub fn roll_for_message(&mut self, wire: usize) {
         let Some(storm) = self.roll(None) else { return };
-        let (process, server) = (self.wires[wire].process, self.wires[wire].server);
+        let (dialer, server) = (self.wires[wire].dialer, self.wires[wire].server);
+        let is_replicated = self.settings.replication.is_some();
+        let process = match dialer {
+            Dialer::Process(process) if !is_replicated || self.rng.u32(..3) == 0 => process,
+            Dialer::Server(_) if self.rng.u32(..4) == 0 => {
+                self.faults += 1;
+                return self.after(Duration::ZERO, Event::Break(wire, Side::Server));
+            }
+            Dialer::Server(from) if self.rng.bool() => return self.inject_survivable(from),
+            _ => return self.inject_survivable(server),
+        };
         let one = Link {
             process: Some(process),
             server: Some(server),
@@ -104,7 +129,8 @@ impl World {
             // A client replaces a silent connection once in a call, and not while it is replacing one.
             4 if self.wires[wire].is_greeted()
                 && self.wires_of(one) == [wire]
-                && !has_lost_a_wire =>
+                && !has_lost_a_wire
+                && !is_replicated =>
             {
                 self.processes[process].has_lost_a_wire = true;
                 Fault::Drop(one)
@@ -141,7 +167,7 @@ impl World {
         let is_gentle = self.storm.is_some_and(|storm| !storm.is_rough);
         let wires = (0..self.wires.len()).filter(|&wire| {
             let wire = &self.wires[wire];
-            link.covers(wire.process, wire.server)
+            link.covers(wire.dialer, wire.server)
                 && (wire.is_open(Side::Client) || wire.is_open(Side::Server))
                 && (wire.is_resumable() || !is_gentle)
         });
@@ -217,6 +243,14 @@ impl World {
                 self.files.lose_power(&mut self.rng);
             }
             Fault::DiskError => {}
+            Fault::Sever(one, other, time) => self.severed.push((one, other, self.now + time)),
+            Fault::LoseEtcd(server, time) => self.etcd.outages.push((server, self.now + time)),
+            Fault::StartServer(server) => self.soon(Event::Start(server)),
+            Fault::RestartServer(server) => {
+                self.servers[server].is_draining = self.servers[server].is_up;
+                self.soon(Event::Drain(server));
+            }
+            Fault::Verify(server) => self.soon(Event::Verify(server)),
         }
     }
 
@@ -231,14 +265,17 @@ impl World {
         }
     }
 
-    fn crash_server(&mut self, server: usize, restart: Option<Duration>) {
+    pub fn crash_server(&mut self, server: usize, restart: Option<Duration>) {
         if !std::mem::take(&mut self.servers[server].is_up) {
             return;
         }
         self.servers[server].stalled_until = Duration::ZERO;
+        self.servers[server].is_draining = false;
         for wire in 0..self.wires.len() {
-            if self.wires[wire].server == server {
-                self.close(wire, Side::Server);
+            for side in [Side::Client, Side::Server] {
+                if self.wires[wire].server_at(side) == Some(server) {
+                    self.close(wire, side);
+                }
             }
         }
         self.after(Duration::ZERO, Event::Bury(server));
@@ -252,6 +289,11 @@ impl World {
         self.storm = None;
         let partitions = self.partitions.iter().map(|&(_, until)| until);
         let stalls = self.servers.iter().map(|server| server.stalled_until);
-        partitions.chain(stalls).fold(self.now, Duration::max)
+        let cuts =
+            (self.severed.iter().map(|it| it.2)).chain(self.etcd.outages.iter().map(|it| it.1));
+        partitions
+            .chain(stalls)
+            .chain(cuts)
+            .fold(self.now, Duration::max)
     }
 }

@@ -4,6 +4,7 @@
 //! lies between them is simulated: the clock, the network, the disk and their [`Fault`]s. The
 //! [`scenarios`] check what the programs see against plain models. `docs/simulator.md` has more.
 
+mod cluster;
 mod coroutine;
 mod disk;
 mod faults;
@@ -15,6 +16,7 @@ mod server;
 mod simulation;
 mod world;
 
+pub use crate::cluster::Replication;
 pub use crate::faults::{Fault, Link, Storm};
 pub use crate::process::{Limit, Process};
 pub use crate::simulation::{Counts, Simulation};

@@ -3,7 +3,8 @@
 use std::process::ExitCode;
 
 use clap::Parser;
-use sparsewire_sim::{scale, scenarios};
+use sparsewire_sim::scale;
+use sparsewire_sim::scenarios::{self, Servers};
 
 /// Runs whole Sparsewire clusters in one thread, in virtual time.
 #[derive(Parser)]
@@ -17,9 +18,16 @@ enum Command {
         /// Stops after this many failures.
         #[arg(long, default_value_t = 10)]
         failures: usize,
+        /// On a replicated cluster, in place of a list of servers.
+        #[arg(long)]
+        replicated: bool,
     },
     /// Runs one seed, and prints all that happens.
-    Trace { seed: u64 },
+    Trace {
+        seed: u64,
+        #[arg(long)]
+        replicated: bool,
+    },
     /// Runs a large job without faults, and counts its messages and its servers' work.
     Scale {
         workers: u32,
@@ -28,14 +36,29 @@ enum Command {
     },
 }
 
-fn run_seeds(seeds: impl Iterator<Item = u64>, is_traced: bool, most_failures: usize) -> ExitCode {
-    if !is_traced {
+fn run_seeds(
+    seeds: impl Iterator<Item = u64>,
+    is_replicated: bool,
+    is_traced: bool,
+    most_failures: usize,
+) -> ExitCode {
+    let servers = if is_replicated {
+        Servers::Replicated
+    } else {
+        Servers::Listed
+    };
+    if is_traced {
+        tracing_subscriber::fmt()
+            .without_time()
+            .with_writer(std::io::stderr)
+            .init();
+    } else {
         // The outcome has the message.
         std::panic::set_hook(Box::new(|_| {}));
     }
     let (mut ran, mut faults, mut failures) = (0, 0, 0);
     for seed in seeds {
-        let outcome = scenarios::run(seed, is_traced);
+        let outcome = scenarios::run(seed, servers, is_traced);
         (ran, faults) = (ran + 1, faults + outcome.faults);
         if let Some(failure) = outcome.failure {
             println!("seed {seed} ({}): {failure}", outcome.scenario);
@@ -59,8 +82,14 @@ fn main() -> ExitCode {
             first,
             count,
             failures,
-        } => run_seeds(first..first.saturating_add(count), false, failures),
-        Command::Trace { seed } => run_seeds([seed].into_iter(), true, 1),
+            replicated,
+        } => run_seeds(
+            first..first.saturating_add(count),
+            replicated,
+            false,
+            failures,
+        ),
+        Command::Trace { seed, replicated } => run_seeds([seed].into_iter(), replicated, true, 1),
         Command::Scale {
             workers,
             servers,

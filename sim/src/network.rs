@@ -24,6 +24,8 @@ pub(crate) enum Packet {
     /// A dial, or its acceptance.
     Open,
     Message(Frame),
+    /// Nothing listens there.
+    Refused,
     /// The sender's end is closed.
     Reset,
 }
@@ -35,9 +37,16 @@ struct End {
     incoming: VecDeque<Packet>,
 }
 
+/// Who has a wire's client end.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Dialer {
+    Process(usize),
+    Server(usize),
+}
+
 /// One connection.
 pub(crate) struct Wire {
-    pub process: usize,
+    pub dialer: Dialer,
     pub server: usize,
     id: ConnectionId,
     /// By side.
@@ -48,7 +57,7 @@ pub(crate) struct Wire {
     sent: u64,
     /// The bytes of those that have not arrived.
     unsent_bytes: usize,
-    is_dialing: bool,
+    pub is_dialing: bool,
     /// What its client has yet to learn.
     dialed: Option<Result<()>>,
     is_drained: bool,
@@ -61,6 +70,15 @@ impl Wire {
         self.ends[side as usize].is_open
     }
 
+    /// The server that has that end, if one does.
+    pub fn server_at(&self, side: Side) -> Option<usize> {
+        match (side, self.dialer) {
+            (Side::Server, _) => Some(self.server),
+            (Side::Client, Dialer::Server(server)) => Some(server),
+            (Side::Client, Dialer::Process(_)) => None,
+        }
+    }
+
     /// Whether its client has got past the hello.
     pub fn is_greeted(&self) -> bool {
         self.sent > 1
@@ -68,7 +86,7 @@ impl Wire {
 
     /// Whether its client has a session that it could resume.
     pub fn is_resumable(&self) -> bool {
-        self.is_greeted() || self.id.number > 1
+        self.is_greeted() || self.id.number > 1 || matches!(self.dialer, Dialer::Server(_))
     }
 }
 
@@ -76,10 +94,33 @@ pub(crate) fn address_of(server: usize) -> String {
     format!("server-{server}")
 }
 
+fn is_beat(frame: &[u8]) -> bool {
+    const LONGEST_BEAT_BYTES: usize = 64;
+    let (header, _) = Header::split(frame).expect("both ends send frames");
+    header.id == 0
+        && frame.len() <= LONGEST_BEAT_BYTES
+        && matches!(header.op(), Ok(Op::Replicate | Op::Waiting))
+}
+
 fn describe(frame: &[u8]) -> String {
     let (header, body) = Header::split(frame).expect("both ends send frames");
     let op = header.op().expect("both ends send frames");
     match body.first() {
+        _ if op == Op::Replicate && header.flags > 0 => {
+            let words = body
+                .as_chunks()
+                .0
+                .iter()
+                .take(4)
+                .map(|word| u64::from_le_bytes(*word));
+            let text = String::from_utf8_lossy(body.get(56..).unwrap_or_default());
+            let event = text.split('\0').next().unwrap_or_default();
+            format!(
+                "{} {:?} {event:.120}",
+                ["piece", "ack"][usize::from(header.flags) - 1],
+                Vec::from_iter(words)
+            )
+        }
         Some(b'{' | b'[') if !matches!(op, Op::Push | Op::Pull | Op::Assign | Op::Confirm) => {
             format!(
                 "{op:?} #{} {:.300}",
@@ -92,6 +133,46 @@ fn describe(frame: &[u8]) -> String {
 }
 
 impl World {
+    /// Starts to connect, and returns the wire.
+    pub fn dial(
+        &mut self,
+        dialer: Dialer,
+        id: ConnectionId,
+        address: &str,
+        timeout: Duration,
+    ) -> usize {
+        let server = address
+            .strip_prefix("server-")
+            .and_then(|it| it.parse().ok());
+        let (wire, is_alive) = match dialer {
+            Dialer::Process(process) => (self.wires.len(), !self.processes[process].is_dead),
+            Dialer::Server(server) => (self.wires.len(), self.servers[server].is_up),
+        };
+        self.wires.push(Wire {
+            dialer,
+            server: server.expect("only servers are dialed"),
+            id,
+            ends: [
+                End {
+                    is_open: is_alive,
+                    ..End::default()
+                },
+                End::default(),
+            ],
+            is_dropped: !is_alive,
+            sent: 0,
+            unsent_bytes: 0,
+            is_dialing: true,
+            dialed: None,
+            is_drained: false,
+            inbox: VecDeque::new(),
+            is_listed: false,
+        });
+        self.post(wire, Side::Server, Packet::Open);
+        self.after(timeout, Event::DialTimeout(wire));
+        wire
+    }
+
     fn post(&mut self, wire: usize, to: Side, packet: Packet) {
         self.wires[wire].ends[to as usize]
             .incoming
@@ -103,7 +184,10 @@ impl World {
 
     /// Sends a message, unless its sender's end is closed. Each message may set off a fault.
     pub fn send(&mut self, wire: usize, to: Side, frame: Frame) {
-        self.roll_for_message(wire);
+        // Beats would use a storm up while nothing else is going on.
+        if !is_beat(frame.bytes()) {
+            self.roll_for_message(wire);
+        }
         let state = &mut self.wires[wire];
         if !state.is_open(to.other()) {
             return;
@@ -131,14 +215,14 @@ impl World {
         self.post(
             wire,
             Side::Client,
-            if is_up { Packet::Open } else { Packet::Reset },
+            if is_up { Packet::Open } else { Packet::Refused },
         );
     }
 
     /// Takes the packet that arrives now, unless the network loses it or holds it back.
     pub fn arrive(&mut self, wire: usize, at: Side) -> Option<Packet> {
         let Wire {
-            process,
+            dialer,
             server,
             is_dropped,
             ..
@@ -146,15 +230,24 @@ impl World {
         let apart = self
             .partitions
             .iter()
-            .filter(|(link, _)| link.covers(process, server));
-        let until = apart.map(|&(_, until)| until).max().unwrap_or_default();
+            .filter(|(link, _)| link.covers(dialer, server));
+        let severed = self.severed.iter().filter(|&&(one, other, _)| {
+            let is = |a, b| one == a && other.is_none_or(|other| other == b);
+            matches!(dialer, Dialer::Server(from) if is(from, server) || is(server, from))
+        });
+        let ends = apart.map(|it| it.1).chain(severed.map(|it| it.2));
+        let until = ends.max().unwrap_or_default();
         if is_dropped || self.put_off(until, Event::Arrive(wire, at)) {
             return None;
         }
         let packet = self.wires[wire].ends[at as usize].incoming.pop_front()?;
         if let Packet::Message(frame) = &packet {
             if self.is_traced {
-                let (name, arrow) = (&self.processes[process].name, ["<-", "->"][at as usize]);
+                let name = match dialer {
+                    Dialer::Process(process) => self.processes[process].name.clone(),
+                    Dialer::Server(from) => format!("server {from}"),
+                };
+                let arrow = ["<-", "->"][at as usize];
                 self.trace(format_args!(
                     "{name} {arrow} server {server}: {}",
                     describe(frame.bytes())
@@ -178,7 +271,9 @@ impl World {
 
     fn tell_client(&mut self, wire: usize) {
         let state = &mut self.wires[wire];
-        let process = state.process;
+        let Dialer::Process(process) = state.dialer else {
+            return;
+        };
         if !std::mem::replace(&mut state.is_listed, true) {
             self.processes[process].news.push(wire);
         }
@@ -195,7 +290,7 @@ impl World {
         match packet {
             Packet::Open => state.dialed = Some(Ok(())),
             Packet::Message(frame) => state.inbox.push_back(frame),
-            Packet::Reset => {
+            Packet::Refused | Packet::Reset => {
                 if was_dialing {
                     state.dialed = Some(Err(Error::new(
                         ErrorKind::Disconnected,
@@ -218,7 +313,7 @@ impl World {
 }
 
 impl Side {
-    fn other(self) -> Self {
+    pub fn other(self) -> Self {
         match self {
             Self::Client => Self::Server,
             Self::Server => Self::Client,
@@ -236,7 +331,9 @@ pub(crate) struct Endpoint {
 
 impl Endpoint {
     pub fn new(world: &Shared, process: usize) -> Self {
-        let wires = vec![Vec::new(); world.lock().servers.len()];
+        let settings = world.lock().settings;
+        let links = settings.replication.map_or(0, |it| it.shards + 1);
+        let wires = vec![Vec::new(); settings.servers.max(links)];
         Self {
             world: world.clone(),
             process,
@@ -301,33 +398,16 @@ impl Network for Endpoint {
         Waker::noop().clone()
     }
 
-    fn dial(&mut self, id: ConnectionId, _address: &str) {
+    fn dial(&mut self, id: ConnectionId, address: &str) {
         let world = &mut *self.world.lock();
-        let (wire, is_alive) = (world.wires.len(), !world.processes[self.process].is_dead);
-        world.wires.push(Wire {
-            process: self.process,
-            server: id.server.index(),
+        let wire = world.dial(
+            Dialer::Process(self.process),
             id,
-            ends: [
-                End {
-                    is_open: is_alive,
-                    ..End::default()
-                },
-                End::default(),
-            ],
-            is_dropped: !is_alive,
-            sent: 0,
-            unsent_bytes: 0,
-            is_dialing: true,
-            dialed: None,
-            is_drained: false,
-            inbox: VecDeque::new(),
-            is_listed: false,
-        });
+            address,
+            world.settings.timeout,
+        );
         self.wires[id.server].push((id.number, wire));
         world.processes[self.process].wires.push(wire);
-        world.post(wire, Side::Server, Packet::Open);
-        world.after(world.settings.timeout, Event::DialTimeout(wire));
     }
 
     fn close(&mut self, id: ConnectionId) {

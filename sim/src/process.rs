@@ -96,7 +96,8 @@ impl Process {
     ) -> Result<T> {
         {
             let world = &mut *self.world.lock();
-            let trip = world.settings.timeout * 2;
+            // Each failover gives a request its full time again.
+            let trip = world.settings.timeout * world.settings.replication.map_or(2, |_| 6);
             let time = match limit {
                 Limit::Trips(trips) => trip * trips,
                 Limit::Workers(trips) => trip * trips + world.settings.round_timeout,
@@ -115,7 +116,7 @@ impl Process {
         if let Some(error) = error.filter(|error| !expected.contains(&error.kind())) {
             let is_bug = matches!(
                 error.kind(),
-                ErrorKind::Protocol | ErrorKind::Other | ErrorKind::Deadlock
+                ErrorKind::Protocol | ErrorKind::Other | ErrorKind::Deadlock | ErrorKind::Moved
             );
             let is_gentle = world.storm.is_some_and(|storm| !storm.is_rough);
             assert!(!is_bug && !is_gentle, "{who}: {name} failed: {error:?}");

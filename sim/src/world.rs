@@ -8,7 +8,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use sparsewire_protocol::MemberId;
 
+use crate::cluster::{Etcd, Replication};
 use crate::disk::Files;
 use crate::faults::{Link, Storm};
 use crate::network::{Side, Wire};
@@ -24,12 +26,16 @@ pub struct Settings {
     pub servers: usize,
     /// The number of each one's shards.
     pub shards: usize,
+    /// What makes them one cluster, in place of a list.
+    pub replication: Option<Replication>,
     /// The number of workers.
     pub workers: Option<u32>,
     /// The clients' time-out.
     pub timeout: Duration,
     /// The servers' time-out.
     pub server_timeout: Duration,
+    /// How long they wait for a client whose connection has broken.
+    pub grace: Duration,
     /// How long workers wait for each other.
     pub round_timeout: Duration,
     /// The longest that an ordinary message is under way.
@@ -47,9 +53,11 @@ impl Default for Settings {
         Self {
             servers: 1,
             shards: 1,
+            replication: None,
             workers: None,
             timeout: Duration::from_secs(6),
             server_timeout: Duration::from_secs(6),
+            grace: Duration::from_secs(3),
             round_timeout: Duration::from_secs(30),
             latency: Duration::from_micros(100),
             slow_one_in: u32::MAX,
@@ -71,8 +79,8 @@ pub(crate) enum Event {
     Resume(usize),
     /// The same, because a wait of its may be over.
     Timer(usize),
-    /// A wire's parked requests are tried again.
-    Retry(usize),
+    /// What is parked at a server's end of a wire is tried again.
+    Retry(usize, Side),
     /// A server's task, by number, takes a step.
     Step(usize, u64),
     /// A server looks at its deadlines.
@@ -80,6 +88,11 @@ pub(crate) enum Event {
     /// What is left of a server that has crashed is cleared away.
     Bury(usize),
     Start(usize),
+    /// A server's keeper takes a step, unless it has been called again since this call.
+    Keep(usize, u64),
+    /// A server that is to restart does so, if it holds nothing by now.
+    Drain(usize),
+    Verify(usize),
 }
 
 #[derive(Default)]
@@ -111,6 +124,13 @@ pub(crate) struct ServerState {
     /// Counts its starts.
     pub life: u64,
     pub stalled_until: Duration,
+    pub id: MemberId,
+    /// The share by which its clock is fast.
+    pub drift: f64,
+    pub is_draining: bool,
+    pub keeper_calls: u64,
+    pub is_keeper_idle: bool,
+    pub is_keeper_woken: bool,
 }
 
 pub(crate) struct World {
@@ -126,7 +146,12 @@ pub(crate) struct World {
     pub wires: Vec<Wire>,
     /// The links that carry nothing, and until when.
     pub partitions: Vec<(Link, Duration)>,
+    /// The same for the links between a server and another, or all others.
+    pub severed: Vec<(usize, Option<usize>, Duration)>,
+    pub etcd: Etcd,
     pub storm: Option<Storm>,
+    /// Whether a storm could make a disk fail, or take every copy of a shard.
+    pub has_been_lossy: bool,
     pub faults: usize,
     pub files: Files,
     pub messages: u64,
@@ -147,7 +172,10 @@ impl World {
             servers: Vec::new(),
             wires: Vec::new(),
             partitions: Vec::new(),
+            severed: Vec::new(),
+            etcd: Etcd::default(),
             storm: None,
+            has_been_lossy: false,
             faults: 0,
             files: Files::default(),
             messages: 0,
@@ -158,6 +186,11 @@ impl World {
 
     pub fn instant(&self) -> Instant {
         self.origin + self.now
+    }
+
+    /// The time on a server's own clock.
+    pub fn instant_on(&self, server: usize) -> Instant {
+        self.origin + self.now.mul_f64(1.0 + self.servers[server].drift)
     }
 
     pub fn up_to(&mut self, most: Duration) -> Duration {

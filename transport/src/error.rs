@@ -53,6 +53,7 @@ struct Inner {
     kind: ErrorKind,
     message: String,
     is_overload: bool,
+    is_vacant: bool,
 }
 
 impl Error {
@@ -63,6 +64,7 @@ impl Error {
             kind,
             message: message.into(),
             is_overload: false,
+            is_vacant: false,
         }))
     }
 
@@ -72,6 +74,7 @@ impl Error {
             kind: ErrorKind::Refused,
             message: "the server has too many pending handshakes".into(),
             is_overload: true,
+            is_vacant: false,
         }))
     }
 
@@ -90,7 +93,12 @@ impl Error {
             Os::TimedOut => ErrorKind::TimedOut,
             _ => ErrorKind::Io,
         };
-        Self::new(kind, format!("{action}: {cause}"))
+        Self(Arc::new(Inner {
+            kind,
+            message: format!("{action}: {cause}"),
+            is_overload: false,
+            is_vacant: cause.kind() == Os::ConnectionRefused,
+        }))
     }
 
     /// The class of the failure.
@@ -102,6 +110,12 @@ impl Error {
     /// pending handshakes for as long as [`connect`](crate::connect) kept trying.
     pub fn is_overload(&self) -> bool {
         self.0.is_overload
+    }
+
+    /// Whether the address is [unreachable](ErrorKind::Unreachable) because its host has answered that
+    /// nothing listens there.
+    pub fn is_vacant(&self) -> bool {
+        self.0.is_vacant
     }
 
     /// The same failure, with `context` in front of its message.

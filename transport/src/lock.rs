@@ -33,6 +33,11 @@ impl<T> Mutex<T> {
         }
     }
 
+    /// The value.
+    pub fn into_inner(self) -> T {
+        self.0.into_inner().unwrap_or_else(PoisonError::into_inner)
+    }
+
     /// The value, which `&mut self` shows that no one else holds.
     pub fn get_mut(&mut self) -> &mut T {
         self.0.get_mut().unwrap_or_else(PoisonError::into_inner)

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::{Checkpoint, Disk, FileSystem, MANIFEST, cannot, failure};
-use sparsewire_protocol::{Result, check_checkpoint_name};
+use sparsewire_protocol::{Error, Result, check_checkpoint_name};
 
 const LOCK: &str = ".lock";
 
@@ -114,9 +114,12 @@ impl Lock {
     pub fn take(disk: &Arc<dyn Disk>, directory: &Path) -> Result<Self> {
         let path = directory.join(LOCK);
         let Some(file) = disk.lock(&path).map_err(cannot("write", &path))? else {
-            return Err(failure(format!(
-                "another job is saving to {directory:?}. Wait for it, or use another name"
-            )));
+            let message =
+                format!("another job is saving to {directory:?}. Wait for it, or use another name");
+            return Err(Error::new(
+                sparsewire_protocol::ErrorKind::Conflict,
+                message,
+            ));
         };
         Ok(Self {
             file: Some(file),

@@ -67,7 +67,8 @@ pub struct Draft {
 }
 
 impl Draft {
-    /// Makes the checkpoint's directory, and leaves a mark in it for the other servers to find.
+    /// Makes the checkpoint's directory, and leaves a mark in it for the other servers to find. It is a
+    /// [`Conflict`](sparsewire_protocol::ErrorKind::Conflict) if another save of that name is under way.
     pub fn begin(directory: &Directory, name: &str, id: u64) -> Result<Self> {
         let files = Files::new(directory, name, id)?;
         let disk = &directory.disk;

@@ -50,9 +50,7 @@ fn require(session: &Session, name: &str) -> Result<Vec<Opened>> {
         if lock.is_some() && !is_whole(&shares) {
             let is_used = shares.iter().flatten().any(|share| share.used);
             return Err(match shares.iter().position(Option::is_none) {
-                Some(server) if is_used => {
-                    Error::lost_share(&session.exchange.config.servers[server], name)
-                }
+                Some(server) if is_used => session.exchange.holders().lost_share(server, name),
                 _ => Error::new(ErrorKind::NotFound, format!("there is no table {name:?}")),
             });
         }
@@ -68,6 +66,10 @@ impl Catalog {
     /// Creates the table where it is missing, and opens it.
     pub fn create(&self, session: &Arc<Session>, spec: TableSpec) -> Result<Table> {
         spec.validate()?;
+        change::persist(session, || self.try_create(session, spec.clone()))
+    }
+
+    fn try_create(&self, session: &Arc<Session>, spec: TableSpec) -> Result<Table> {
         let look = || look(session, &spec.name, Some(&spec));
         let mut shares = look()?;
         // Another client may create it first, or drop it again.

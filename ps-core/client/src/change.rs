@@ -14,7 +14,30 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(200);
 
 /// Makes a change on every server, or on none.
 pub(crate) fn make(session: &Session, change: Change) -> Result<()> {
-    Lock::take(session)?.apply(change, &|_, _| {})
+    persist(session, || {
+        Lock::take(session)?.apply(change.clone(), &|_, _| {})
+    })
+}
+
+/// Tries a change again for as long as a cluster's failovers and moves interrupt it.
+pub(crate) fn persist<T>(session: &Session, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+    let (mut paused, timeout) = (
+        Duration::ZERO,
+        session.exchange.config.transport.get_timeout(),
+    );
+    loop {
+        match attempt() {
+            Err(error) if error.kind() == ErrorKind::Moved && paused >= timeout => {
+                return Err(error.with_kind(ErrorKind::TimedOut));
+            }
+            Err(error) if error.kind() == ErrorKind::Moved => {
+                let pause = (paused / 2).clamp(SHORTEST_PAUSE, 5 * LONGEST_PAUSE);
+                session.exchange.enter()?.pause(pause)?;
+                paused += pause;
+            }
+            result => return result,
+        }
+    }
 }
 
 /// Every server's lock on changes. Dropping it gives the change up.
@@ -70,10 +93,9 @@ impl<'a> Lock<'a> {
             if seen.replace(busy) != Some(busy) {
                 since = now;
             } else if now - since >= timeout {
-                let address = &exchange.config.servers[server];
-                let message = format!(
-                    "server {address}: another client's change made no progress for {timeout:?}"
-                );
+                let holder = exchange.holders().name(server.index());
+                let message =
+                    format!("{holder}: another client's change made no progress for {timeout:?}");
                 return Err(Error::new(ErrorKind::TimedOut, message));
             }
             if server != ServerId::FIRST {
@@ -131,7 +153,7 @@ impl<'a> Lock<'a> {
             },
             &progress,
         )?;
-        let decision = Decision::new(&change, &held, &session.exchange.config.servers)?;
+        let decision = Decision::new(&change, &held, session.exchange.holders())?;
         let bytes: Vec<u64> = match is_save {
             true => session.watch(
                 &Control::Write {

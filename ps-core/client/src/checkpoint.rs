@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use sparsewire_protocol::{Change, check_checkpoint_name};
 
-use crate::change::Lock;
+use crate::change::{Lock, persist};
 use crate::{Client, Error, ErrorKind, Result, Session, order};
 
 /// Which tables to save or load, and whom to tell how far it has come.
@@ -138,7 +138,20 @@ impl Client {
             Change::Save { tables, .. } => await_own_rounds(&self.session, tables.as_deref()),
             _ => Ok(()),
         };
-        let made = settled.and_then(|()| Lock::take(&self.session)?.apply(change, &report));
+        let session = &self.session;
+        let make = || {
+            persist(session, || {
+                Lock::take(session)?.apply(change.clone(), &report)
+            })
+        };
+        let may_recover = session.exchange.is_cluster && matches!(change, Change::Load { .. });
+        let made = match settled.and_then(|()| make()) {
+            // A shard that was lost has started again, and does not know this client.
+            Err(error) if may_recover && error.kind() == ErrorKind::ServerRestarted => {
+                session.reconnect().and_then(|()| make())
+            }
+            made => made,
+        };
         made.map_err(|error| error.context(format_args!("cannot {verb} checkpoint {name:?}")))
     }
 }

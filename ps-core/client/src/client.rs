@@ -18,7 +18,7 @@ use crate::{
     parting,
 };
 
-/// A connection to a list of servers. Clones share it, and any thread may use it.
+/// A connection to a list of servers, or to a cluster. Clones share it, and any thread may use it.
 ///
 /// A broken connection heals by itself, and a push that is acknowledged has been applied exactly
 /// once. Dropping the last handle, tables included, is a clean leave, unless the thread is
@@ -31,7 +31,7 @@ pub struct Client {
 }
 
 impl Client {
-    /// Connects to every server in `config`.
+    /// Connects to every server in `config`, or to the cluster that any of them belongs to.
     pub fn connect(config: &ClientConfig) -> Result<Self> {
         let session = Arc::new(parting::join(config)?);
         Ok(Self { session })
@@ -85,9 +85,9 @@ impl Client {
         self.session.exchange.config.round_timeout
     }
 
-    /// The servers' addresses.
+    /// The servers' addresses. Of a cluster, those that led its shards when this client connected.
     pub fn servers(&self) -> &[String] {
-        &self.session.exchange.config.servers
+        &self.session.addresses
     }
 
     /// The transport that was chosen for each server.
@@ -269,9 +269,21 @@ impl Client {
         )
     }
 
-    /// Each server's state.
+    /// Each server's state. Of a cluster, that of the servers which lead shards now.
     pub fn server_stats(&self) -> Result<Vec<ServerStats>> {
-        let mut stats: Vec<ServerStats> = self.session.ask_all(&Control::Stats { table: None })?;
+        let mut stats = Vec::<ServerStats>::new();
+        let address = |stats: &ServerStats| Some(stats.cluster.as_ref()?.address.clone());
+        for share in self.session.ask_all(&Control::Stats { table: None })? {
+            let own = address(&share);
+            match own.and_then(|own| {
+                stats
+                    .iter_mut()
+                    .find(|it| address(it).as_ref() == Some(&own))
+            }) {
+                Some(server) => server.add_shard(share),
+                None => stats.push(share),
+            }
+        }
         crate::table::add_partial_updates(
             stats
                 .iter_mut()
@@ -302,7 +314,6 @@ impl fmt::Debug for Client {
 
 impl StatsSource for ClientConfig {
     fn stats_of(&self, address: &str) -> Result<ServerStats> {
-        let (session, _) = Session::open(&self.clone().servers([address]), None)?;
-        session.ask_first(&Control::Stats { table: None })
+        Session::visit(address, self)?.ask_first(&Control::Stats { table: None })
     }
 }

@@ -59,7 +59,8 @@ impl ClientConfig {
         Ok(config)
     }
 
-    /// The servers, as `host:port` or `unix:PATH`. Every client must list them in the same order.
+    /// The servers, as `host:port` or `unix:PATH`. Every client must list them in the same order. Of a
+    /// cluster, any will do, in any order.
     pub fn servers(mut self, addresses: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.servers = addresses.into_iter().map(Into::into).collect();
         self

@@ -89,6 +89,8 @@ enum Probe {
 
 pub(crate) struct Connection {
     server: ServerId,
+    /// For a cluster's shard, how long to keep trying: another server may be about to take it over.
+    persistence: Option<Duration>,
     state: State,
     purpose: Purpose,
     dials: u64,
@@ -111,9 +113,15 @@ pub(crate) struct Connection {
 
 impl Connection {
     /// One that is [gone](Self::end) for `reason`, until it is [opened](Self::open).
-    pub fn new(server: ServerId, reason: Error, now: Instant) -> Self {
+    pub fn new(
+        server: ServerId,
+        persistence: Option<Duration>,
+        reason: Error,
+        now: Instant,
+    ) -> Self {
         Self {
             server,
+            persistence,
             state: State::Gone(reason),
             purpose: Purpose::Once,
             dials: 0,
@@ -130,10 +138,36 @@ impl Connection {
         }
     }
 
+    /// The same, with dials whose numbers follow `number`.
+    pub fn after(self, number: u64) -> Self {
+        Self {
+            dials: number,
+            ..self
+        }
+    }
+
     /// Starts a new session.
     pub fn open(&mut self, actions: &mut Actions) {
+        self.close_all(actions);
         (self.welcome, self.state, self.is_heard) = (None, State::Lost, true);
         _ = self.demand(actions);
+    }
+
+    /// Leaves the server that it has, or is trying, for the one that its address now names.
+    pub fn redirect(&mut self, now: Instant, actions: &mut Actions) -> Option<Transition> {
+        let cause = Error::new(ErrorKind::Disconnected, "the shard has another primary");
+        // What is sent again gets its full time.
+        self.is_heard = true;
+        (!matches!(self.state, State::Gone(_))).then(|| self.retry(cause, now, actions))
+    }
+
+    /// The time since its last sign of life, or since it was opened.
+    pub fn silence(&self, now: Instant) -> Duration {
+        now - self.heard_at
+    }
+
+    pub fn shares_memory(&self) -> bool {
+        self.up().is_some() && self.abilities.shares_memory
     }
 
     /// What became of [opening](Self::open) it, once that is known.
@@ -310,7 +344,9 @@ impl Connection {
             error
         };
         Some(match self.state {
-            State::Up if has_shut_down => self.give_up(error, actions),
+            State::Up if has_shut_down && self.persistence.is_none() => {
+                self.give_up(error, actions)
+            }
             State::Up => self.retry(error, now, actions),
             _ => self.fail_attempt(error, now, actions),
         })
@@ -322,7 +358,7 @@ impl Connection {
             State::Dialing,
             Purpose::Retry {
                 cause,
-                until: now + RETRY_TIME,
+                until: now + self.persistence.unwrap_or(RETRY_TIME),
                 pause: FIRST_PAUSE,
             },
         );
@@ -331,13 +367,21 @@ impl Connection {
     }
 
     fn give_up(&mut self, error: Error, actions: &mut Actions) -> Transition {
+        if self.welcome.is_none() {
+            return self.end(error, actions);
+        }
         self.close_all(actions);
         self.state = State::Lost;
         Transition::Lost(error)
     }
 
     fn fail_attempt(&mut self, error: Error, now: Instant, actions: &mut Actions) -> Transition {
-        if self.welcome.is_none()
+        let may_pass = self.persistence.is_some()
+            && matches!(
+                error.kind(),
+                ErrorKind::Moved | ErrorKind::Disconnected | ErrorKind::TimedOut
+            );
+        if (self.welcome.is_none() && !may_pass)
             || matches!(
                 error.kind(),
                 ErrorKind::ServerRestarted | ErrorKind::OutcomeUnknown
@@ -347,6 +391,9 @@ impl Connection {
         }
         actions.extend(self.current.take().map(Action::Close));
         match &mut self.purpose {
+            Purpose::Once if may_pass => {
+                self.retry(error.with_kind(ErrorKind::Disconnected), now, actions)
+            }
             Purpose::Once => self.give_up(error, actions),
             Purpose::Retry { until, pause, .. } if now < *until => {
                 self.state = State::Pausing {

@@ -30,8 +30,8 @@ pub struct ClientStats {
 
 #[derive(Default)]
 pub(crate) struct Counters {
-    /// Whether each server is connected, for readers that take no lock.
-    pub reachable: Vec<AtomicBool>,
+    /// Whether each link is connected over shared memory, for readers that take no lock.
+    pub is_local: Vec<AtomicBool>,
     /// For them too: the streamed pushes in flight, and whether one has failed unreported.
     pub streaming: AtomicU64,
     pub has_late_failure: AtomicBool,
@@ -50,7 +50,7 @@ pub(crate) struct Counters {
 impl Counters {
     pub fn new(servers: usize) -> Self {
         Self {
-            reachable: (0..servers).map(|_| false.into()).collect(),
+            is_local: (0..=servers).map(|_| false.into()).collect(),
             ..Self::default()
         }
     }

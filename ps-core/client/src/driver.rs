@@ -40,6 +40,11 @@ impl Driver {
         self.network.now()
     }
 
+    /// Gives up its network, once it has no connection.
+    pub fn into_network(self) -> Box<dyn Network> {
+        self.network
+    }
+
     pub fn random(&mut self) -> Result<u64> {
         self.network.random()
     }
@@ -111,10 +116,8 @@ impl Driver {
         } = self;
         machine.note_ready(id.server);
         for _ in 0..BURST {
-            if own
-                .as_ref()
-                .is_some_and(|(key, _)| machine.call(*key).unanswered == 0)
-            {
+            let is_done = |(key, _): &(usize, _)| machine.call(*key).unanswered == 0;
+            if own.as_ref().is_some_and(is_done) && !machine.is_watch(id.server) {
                 return;
             }
             let mut passed = (0, None);
@@ -171,12 +174,12 @@ impl Driver {
     #[cold]
     fn act(&mut self, action: Action) {
         match action {
-            Action::Dial(id) => self.network.dial(id, self.machine.address(id.server)),
+            Action::Dial(id) => self.network.dial(id, self.machine.address(id)),
             Action::Close(id) => self.network.close(id),
             Action::Greet(id, resume) => {
-                if let Err(error) = self
-                    .network
-                    .send(id, self.machine.hello(resume).bytes(), None)
+                if let Err(error) =
+                    self.network
+                        .send(id, self.machine.hello(id.server, resume).bytes(), None)
                 {
                     self.machine.broke(id, error, self.network.now());
                 }

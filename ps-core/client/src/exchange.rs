@@ -15,7 +15,7 @@ use std::task::Waker;
 use std::thread::{self, Thread, ThreadId};
 use std::time::{Duration, Instant};
 
-use sparsewire_protocol::{ClientId, Op};
+use sparsewire_protocol::{ClientId, ClusterMap, Holders, Op};
 use sparsewire_transport::fork::Origin;
 use sparsewire_transport::lock::{Mutex, MutexGuard};
 
@@ -40,6 +40,9 @@ const CALLER_PATIENCE: Duration = Duration::from_micros(600);
 
 pub(crate) struct Exchange {
     pub config: ClientConfig,
+    /// The servers of a list, or the shards of a cluster.
+    pub servers: usize,
+    pub is_cluster: bool,
     pub counters: Arc<Counters>,
     /// Ends the driver's wait.
     waker: Waker,
@@ -76,8 +79,15 @@ pub(crate) struct Turn<'a> {
 
 impl Exchange {
     /// An exchange with no connection yet. Without a `network` it uses the real one, and a thread.
-    pub fn new(config: &ClientConfig, network: Option<Box<dyn Network>>) -> Result<Arc<Self>> {
-        let (servers, has_thread) = (config.servers.len(), network.is_none());
+    pub fn new(
+        config: &ClientConfig,
+        map: Option<ClusterMap>,
+        network: Option<Box<dyn Network>>,
+    ) -> Result<Arc<Self>> {
+        let servers = map
+            .as_ref()
+            .map_or(config.servers.len(), |map| map.shards.len());
+        let (is_cluster, has_thread) = (map.is_some(), network.is_none());
         let mut network = match network {
             Some(network) => network,
             None => Box::new(Sockets::new(&config.transport, servers)?),
@@ -85,12 +95,15 @@ impl Exchange {
         let counters = Arc::new(Counters::new(servers));
         let machine = Machine::new(
             config,
+            map,
             ClientId(network.random()?),
             counters.clone(),
             network.now(),
         );
         let exchange = Arc::new(Self {
             config: config.clone(),
+            servers,
+            is_cluster,
             counters,
             waker: network.waker(),
             has_thread,
@@ -110,6 +123,20 @@ impl Exchange {
         exchange.shared.lock().progress =
             has_thread.then(|| exchange.start_progress()).transpose()?;
         Ok(exchange)
+    }
+
+    /// The network that it was given, if any. It is shut down, and has no other handle.
+    pub fn into_network(self: Arc<Self>) -> Option<Box<dyn Network>> {
+        let exchange = Arc::into_inner(self).filter(|exchange| !exchange.has_thread)?;
+        Some(exchange.shared.into_inner().driver.into_network())
+    }
+
+    pub fn holders(&self) -> Holders<'_> {
+        if self.is_cluster {
+            Holders::Shards
+        } else {
+            Holders::List(&self.config.servers)
+        }
     }
 
     /// Makes an exchange that is shut down a new client, which only this thread may use until it

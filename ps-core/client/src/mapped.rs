@@ -4,8 +4,10 @@ use sparsewire_protocol::ServerId;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::Instant;
 
 use arc_swap::ArcSwap;
+use crossbeam::atomic::AtomicCell;
 
 use crate::Session;
 use crate::call::Call;
@@ -21,23 +23,48 @@ const ATTEMPTS: usize = 4;
 /// One server's memory.
 pub(crate) struct Memory(ArcSwap<View>);
 
-/// The memory of one server process.
+/// The memory of one server process, or of one copy of a cluster's shard.
 pub(crate) struct View {
     /// Counts the views of this server so far.
     number: u64,
     pool: PoolView,
     /// Mapping failed, and the server is asked from now on.
     broken: AtomicBool,
+    lease: Option<Lease>,
+}
+
+/// Where a primary shows when its lease ends.
+struct Lease {
+    address: Address,
+    /// A moment at which its clock showed at most so many microseconds.
+    clock: AtomicCell<(Instant, u64)>,
 }
 
 impl View {
-    fn new(number: u64) -> Arc<Self> {
+    fn new(number: u64, lease: Option<Lease>) -> Arc<Self> {
         let (pool, broken) = (PoolView::new(), AtomicBool::new(false));
         Arc::new(Self {
             number,
             pool,
             broken,
+            lease,
         })
+    }
+
+    /// Fails unless the rows are their shard's latest. They only become later from then on.
+    #[inline]
+    fn check_lease(&self) -> Result<(), ReadError> {
+        let Some(Lease { address, clock }) = &self.lease else {
+            return Ok(());
+        };
+        let (then, then_us) = clock.load();
+        let now_us = then_us.saturating_add(then.elapsed().as_micros() as u64);
+        match self.pool.mark(*address) {
+            Ok(end_us) if now_us < end_us => Ok(()),
+            // Another server may lead by now.
+            Ok(_) | Err(ReadError::Dead) => Err(ReadError::Stale),
+            Err(error) => Err(error),
+        }
     }
 
     #[inline]
@@ -50,12 +77,12 @@ impl View {
 
 impl Memory {
     pub fn new() -> Self {
-        Self(ArcSwap::new(View::new(0)))
+        Self(ArcSwap::new(View::new(0, None)))
     }
 
     /// Starts again, for another server process. The old one's memory goes with its last reader.
     pub fn forget(&self) {
-        self.0.store(View::new(self.0.load().number + 1));
+        self.0.store(View::new(self.0.load().number + 1, None));
     }
 }
 
@@ -84,7 +111,7 @@ pub(crate) fn pull_at_once(
     let view = memory.0.load();
     let Some(at) = view
         .locate(table, ServerId::FIRST)
-        .filter(|_| is_readable(session, ServerId::FIRST, &view))
+        .filter(|_| is_readable(session, ServerId::FIRST, &view) && view.check_lease().is_ok())
     else {
         return false;
     };
@@ -103,7 +130,7 @@ pub(crate) fn pull_at_once(
 
 #[inline]
 fn is_readable(session: &Session, server: ServerId, view: &View) -> bool {
-    session.exchange.counters.reachable[server].load(SeqCst) && !view.broken.load(Relaxed)
+    session.exchange.counters.is_local[server].load(SeqCst) && !view.broken.load(Relaxed)
 }
 
 /// Returns whether `read` succeeded. If not, the server is to be asked, and has either the
@@ -125,6 +152,7 @@ pub(crate) fn read_mapped(
         }
         let location = view.locate(table, server).ok_or(ReadError::Stale);
         let mark = location.and_then(|location| {
+            view.check_lease()?;
             read(&view.pool, location)?;
             if table.spec.is_sync() {
                 view.pool.mark(location.address)
@@ -137,7 +165,9 @@ pub(crate) fn read_mapped(
                 session.exchange.counters.mapped_reads.fetch_add(1, Relaxed);
                 return Ok(true);
             }
-            Err(ReadError::Stale | ReadError::Unmapped) => catch_up(session, table, server, &view)?,
+            Err(ReadError::Stale | ReadError::Unmapped) => {
+                catch_up(session, table, server, memory)?
+            }
             // Any other mark is a failed table's.
             Ok(_) | Err(ReadError::Busy | ReadError::Dead) => break,
         }
@@ -153,13 +183,12 @@ pub(crate) fn read_mapped(
 /// Maps a table that has just been opened, so that its first pull costs no more than any other.
 pub(crate) fn prepare(session: &Session, table: &TableState) -> Result<()> {
     for server in session.all() {
-        if let Some(view) = session.memories[server]
-            .as_ref()
-            .map(|memory| memory.0.load_full())
+        if let Some(memory) = &session.memories[server]
+            && let view = memory.0.load_full()
             && is_readable(session, server, &view)
             && view.locate(table, server).is_none()
         {
-            match catch_up(session, table, server, &view) {
+            match catch_up(session, table, server, memory) {
                 // Its first use says that it has been dropped again.
                 Err(error) if error.kind() == ErrorKind::NotFound => {}
                 result => result?,
@@ -171,16 +200,22 @@ pub(crate) fn prepare(session: &Session, table: &TableState) -> Result<()> {
 
 /// Maps the segments that the server has added, and learns where the table is.
 #[cold]
-fn catch_up(session: &Session, table: &TableState, server: ServerId, view: &View) -> Result<()> {
-    let give_up = |cause: &dyn std::fmt::Display| {
-        let address = &session.exchange.config.servers[server];
-        tracing::warn!(
-            "cannot map the tables of server {address}, so pulls will go through it: {cause}"
-        );
-        view.broken.store(true, Relaxed);
-        Ok(())
-    };
+fn catch_up(
+    session: &Session,
+    table: &TableState,
+    server: ServerId,
+    memory: &Memory,
+) -> Result<()> {
     loop {
+        let (view, asked_at) = (memory.0.load_full(), Instant::now());
+        let give_up = |cause: &dyn std::fmt::Display| {
+            let holder = session.exchange.holders().name(server.index());
+            tracing::warn!(
+                "cannot map the tables of {holder}, so pulls will go through it: {cause}"
+            );
+            view.broken.store(true, Relaxed);
+            Ok(())
+        };
         let (from, mut mapping) = (view.pool.segments(), None);
         let call = Call::control(
             [server],
@@ -192,6 +227,10 @@ fn catch_up(session: &Session, table: &TableState, server: ServerId, view: &View
         let mut call = match session.exchange.run(call, &mut |_, body| {
             from_json::<Mapping>(body).map(|got| mapping = Some(got))
         }) {
+            // The shard has just moved to another host.
+            Err(error) if error.kind() == ErrorKind::Refused && session.exchange.is_cluster => {
+                return Ok(());
+            }
             Err(error) if error.kind() == ErrorKind::Refused => return give_up(&error),
             result => result?,
         };
@@ -200,7 +239,19 @@ fn catch_up(session: &Session, table: &TableState, server: ServerId, view: &View
             generation,
             seed,
             segments,
+            lease,
         } = mapping.expect("the call had one request");
+        if let Some(lease) = lease {
+            let (offset, generation) = (lease.offset, lease.generation);
+            let (address, clock) = (Address { offset, generation }, (asked_at, lease.now_us));
+            let Some(known) = view.lease.as_ref().filter(|it| it.address == address) else {
+                let clock = clock.into();
+                let next = View::new(view.number + 1, Some(Lease { address, clock }));
+                memory.0.compare_and_swap(&view, next);
+                continue;
+            };
+            known.clock.store(clock);
+        }
         if segments.is_empty() {
             let (view, address) = (view.number, Address { offset, generation });
             table.locations[server].store(Some(Location {

@@ -17,9 +17,10 @@ use crate::Result;
 /// Names one connection to a server, from its dial to its end. A client never uses a name again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ConnectionId {
-    /// Whom it is to.
+    /// Whom it is for: a server of a list, a shard of a cluster, or the one after the last shard, which stands
+    /// for any server that tells of the map.
     pub server: ServerId,
-    /// Counts the client's dials of that server.
+    /// Rises with each of the client's dials for it.
     pub number: u64,
 }
 

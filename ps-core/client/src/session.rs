@@ -14,9 +14,10 @@ use sparsewire_transport::lock::Mutex;
 use crate::call::Call;
 use crate::catalog::Catalog;
 use crate::exchange::Exchange;
+use crate::greeting::{Found, discover, greet};
 use crate::machine::Machine;
 use crate::mapped::Memory;
-use crate::network::{Abilities, Network};
+use crate::network::Network;
 use crate::recycle::Recycled;
 use crate::{Bags, ClientConfig, Error, ErrorKind, Result, Table, order};
 
@@ -26,7 +27,8 @@ const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 
 pub(crate) struct Session {
     pub exchange: Arc<Exchange>,
-    /// By server, as first connected.
+    /// The servers that it first connected to, and how.
+    pub addresses: Vec<String>,
     pub transports: Vec<String>,
     /// The rows in one reply to a pull.
     pub piece_bytes: Vec<usize>,
@@ -45,8 +47,37 @@ pub(crate) struct Session {
 }
 
 impl Session {
-    /// Greets every server, and changes nothing on them.
-    pub fn open(
+    /// One that has greeted no server yet.
+    fn new(exchange: Arc<Exchange>) -> Self {
+        Self {
+            map: ShardMap::fixed(0, exchange.servers),
+            exchange,
+            addresses: Vec::new(),
+            transports: Vec::new(),
+            piece_bytes: Vec::new(),
+            memories: Vec::new(),
+            any_mapped: false,
+            all_mapped: false,
+            workers: None,
+            barriers: Mutex::default(),
+            catalog: Catalog::default(),
+            joined: false.into(),
+            incarnations: Mutex::default(),
+        }
+    }
+
+    /// Greets one server, whatever its list or cluster, and changes nothing on it.
+    pub fn visit(address: &str, config: &ClientConfig) -> Result<Self> {
+        let session = Self::new(Exchange::new(
+            &config.clone().servers([address]),
+            None,
+            None,
+        )?);
+        greet(&session.exchange, 0).map(|_| session)
+    }
+
+    /// Greets every server of a list, or every shard of a cluster.
+    fn open(
         config: &ClientConfig,
         network: Option<Box<dyn Network>>,
     ) -> Result<(Self, Vec<Welcome>)> {
@@ -61,60 +92,41 @@ impl Session {
             }
             _ => {}
         }
-        let mut session = Self {
-            exchange: Exchange::new(config, network)?,
-            piece_bytes: Vec::new(),
-            map: ShardMap::fixed(0, config.servers.len()),
-            transports: Vec::new(),
-            memories: Vec::new(),
-            any_mapped: false,
-            all_mapped: false,
-            workers: None,
-            barriers: Mutex::default(),
-            catalog: Catalog::default(),
-            joined: false.into(),
-            incarnations: Mutex::default(),
+        let mut session = Self::new(Exchange::new(config, None, network)?);
+        let dialed = match discover(&session.exchange)? {
+            Found::List(dialed) => dialed,
+            Found::Cluster(map) => {
+                let seeds = session.exchange.clone();
+                seeds.shut_down();
+                drop(session);
+                session = Self::new(Exchange::new(config, Some(map), seeds.into_network())?);
+                0
+            }
         };
-        let (welcomes, abilities): (_, Vec<_>) = session.greet()?.into_iter().unzip();
-        for abilities in abilities {
+        let (welcomes, abilities): (Vec<_>, Vec<_>) =
+            greet(&session.exchange, dialed)?.into_iter().unzip();
+        let turn = session.exchange.enter()?;
+        for (server, abilities) in session.all().zip(abilities) {
+            let address = turn.machine().link_address(server);
+            if welcomes[server].is_member {
+                let message =
+                    format!("server {address} is a cluster's, and others in the list are not");
+                return Err(Error::new(ErrorKind::WrongServerList, message));
+            }
             session
                 .piece_bytes
                 .push(crate::pull::piece_bytes(&abilities));
-            session
-                .memories
+            (session.memories)
                 .push((config.mapped_reads && abilities.shares_memory).then(Memory::new));
-            session.transports.push(abilities.transport);
+            if !session.exchange.is_cluster || !session.addresses.iter().any(|it| it == address) {
+                session.addresses.push(address.to_owned());
+                session.transports.push(abilities.transport);
+            }
         }
+        drop(turn);
         session.any_mapped = session.memories.iter().any(Option::is_some);
         session.all_mapped = session.memories.iter().all(Option::is_some);
         Ok((session, welcomes))
-    }
-
-    /// Connects to every server. Returns each one's welcome, and what its connection can do.
-    fn greet(&self) -> Result<Vec<(Welcome, Abilities)>> {
-        let (mut turn, addresses) = (self.exchange.enter()?, &self.exchange.config.servers);
-        // Clients that start together begin at different servers, and so crowd none.
-        let first = (turn.machine().client().0 % addresses.len() as u64) as usize;
-        let mut greeted = Vec::new();
-        for server in self.all().cycle().skip(first).take(addresses.len()) {
-            turn.input(|machine| machine.connect(server));
-            let outcome = |machine: &Machine| machine.connection(server).outcome();
-            let waited = turn.wait(None, true, None, |machine| outcome(machine).is_some());
-            match waited.and_then(|_| outcome(turn.machine()).expect("it was waited for")) {
-                Ok(outcome) => greeted.push(outcome),
-                Err(mut error) => {
-                    // It has this client's id already.
-                    if error.kind() == ErrorKind::Conflict {
-                        error = Error::new(ErrorKind::WrongServerList, "it is in the list twice");
-                    }
-                    // No goodbye is to wait for it.
-                    turn.input(|machine| machine.disconnect(server, error.clone()));
-                    return Err(error.context(format_args!("server {}", addresses[server])));
-                }
-            }
-        }
-        greeted.rotate_right(first);
-        Ok(greeted)
     }
 
     /// Connects to the servers, and joins them.
@@ -132,7 +144,7 @@ impl Session {
         let mut incarnations = self.incarnations.lock();
         self.withdraw();
         self.exchange.reopen()?;
-        let rejoined = self.greet().and_then(|greeted| {
+        let rejoined = greet(&self.exchange, 0).and_then(|greeted| {
             let welcomes: Vec<Welcome> = greeted.into_iter().map(|(welcome, _)| welcome).collect();
             for (server, welcome) in self.all().zip(&welcomes) {
                 if std::mem::replace(&mut incarnations[server], welcome.incarnation)
@@ -167,7 +179,7 @@ impl Session {
     /// Fixes the servers' places, if they have none yet, and claims the rank. `run` names the run
     /// that this worker may start. Returns the map, and the number of workers.
     fn join(&self, welcomes: &[Welcome], run: Option<u64>) -> Result<(ShardMap, Option<u32>)> {
-        let config = &self.exchange.config;
+        let (config, holders) = (&self.exchange.config, self.exchange.holders());
         let known = welcomes.iter().find_map(|welcome| welcome.place);
         let mut map = known.map_or(ShardMap::fixed(welcomes[0].incarnation, 0), |place| {
             place.map
@@ -178,9 +190,7 @@ impl Session {
             let checked = welcome
                 .place
                 .map_or(Ok(()), |held| held.check(Place { server, map }));
-            checked.map_err(|error| {
-                error.context(format_args!("server {}", config.servers[server]))
-            })?;
+            checked.map_err(|error| error.context(holders.name(server.index())))?;
         }
         let (rank, workers) = (config.rank.map(Rank), config.workers);
         let join = |server, run| Control::Join {
@@ -197,10 +207,10 @@ impl Session {
             .iter()
             .position(|other| config.rank.is_some() && other.workers != first.workers)
         {
-            let servers = &config.servers;
             let message = format!(
-                "servers {} and {} disagree on the number of workers",
-                servers[0], servers[other]
+                "{} and {} disagree on the number of workers",
+                holders.name(0),
+                holders.name(other)
             );
             return Err(Error::new(ErrorKind::Conflict, message));
         }
@@ -255,7 +265,7 @@ impl Session {
     }
 
     pub fn servers(&self) -> usize {
-        self.exchange.config.servers.len()
+        self.exchange.servers
     }
 
     pub fn all(&self) -> impl ExactSizeIterator<Item = ServerId> + Clone + use<> {

@@ -17,7 +17,7 @@ pub(crate) struct Sockets {
     config: Config,
     poller: Poller,
     events: Vec<transport::Event>,
-    /// By server. One has two while a silent connection is being replaced.
+    /// By server, and then a cluster's watch. One has two while a silent connection is being replaced.
     channels: Vec<Vec<(u64, ChannelId)>>,
     /// By the channel's index.
     connections: Vec<Option<ConnectionId>>,
@@ -55,7 +55,7 @@ impl Sockets {
             config: config.clone(),
             poller: Poller::new(config)?,
             events: Vec::new(),
-            channels: vec![Vec::new(); servers],
+            channels: vec![Vec::new(); servers + 1],
             connections: Vec::new(),
             dialing: Vec::new(),
         })

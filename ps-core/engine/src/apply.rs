@@ -85,13 +85,14 @@ impl Helpers {
         self.has_work.store(!jobs.is_empty(), SeqCst);
     }
 
-    /// Gives back the memory that large rounds took, unless one has come since the caller's last look.
-    pub fn trim(&self, rounds_seen: &mut u64) {
-        let rounds = self.rounds.load(SeqCst);
-        if std::mem::replace(rounds_seen, rounds) == rounds {
-            let spare = std::mem::take(&mut *self.spare.lock());
-            drop(spare);
-        }
+    pub fn rounds(&self) -> u64 {
+        self.rounds.load(SeqCst)
+    }
+
+    /// Gives back the memory that large rounds took.
+    pub fn trim(&self) {
+        let spare = std::mem::take(&mut *self.spare.lock());
+        drop(spare);
     }
 }
 
@@ -117,6 +118,10 @@ fn take_turn(state: &State, catalog: &Catalog, table: &Table) -> Result<bool> {
 pub(crate) fn advance(state: &State, catalog: &Catalog, table: &Table) -> Result<()> {
     // Other threads can close rounds as fast as this one applies them, and it has its own work to do.
     while take_turn(state, catalog, table)? {
+        if state.is_replica() {
+            // No other thread closes any, and all copies must apply them at the same entry.
+            continue;
+        }
         let (theirs, id) = (state.this.upgrade().expect("it is in use"), table.id);
         let goes_on = move || {
             let catalog = theirs.catalog.read();
@@ -211,7 +216,8 @@ fn apply(state: &State, catalog: &Catalog, table: &Table, closed: &mut ClosedRou
     }
     let is_shared = shards.len() > 1 && (values >= SHARED_VALUES || sweeps(table, &settings));
     let run = |phase| run(state, table, &shards, phase, is_shared);
-    let result = run(Phase::Reserve(settings.clone()))
+    let result = state
+        .fallible(|| run(Phase::Reserve(settings.clone())))
         .and_then(|()| run(Phase::Step(Update::begin(table, settings, Count::Whole))));
     for (shard, round) in shards.iter().enumerate() {
         let round = &mut *round.lock();

@@ -18,7 +18,7 @@ pub(crate) struct Catalog {
     ids: HashMap<String, TableId>,
     registry: Registry,
     /// What tables were created as, where a load has replaced them. Late workers open them so.
-    before_load: HashMap<TableId, TableSpec>,
+    pub before_load: BTreeMap<TableId, TableSpec>,
     /// For tables that have none of their own.
     pub default_optimizer: Option<Optimizer>,
     pub schedule: Option<(Schedule, ScheduleFn)>,

@@ -34,13 +34,20 @@ pub(crate) enum Prepared {
     Load(Load),
 }
 
-pub(crate) async fn prepare(work: &Work, change: Change) -> Result<(Box<Prepared>, Held)> {
+/// A change that is prepared, but for [holding](hold) its tables.
+pub(crate) struct Built {
+    pub prepared: Box<Prepared>,
+    pub tables: Vec<TableId>,
+    pub held: Held,
+}
+
+pub(crate) async fn build(work: &Work, change: Change) -> Result<Built> {
     let (state, mut held) = (&*work.state, Held::default());
     let named = |name: &str| Vec::from_iter(state.catalog.read().named(name).map(|table| table.id));
     let (tables, prepared) = match change {
         Change::Create { spec } => (
             named(&spec.name),
-            Prepared::Create(build(work, spec).await?),
+            Prepared::Create(new_table(work, spec).await?),
         ),
         Change::Drop { name } => (named(&name), Prepared::Drop(name)),
         Change::Clear { table } => {
@@ -100,17 +107,27 @@ pub(crate) async fn prepare(work: &Work, change: Change) -> Result<(Box<Prepared
             (load.held(&state.catalog.read()), Prepared::Load(load))
         }
     };
+    Ok(Built {
+        prepared: Box::new(prepared),
+        tables,
+        held,
+    })
+}
+
+/// Keeps the tables from applying rounds, and notes where they stand.
+pub(crate) fn hold(work: &Work, tables: &[TableId], held: &mut Held) -> Result<()> {
+    let state = &*work.state;
     if !tables.is_empty() {
         // With the catalog to itself, no round is being applied.
         let mut catalog = state.catalog.write();
         work.check()?;
-        for id in tables {
+        for &id in tables {
             held.tables.push(catalog.get_mut(id)?.hold());
             catalog.held.push(id);
         }
     }
     held.step = state.step();
-    Ok((Box::new(prepared), held))
+    Ok(())
 }
 
 fn contents_of(state: &State, id: TableId) -> Result<(TableSpec, Contents)> {
@@ -128,7 +145,7 @@ async fn reset(work: &Work, spec: &TableSpec, contents: &Contents) -> Result<()>
     Ok(())
 }
 
-async fn build(work: &Work, spec: TableSpec) -> Result<Option<(TableSpec, Contents)>> {
+async fn new_table(work: &Work, spec: TableSpec) -> Result<Option<(TableSpec, Contents)>> {
     let state = &*work.state;
     spec.validate()?;
     if spec.is_sync() {
@@ -237,6 +254,10 @@ impl Prepared {
         _ = apply::catch_up(work, &decision.rounds);
         let catalog = &mut *work.state.catalog.write();
         let replaced = self.make(work, catalog, decision)?;
+        if work.state.is_replica() {
+            // No shard of a cluster lacks a table unless it has lost it, however little the others hold.
+            catalog.tables().for_each(Table::note_use);
+        }
         for &(id, has_failed) in &decision.restart {
             if let Ok(table) = catalog.get_mut(id) {
                 table.restart(decision.generation, has_failed);

@@ -8,16 +8,16 @@ use std::time::Duration;
 use sparsewire_protocol::limits::MAX_SERVERS;
 use sparsewire_protocol::{
     Clock, Control, Error, ErrorKind, Header, Joined, Mapping, Op, Place, Rank, Result, TableId,
-    VERSION, Waiting, to_json,
+    Waiting, to_json,
 };
 
-use crate::request::{Outbox, Outcome, Request, send_frame};
+use crate::journal::Event;
+use crate::request::{Outbox, Outcome, Request, Run, send_frame};
 use crate::roster::{Joiner, Presence};
 use crate::sessions::{Attachment, Session};
 use crate::shrink::Shrink;
 use crate::state::State;
 use crate::table::{Claim, Table};
-use crate::task::Waiters;
 use crate::{apply, lock, read};
 
 /// Descriptors passed for one request. The client asks again for more.
@@ -31,6 +31,10 @@ pub(crate) fn not_joined() -> Error {
     Error::protocol("a client must join before it uses tables")
 }
 
+pub(crate) fn no_cluster() -> Error {
+    Error::invalid("this is no server of a cluster: it was started without --etcd")
+}
+
 /// Starts a session, or takes one over.
 pub(crate) fn greet(state: &State, hello: Control) -> Result<Attachment> {
     let Control::Hello {
@@ -38,29 +42,36 @@ pub(crate) fn greet(state: &State, hello: Control) -> Result<Attachment> {
         client,
         job,
         resume,
+        shard,
     } = hello
     else {
         return Err(no_hello());
     };
-    if version != VERSION {
-        let message = format!("it speaks protocol version {VERSION}, not {version}");
-        return Err(Error::new(ErrorKind::Refused, message));
+    state.config.admit(version, job.as_deref())?;
+    if shard.is_some() && !state.is_replica() {
+        return Err(no_cluster().with_kind(ErrorKind::Moved));
     }
     if resume.is_some_and(|incarnation| incarnation != state.incarnation) {
-        let message = "it has restarted, and lost what it held. Reconnect, then load a checkpoint";
+        let message = match shard {
+            None => {
+                "it has restarted, and lost what it held. Reconnect, then load a checkpoint".into()
+            }
+            Some(Place { server, .. }) => {
+                format!("every copy of shard {server} was lost. Load a checkpoint")
+            }
+        };
         return Err(Error::new(ErrorKind::ServerRestarted, message));
     }
-    if let (Some(ours), Some(theirs)) = (&state.config.job, &job)
-        && ours != theirs
-    {
-        return Err(Error::new(
-            ErrorKind::Refused,
-            format!("it belongs to job {ours:?}, not {theirs:?}"),
-        ));
-    }
+    // The reply to its first hello may have been lost with another copy.
+    let is_repeated = state.is_replica()
+        && (state.sessions.get(client)).is_some_and(|session| !session.lock().joined);
+    let resumes = resume.is_some() || is_repeated;
     let attachment = state
         .sessions
-        .attach(client, resume.is_some(), state.config.max_clients)?;
+        .attach(client, resumes, state.config.max_clients)?;
+    if !resumes {
+        state.record(|| Event::Hello(client), &[]);
+    }
     if let Some(session) = attachment.lock()
         && let Some(rank) = session.rank
     {
@@ -103,6 +114,7 @@ pub(crate) fn execute(
         ..
     } = control
         && !request.session.joined
+        && request.run != Run::Replay
     {
         let joiner = Joiner { place, rank, run };
         let ranks =
@@ -116,7 +128,12 @@ pub(crate) fn execute(
         }
     }
     if control.is_once_only() {
-        request.once(|| true, |request| dispatch(state, control, request))
+        // The reply to long work is kept, unless that was left unfinished by another copy.
+        let has_succeeded = !control.is_long();
+        request.once(
+            || has_succeeded,
+            |request| dispatch(state, control, request),
+        )
     } else {
         dispatch(state, control, request)
     }
@@ -153,6 +170,9 @@ fn dispatch(
                 handler.ok_or_else(|| Error::invalid("this server has no command handler"))?;
             return request.start(state, |_, _| async move { handler(head, &body) });
         }
+        Control::Drain | Control::Forget { .. } | Control::Verify { .. } => {
+            return Err(no_cluster());
+        }
         _ if !session.joined => return Err(not_joined()),
 
         Control::Lock { id, lease_ms } => {
@@ -179,7 +199,7 @@ fn dispatch(
             });
         }
         Control::Release { id, abort } => {
-            if let Some(leftovers) = lock::give_up(state, id, abort) {
+            if let Some(leftovers) = lock::release(state, id, abort, session.client) {
                 return request.start(state, |_, _| async move {
                     drop(leftovers);
                     Ok(())
@@ -343,7 +363,12 @@ fn barrier<O>(state: &State, generation: u64, request: &Request<'_, O>) -> Resul
     // Any later write shows that the worker is not blocked.
     let is_waiting = request.id > session.last_id;
     let mut roster = state.roster.write();
-    if !roster.arrive(rank, generation, is_waiting, request.waker)? {
+    let version = roster.version();
+    let is_released = roster.arrive(rank, generation, is_waiting, request.waker);
+    if roster.version() != version {
+        state.record(|| Event::Arrive(rank, is_released.is_ok()), &[]);
+    }
+    if !is_released? {
         return Ok(request.park(|| Waiting::Workers {
             what: "a barrier".into(),
             ranks: roster.barrier_awaits(),
@@ -379,11 +404,8 @@ fn claim<O>(state: &State, table: TableId, request: &Request<'_, O>) -> Result<O
         }
         Claim::Held { .. } => {}
         Claim::Free => {
-            *claim = Claim::Held {
-                client: *client,
-                rank: *rank,
-                waiters: Waiters::default(),
-            }
+            *claim = Claim::held_by(*client, *rank);
+            state.record(|| Event::Claim(table.id, *client, *rank), &[]);
         }
     }
     Outcome::json(&true)
@@ -419,6 +441,7 @@ fn map(
             .iter()
             .map(|(segment, _)| (segment.offset, segment.len))
             .collect(),
+        lease: request.outbox.lease(),
     };
     let mut header = Header::new(Op::Done, request.id);
     header.sections = descriptors.len() as u16;

@@ -253,6 +253,7 @@ fn hello(client: u64) -> Control {
         client: ClientId(client),
         job,
         resume,
+        shard: None,
     }
 }
 

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::task::Waker;
 
+use serde::{Deserialize, Serialize};
 use sparsewire_protocol::{Result, Round};
 use sparsewire_store::{Charge, Pool};
 
@@ -17,9 +18,10 @@ pub(crate) struct Share {
 }
 
 /// A staged push.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Push {
     /// By shard.
+    #[serde(skip)]
     pub shares: Vec<Share>,
     /// The worker's part of the global step when it pushed.
     pub steps: u64,
@@ -33,8 +35,10 @@ pub(crate) struct Push {
     pub round: Option<u64>,
     /// The last key so far of a push that comes in pieces.
     pub last_key: Option<u64>,
+    #[serde(skip)]
     bytes: u64,
     /// Its largest size so far, which counts against the memory limit.
+    #[serde(skip)]
     charge: Option<Charge>,
 }
 
@@ -46,6 +50,7 @@ impl Push {
             share.grads.clear();
         }
         (self.bytes, self.last_key, self.round) = (0, None, None);
+        self.unconfirmed = None;
     }
 
     /// Adds a piece, whose keys `shards` gives for each shard in turn.
@@ -77,7 +82,7 @@ impl Push {
     }
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Lane {
     pub staged: VecDeque<Push>,
     /// The pieces so far of a push that comes in several.
@@ -87,6 +92,7 @@ pub(crate) struct Lane {
     /// The requests whose pushes went into a round ahead of their confirmation.
     pub taken_early: Vec<u64>,
     /// The worker's connection, while it has a pull parked.
+    #[serde(skip)]
     pub waker: Option<Waker>,
 }
 

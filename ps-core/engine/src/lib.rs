@@ -6,7 +6,7 @@
 //! threads may drive it, each with a [`Workspace`] of its own and a [`Peer`] for each connection. One
 //! thread is enough.
 //!
-//! Locks are taken in this order: a session, the catalog, a shard or a table's rounds, the roster.
+//! Locks are taken in this order: a replica's turn, a session, the catalog, a shard or a table's rounds, the roster.
 //! Requests share the catalog's, and only a change takes it alone.
 
 mod apply;
@@ -15,13 +15,16 @@ mod change;
 mod config;
 mod contents;
 mod control;
+mod copy;
 pub mod fuzz;
+mod journal;
 mod lane;
 mod load;
 mod local;
 mod lock;
 mod peer;
 mod read;
+mod replay;
 mod request;
 mod roster;
 mod rounds;
@@ -29,6 +32,7 @@ mod save;
 mod sessions;
 mod shard;
 mod shrink;
+mod snapshot;
 mod state;
 mod successor;
 mod sum;
@@ -44,12 +48,15 @@ use sparsewire_protocol::{ChangeId, Place, Result, ServerStats};
 use sparsewire_store::Pool;
 
 pub use self::config::{CommandHandler, EngineConfig, Host};
+pub use self::copy::{Pass, Stepped};
+use self::journal::Event;
 pub use self::local::LocalEngine;
-pub use self::peer::{Flow, Peer, Workspace};
-pub use self::request::Outbox;
+pub use self::peer::{Flow, Peer, Workspace, decode_control};
+pub use self::replay::Replayer;
+pub use self::request::{Outbox, send, send_error};
 pub use self::save::CheckpointStatus;
 use self::state::State;
-pub use self::task::Task;
+pub use self::task::{Task, pause};
 
 /// One server's tables, workers and clients. Clones are handles to the same engine.
 #[derive(Clone)]
@@ -63,7 +70,57 @@ impl Engine {
         host: Arc<dyn Host>,
         seed: u64,
     ) -> Result<Self> {
-        State::new(config, pool, host, seed).map(Self)
+        State::new(config, pool, host, seed, None).map(Self)
+    }
+
+    /// One copy of the cluster's shard at `place`, which is empty and follows. All copies have one `seed`.
+    pub fn replica(
+        config: EngineConfig,
+        pool: Arc<Pool>,
+        host: Arc<dyn Host>,
+        seed: u64,
+        place: Place,
+    ) -> Result<Self> {
+        let config = EngineConfig {
+            shards: 1,
+            ..config
+        };
+        State::new(config, pool, host, seed, Some(place)).map(Self)
+    }
+
+    /// Makes a replica execute requests, and [record](Host::record) what they do. Clients that have not
+    /// resumed by `deadline` count as dead.
+    pub fn lead(&self, deadline: Instant) {
+        let (state, _turn) = (&self.0, self.0.turn());
+        state.journal.iter().for_each(|it| it.set_leading(true));
+        replay::enter_term(state);
+        for rank in state.sessions.detach_all(deadline) {
+            state.roster.write().set_cut_off(rank, true);
+        }
+        state.record(|| Event::Term, &[]);
+    }
+
+    /// Makes it follow again. It records nothing more, and is equal to a copy that has replayed all so far.
+    pub fn step_down(&self) {
+        let _turn = self.0.turn();
+        self.0.journal.iter().for_each(|it| it.set_leading(false));
+        lock::stop_work(&self.0);
+    }
+
+    /// Gives clients whose connections have broken their whole grace period from `now`, since it may have
+    /// been this server that was cut off.
+    pub fn extend_grace(&self, now: Instant) {
+        self.0.sessions.postpone(now + self.0.config.grace);
+    }
+
+    /// A count that rises while a replica prepares a change as its leader has.
+    pub fn work_done(&self) -> u64 {
+        self.0.journal.as_ref().map_or(0, |it| it.progress.done())
+    }
+
+    /// Whether a change is past its lock, and would have to start again under another leader.
+    pub fn is_changing(&self) -> bool {
+        self.0.changes.is_begun()
     }
 
     /// The settings that it was made with.
@@ -79,6 +136,11 @@ impl Engine {
     /// Gives up the clients whose grace period is over, and a change whose lease is. Returns when it
     /// next has to be called, unless a connection ends or a change begins before that.
     pub fn expire(&self, now: Instant) -> Option<Instant> {
+        // A replica's long request must not keep the caller from its other deadlines.
+        if self.0.journal.as_ref().is_some_and(|it| it.is_busy()) {
+            return Some(now);
+        }
+        let _turn = self.0.turn_in(self.0.term()).ok()?;
         let (overdue, next) = self.0.sessions.take_overdue(now);
         for attachment in overdue {
             if let Some(mut session) = attachment.lock() {
@@ -86,6 +148,7 @@ impl Engine {
                     tracing::warn!("rank {rank} is gone without a goodbye, and counts as dead");
                 }
                 control::end_session(&self.0, &mut session, roster::Presence::Dead);
+                self.0.record(|| Event::Died(session.client), &[]);
             }
         }
         next.into_iter().chain(lock::expire(&self.0, now)).min()
@@ -122,6 +185,11 @@ impl Engine {
     /// The server's state, with all tables and what its [`Host`] adds.
     pub fn stats(&self) -> ServerStats {
         self.0.report()
+    }
+
+    /// The same, without what its [`Host`] adds.
+    pub fn own_stats(&self) -> ServerStats {
+        self.0.own_stats()
     }
 
     /// How often rounds and barriers have looked at a worker. Beside [`Workspace::attempts`], this is

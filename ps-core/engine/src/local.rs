@@ -43,7 +43,7 @@ impl Host for NoHost {
 impl LocalEngine {
     /// An engine with no tables. `seed` varies the hashes of their indexes.
     pub fn new(pool: Arc<Pool>, seed: u64) -> Result<Self> {
-        let state = State::new(EngineConfig::default(), pool, Arc::new(NoHost), seed)?;
+        let state = State::new(EngineConfig::default(), pool, Arc::new(NoHost), seed, None)?;
         state.place.get_or_init(|| Place {
             server: ServerId::FIRST,
             map: ShardMap::fixed(0, 1),
@@ -57,7 +57,7 @@ impl LocalEngine {
 
     fn change(&mut self, change: Change) -> Result<()> {
         let work = Work::alone(&self.state, ChangeId(0));
-        let mut preparing = pin!(change::prepare(&work, change));
+        let mut preparing = pin!(change::build(&work, change));
         let prepared = loop {
             if let Poll::Ready(prepared) = preparing
                 .as_mut()
@@ -66,7 +66,7 @@ impl LocalEngine {
                 break prepared;
             }
         };
-        let made = prepared.and_then(|(prepared, _)| prepared.commit(&work, &Decision::default()));
+        let made = prepared.and_then(|built| built.prepared.commit(&work, &Decision::default()));
         change::release(&self.state);
         made.map(drop)
     }

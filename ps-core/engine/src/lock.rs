@@ -17,11 +17,15 @@ use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 use sparsewire_protocol::{
     Busy, Change, ChangeId, ClientId, Decision, Error, ErrorKind, Held, Result,
 };
 
-use crate::change::{self, Prepared};
+use crate::change::{self, Built, Prepared};
+use crate::contents::Contents;
+use crate::journal::{Event, Turn};
+use crate::replay::note_commit;
 use crate::state::State;
 use crate::task::{self, Progress, Task, unless_a_step_panics, unless_it_panics};
 
@@ -46,10 +50,12 @@ struct Open {
     lease_end: Option<Instant>,
     kind: Kind,
     phase: Phase,
+    /// The reply to its `Prepare`, which a new leader may have to give again.
+    held: Option<Held>,
     is_over: Arc<AtomicBool>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 enum Kind {
     /// Any other, or one that is not yet prepared.
     Plain,
@@ -70,7 +76,15 @@ enum Phase {
     Ending,
 }
 
+/// The lock's state, while no change but a save is past it.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Summary {
+    open: Option<(ChangeId, ClientId, Duration, Kind)>,
+    last: Option<(ChangeId, Decision)>,
+}
+
 /// A task's hold on the open change.
+#[derive(Clone)]
 pub(crate) struct Work {
     pub state: Arc<State>,
     pub id: ChangeId,
@@ -78,7 +92,11 @@ pub(crate) struct Work {
     is_over: Arc<AtomicBool>,
 }
 
-fn given_up() -> Error {
+fn given_up(state: &State) -> Error {
+    if state.is_replica() {
+        let message = "the change was interrupted, and nothing was changed";
+        return Error::new(ErrorKind::Moved, message);
+    }
     let message = "it gave the change up, because its client was gone or silent for too long; nothing was changed";
     Error::new(ErrorKind::TimedOut, message)
 }
@@ -97,10 +115,14 @@ impl Work {
     /// Fails if the change was given up. Under the catalog's lock, its tables cannot be let go meanwhile.
     pub fn check(&self) -> Result<()> {
         if self.is_over.load(SeqCst) {
-            Err(given_up())
+            Err(given_up(&self.state))
         } else {
             Ok(())
         }
+    }
+
+    pub fn turn(&self) -> Result<Turn<'_>> {
+        self.state.turn_in(self.progress.term)
     }
 
     /// Records progress, and fails if the change was given up.
@@ -130,6 +152,23 @@ impl Inner {
 }
 
 impl Open {
+    fn new(id: ChangeId, client: ClientId, lease: Duration) -> Self {
+        Self {
+            id,
+            client,
+            lease,
+            lease_end: None,
+            kind: Kind::Plain,
+            phase: Phase::Locked,
+            held: None,
+            is_over: Arc::default(),
+        }
+    }
+
+    fn is_save(&self) -> bool {
+        matches!(self.kind, Kind::Save { .. })
+    }
+
     fn work(&self, state: &Arc<State>, progress: Arc<Progress>) -> Work {
         Work {
             state: state.clone(),
@@ -155,15 +194,9 @@ impl ChangeLock {
     /// Takes the lock for a client, or says who has it.
     pub fn lock(&self, id: ChangeId, client: ClientId, lease: Duration) -> Option<Busy> {
         let inner = &mut *self.0.lock();
-        let open = inner.open.get_or_insert_with(|| Open {
-            id,
-            client,
-            lease,
-            lease_end: None,
-            kind: Kind::Plain,
-            phase: Phase::Locked,
-            is_over: Arc::default(),
-        });
+        let open = inner
+            .open
+            .get_or_insert_with(|| Open::new(id, client, lease));
         if open.id != id {
             inner.activity += u64::from(matches!(open.phase, Phase::Working | Phase::Committing));
             return Some(Busy {
@@ -192,6 +225,44 @@ impl ChangeLock {
             .map(|open| open.id)
     }
 
+    fn is_open(&self, is_so: impl FnOnce(&Open) -> bool) -> bool {
+        self.0.lock().open.as_ref().is_some_and(is_so)
+    }
+
+    /// Whether a change is past its lock.
+    pub fn is_begun(&self) -> bool {
+        self.is_open(|open| !matches!(open.phase, Phase::Locked))
+    }
+
+    /// Whether that is one that may replace a table's rows.
+    pub fn is_replacing(&self) -> bool {
+        self.is_open(|open| !matches!(open.phase, Phase::Locked) && !open.is_save())
+    }
+
+    pub fn summary(&self) -> Summary {
+        let Inner { open, last, .. } = &*self.0.lock();
+        Summary {
+            open: open
+                .as_ref()
+                .map(|it| (it.id, it.client, it.lease, it.kind)),
+            last: last.clone(),
+        }
+    }
+
+    pub fn restore(&self, summary: Summary) {
+        let inner = &mut *self.0.lock();
+        inner.last = summary.last;
+        inner.open = summary.open.map(|(id, client, lease, kind)| Open {
+            kind,
+            // A follower's save has no later phase.
+            phase: match kind {
+                Kind::Plain => Phase::Locked,
+                _ => Phase::Working,
+            },
+            ..Open::new(id, client, lease)
+        });
+    }
+
     /// The client that is leading a save or a load.
     pub fn checkpoint_leader(&self) -> Option<ClientId> {
         let inner = self.0.lock();
@@ -201,31 +272,97 @@ impl ChangeLock {
     }
 }
 
+/// Takes a change that is locked to its first phase of work.
+pub(crate) fn begin(
+    state: &Arc<State>,
+    id: ChangeId,
+    change: &Change,
+    progress: Arc<Progress>,
+) -> Result<Work> {
+    let mut inner = state.changes.0.lock();
+    let open = inner
+        .open(id)
+        .filter(|it| matches!(it.phase, Phase::Locked));
+    let open = open.ok_or_else(|| given_up(state))?;
+    open.phase = Phase::Working;
+    open.kind = match *change {
+        Change::Save { is_last, .. } => Kind::Save { is_last },
+        Change::Load { .. } => Kind::Load,
+        _ => Kind::Plain,
+    };
+    if open.kind != Kind::Plain {
+        state.checkpoints.note_start(open.client);
+    }
+    Ok(open.work(state, progress))
+}
+
+/// A follower's hold on the open change.
+pub(crate) fn work_on(state: &Arc<State>, id: ChangeId) -> Result<Work> {
+    let mut inner = state.changes.0.lock();
+    let open = inner.open(id).ok_or_else(|| given_up(state))?;
+    Ok(open.work(state, Arc::default()))
+}
+
 pub(crate) async fn prepare(
     state: Arc<State>,
     id: ChangeId,
     change: Change,
     progress: Arc<Progress>,
 ) -> Result<Held> {
-    let work = match state.changes.0.lock().open(id) {
-        Some(open) if matches!(open.phase, Phase::Locked) => {
-            open.phase = Phase::Working;
-            open.kind = match change {
-                Change::Save { is_last, .. } => Kind::Save { is_last },
-                Change::Load { .. } => Kind::Load,
-                _ => Kind::Plain,
-            };
-            if open.kind != Kind::Plain {
-                state.checkpoints.note_start(open.client);
-            }
-            open.work(&state, progress)
+    let is_load = matches!(change, Change::Load { .. });
+    let held = build_and_hold(state.clone(), id, change, progress.clone()).await?;
+    if is_load {
+        // Each copy reads the checkpoint for itself, and the client may replace that once it is loaded.
+        let (entry, mut seen) = (state.host.last_entry(), 0);
+        poll_fn(
+            |context| match state.host.poll_replayed(entry, context.waker()) {
+                Ok(()) => Poll::Ready(()),
+                Err(work) => {
+                    progress.advance(u64::from(std::mem::replace(&mut seen, work) != work));
+                    Poll::Pending
+                }
+            },
+        )
+        .await;
+    }
+    Ok(held)
+}
+
+async fn build_and_hold(
+    state: Arc<State>,
+    id: ChangeId,
+    change: Change,
+    progress: Arc<Progress>,
+) -> Result<Held> {
+    let work = {
+        let _turn = state.turn_in(progress.term)?;
+        if let Some(held) = (state.changes.0.lock().open(id)).and_then(|open| open.held.clone()) {
+            return Ok(held);
         }
-        _ => return Err(given_up()),
+        let work = begin(&state, id, &change, progress)?;
+        state.record(|| Event::Begin(id, change.clone().into()), &[]);
+        work
     };
-    keep(
-        &work,
-        unless_a_step_panics(change::prepare(&work, change)).await,
-    )
+    let built = unless_a_step_panics(change::build(&work, change)).await;
+    // It can take long to drop, which is not for the turn.
+    let mut built = Some(built.inspect_err(|_| fail(&work))?);
+    let _turn = work.turn()?;
+    let held = hold(&work, &mut built)?;
+    let tables = || held.tables.iter().map(|table| table.id).collect();
+    state.record(|| Event::Hold(id, tables(), held.save.clone()), &[]);
+    Ok(held)
+}
+
+/// Holds the tables of what was built, and takes that unless the change was given up.
+pub(crate) fn hold(work: &Work, built: &mut Option<Built>) -> Result<Held> {
+    let Built { tables, held, .. } = built.as_mut().expect("it is built");
+    change::hold(work, tables, held)?;
+    let held = held.clone();
+    keep(work, |open| {
+        open.held = Some(held.clone());
+        built.take().expect("it is built").prepared
+    })?;
+    Ok(held)
 }
 
 pub(crate) async fn write(
@@ -235,34 +372,41 @@ pub(crate) async fn write(
     progress: Arc<Progress>,
 ) -> Result<u64> {
     let (work, mut prepared) = {
-        let mut inner = state.changes.0.lock();
-        let open = inner.open(id).ok_or_else(given_up)?;
-        (
-            open.work(&state, progress),
-            open.take_prepared(Phase::Working).ok_or_else(given_up)?,
-        )
+        let (_turn, mut inner) = (state.turn_in(progress.term)?, state.changes.0.lock());
+        let open = inner.open(id).ok_or_else(|| given_up(&state))?;
+        if !open.is_save() {
+            return Err(Error::protocol("only a save is written"));
+        }
+        let prepared = open.take_prepared(Phase::Working);
+        (open.work(&state, progress), prepared)
     };
-    let written = unless_a_step_panics(prepared.write(&work, &decision)).await;
-    keep(&work, written.map(|bytes| (prepared, bytes)))
+    let save = prepared.as_mut().ok_or_else(|| given_up(&state))?;
+    let written = unless_a_step_panics(save.write(&work, &decision)).await;
+    let bytes = written.inspect_err(|_| {
+        prepared = None;
+        fail(&work);
+    })?;
+    keep(&work, |_| prepared.take().expect("it was written")).map(|()| bytes)
 }
 
-/// Ends a phase of work: keeps what it has prepared, or ends the change.
-fn keep<T>(work: &Work, result: Result<(Box<Prepared>, T)>) -> Result<T> {
-    let (prepared, reply) = result.inspect_err(|_| drop(give_up(&work.state, work.id, true)))?;
+/// Ends a change whose work has failed.
+fn fail(work: &Work) {
+    let _leftovers = work.turn().map(|_turn| {
+        let leftovers = give_up(&work.state, work.id, true);
+        work.state.record(|| Event::GiveUp(work.id, true), &[]);
+        leftovers
+    });
+}
+
+/// Ends a phase of work, and keeps what it has prepared, unless the change was given up.
+fn keep(work: &Work, prepared: impl FnOnce(&mut Open) -> Box<Prepared>) -> Result<()> {
     let mut inner = work.state.changes.0.lock();
-    match inner.open(work.id) {
-        Some(open)
-            if matches!(open.phase, Phase::Working)
-                && Arc::ptr_eq(&open.is_over, &work.is_over) =>
-        {
-            open.phase = Phase::Prepared(prepared);
-            Ok(reply)
-        }
-        _ => {
-            drop(inner);
-            Err(given_up())
-        }
-    }
+    let open = inner.open(work.id).filter(|open| {
+        matches!(open.phase, Phase::Working) && Arc::ptr_eq(&open.is_over, &work.is_over)
+    });
+    let open = open.ok_or_else(|| given_up(&work.state))?;
+    open.phase = Phase::Prepared(prepared(open));
+    Ok(())
 }
 
 /// Returns once the change is made, whoever asked first.
@@ -273,44 +417,110 @@ pub(crate) async fn commit(
     progress: Arc<Progress>,
 ) -> Result<()> {
     let is_first = state.place()?.is_first();
-    let taken = poll_fn(|context| {
-        let inner = &mut *state.changes.0.lock();
+    let made = poll_fn(|context| {
+        let turn = state.turn_in(progress.term)?;
+        let mut inner = state.changes.0.lock();
         let is_committed = inner.decision_on(id).is_some();
         let Some(open) = inner.open(id) else {
             // Another server lets go of a prepared change only once it is told the outcome.
             return Poll::Ready(if is_committed || !is_first {
-                Ok(None)
+                Ok(Vec::new())
             } else {
-                Err(given_up())
+                Err(given_up(&state))
             });
         };
-        if is_committed {
+        if matches!(open.phase, Phase::Committing | Phase::Ending)
+            && (is_committed || open.is_save())
+        {
             inner.waiters.push(context.waker().clone());
             return Poll::Pending;
         }
-        let Some(prepared) = open.take_prepared(Phase::Committing) else {
-            return Poll::Ready(Err(given_up()));
-        };
-        let work = open.work(&state, progress.clone());
-        inner.last = Some((id, decision.clone()));
-        Poll::Ready(Ok(Some((work, prepared))))
-    });
-    let Some((work, prepared)) = taken.await? else {
-        return Ok(());
-    };
-    let made = unless_it_panics(|| prepared.commit(&work, &decision));
-    let kind = match state.changes.0.lock().open(id) {
-        Some(open) if matches!(open.phase, Phase::Committing) => {
-            open.phase = Phase::Ending;
-            Some(open.kind)
+        let prepared = open.take_prepared(Phase::Committing);
+        let (work, is_save) = (open.work(&state, progress.clone()), open.is_save());
+        let prepared = prepared.ok_or_else(|| given_up(&state))?;
+        if !is_save {
+            inner.last = Some((id, decision.clone()));
         }
-        _ => None,
-    };
-    if let Some(kind) = kind {
-        end(&state, kind, made.is_ok());
-    }
+        drop(inner);
+        // A save works on the disk, and changes no table.
+        let turn = turn.filter(|_| !is_save);
+        let made = unless_it_panics(|| prepared.commit(&work, &decision));
+        let _turn = if is_save { work.turn()? } else { turn };
+        if is_save && made.is_err() {
+            give_up(&state, id, false);
+            state.record(|| Event::GiveUp(id, false), &[]);
+        } else if end_commit(&state, id, &decision, made.is_ok()) && state.is_replica() {
+            let operation = progress.operation;
+            state.record(
+                || Event::Commit(id, decision.clone().into(), operation),
+                &[],
+            );
+            note_commit(&state, operation);
+        }
+        Poll::Ready(made)
+    });
     // What it has replaced is freed once training can go on.
-    made.map(drop)
+    made.await.map(drop::<Vec<Contents>>)
+}
+
+/// Frees the lock of a change that has been committed. Returns false if it was given up meanwhile.
+fn end_commit(state: &State, id: ChangeId, decision: &Decision, is_made: bool) -> bool {
+    let mut inner = state.changes.0.lock();
+    let Some(open) = inner
+        .open(id)
+        .filter(|it| matches!(it.phase, Phase::Committing))
+    else {
+        return false;
+    };
+    let kind = open.kind;
+    open.phase = Phase::Ending;
+    inner.last = Some((id, decision.clone()));
+    drop(inner);
+    end(state, kind, is_made);
+    true
+}
+
+/// Commits a change as the leader did.
+pub(crate) fn follow_commit(state: &Arc<State>, id: ChangeId, decision: Decision) -> Result<()> {
+    let (work, mut inner) = (work_on(state, id)?, state.changes.0.lock());
+    let open = inner.open(id).ok_or_else(|| given_up(state))?;
+    let prepared = open.take_prepared(Phase::Committing);
+    if prepared.is_none() && !open.is_save() {
+        return Err(given_up(state));
+    }
+    open.phase = Phase::Committing;
+    drop(inner);
+    prepared.map(|it| it.commit(&work, &decision)).transpose()?;
+    end_commit(state, id, &decision, true);
+    Ok(())
+}
+
+/// The open change, if only the leader that began it can finish it.
+fn leaders_own(state: &State) -> Option<(ChangeId, Arc<AtomicBool>)> {
+    let inner = state.changes.0.lock();
+    let open = inner.open.as_ref()?;
+    (open.is_save() || matches!(open.phase, Phase::Working))
+        .then(|| (open.id, open.is_over.clone()))
+}
+
+/// Stops the work of a leader that has stepped down. The next one's first entry gives its change up.
+pub(crate) fn stop_work(state: &State) {
+    leaders_own(state).inspect(|(_, is_over)| is_over.store(true, SeqCst));
+}
+
+/// Gives up what the last leader has left unfinished, and gives any other change's client its full lease.
+pub(crate) fn interrupt(state: &State) {
+    dispose(
+        state,
+        leaders_own(state).and_then(|(id, _)| give_up(state, id, false)),
+    );
+    state
+        .changes
+        .0
+        .lock()
+        .open
+        .iter_mut()
+        .for_each(|open| open.lease_end = None);
 }
 
 /// The first server's word on a change. One that it has not committed, it now never will.
@@ -326,13 +536,26 @@ pub(crate) fn outcome(state: &Arc<State>, id: ChangeId) -> Result<Option<Decisio
     Ok(state.changes.0.lock().decision_on(id).cloned())
 }
 
-/// See [`Control::Release`](sparsewire_protocol::Control::Release). Returns what the change had
-/// prepared, which can take long to drop.
+/// See [`Control::Release`](sparsewire_protocol::Control::Release). Only its own client knows that a save
+/// aborts: the first server may have committed it to the disk, and not lived to say so.
+pub(crate) fn release(
+    state: &State,
+    id: ChangeId,
+    abort: bool,
+    client: ClientId,
+) -> Option<Box<Prepared>> {
+    let is_unsure = state
+        .changes
+        .is_open(|it| it.is_save() && it.client != client);
+    give_up(state, id, abort && !is_unsure)
+}
+
+/// Returns what the change had prepared, which can take long to drop.
 pub(crate) fn give_up(state: &State, id: ChangeId, abort: bool) -> Option<Box<Prepared>> {
     let mut inner = state.changes.0.lock();
     let open = inner.open(id)?;
     // A save changes no table, so no server needs to know how it ended.
-    let is_save = matches!(open.kind, Kind::Save { .. });
+    let is_save = open.is_save();
     let is_decided = abort || is_save || state.place.get().is_some_and(|place| place.is_first());
     let mut prepared = match std::mem::replace(&mut open.phase, Phase::Ending) {
         Phase::Ending => return None,
@@ -407,5 +630,6 @@ pub(crate) fn expire(state: &State, now: Instant) -> Option<Instant> {
     drop(inner);
     tracing::warn!("giving up a change whose client is silent");
     dispose(state, give_up(state, id, false));
+    state.record(|| Event::GiveUp(id, false), &[]);
     Some(now)
 }

@@ -1,6 +1,7 @@
 //! One connection: executes its requests in order, and parks those that must wait.
 
 use std::collections::VecDeque;
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::task::Waker;
@@ -8,13 +9,14 @@ use std::time::Instant;
 
 use sparsewire_protocol::limits::{MAX_CONTROL_BYTES, MAX_IN_FLIGHT};
 use sparsewire_protocol::{
-    ChangeId, Control, Error, Frame, Header, Op, Result, Sections, Waiting, Welcome, from_json,
-    to_json,
+    ChangeId, Control, Error, Frame, HEADER_BYTES, Header, Op, Result, Sections, Waiting, Welcome,
+    from_json, to_json,
 };
 
+use crate::journal::{Event, FOLLOWING, Journal};
 use crate::read::Reader;
-use crate::request::{Outbox, Outcome, Request, send_frame};
-use crate::sessions::Attachment;
+use crate::request::{Outbox, Outcome, Request, Run, send, send_error};
+use crate::sessions::{Attachment, Session};
 use crate::state::State;
 use crate::task::unless_it_panics;
 use crate::write::{self, Origin, Writer};
@@ -40,6 +42,8 @@ pub enum Flow {
 /// One connection's state.
 pub struct Peer {
     state: Arc<State>,
+    /// It ends when the engine stops leading.
+    term: u64,
     waker: Waker,
     attachment: Option<Attachment>,
     parked: VecDeque<Parked>,
@@ -69,9 +73,14 @@ pub struct Workspace {
 }
 
 impl Workspace {
-    /// Gives back the memory that an unusually large request or round took.
-    pub fn trim(&mut self, engine: &Engine) {
-        engine.0.helpers.trim(&mut self.rounds_seen);
+    /// Gives back the memory that an unusually large request took, and that of the engines' rounds unless
+    /// one has come since the last call.
+    pub fn trim(&mut self, engines: &[Engine]) {
+        let helpers = || engines.iter().map(|engine| &engine.0.helpers);
+        let rounds = helpers().map(|helpers| helpers.rounds()).sum();
+        if std::mem::replace(&mut self.rounds_seen, rounds) == rounds {
+            helpers().for_each(|helpers| helpers.trim());
+        }
         if self.writer.capacity_bytes() > IDLE_SCRATCH_BYTES {
             (self.writer, self.spare) = Default::default();
         }
@@ -83,17 +92,8 @@ impl Workspace {
     }
 }
 
-fn send(outbox: &mut impl Outbox, op: Op, id: u64, body: &[u8]) {
-    send_frame(outbox, Header::new(op, id), body);
-}
-
-fn send_error(outbox: &mut impl Outbox, id: u64, error: &Error) {
-    tracing::debug!(?error, "refused a request");
-    outbox.failing(error.kind());
-    send(outbox, Op::Failed, id, &to_json(error));
-}
-
-fn decode_control(body: &[u8]) -> Result<Control> {
+/// Decodes a request that has no rows.
+pub fn decode_control(body: &[u8]) -> Result<Control> {
     if body.len() > MAX_CONTROL_BYTES {
         return Err(Error::limit(
             "bytes in a control message",
@@ -109,6 +109,7 @@ impl Peer {
     pub fn new(engine: &Engine, waker: Waker) -> Self {
         Self {
             state: engine.0.clone(),
+            term: engine.0.term(),
             waker,
             attachment: None,
             parked: VecDeque::new(),
@@ -125,6 +126,11 @@ impl Peer {
         !self.parked.is_empty()
     }
 
+    #[inline]
+    fn is_deposed(&self) -> bool {
+        self.term == FOLLOWING || self.state.term() != self.term
+    }
+
     /// Executes a request. `frame` is aligned to 8 bytes, and its sender can no longer change it.
     pub fn execute(
         &mut self,
@@ -132,6 +138,11 @@ impl Peer {
         workspace: &mut Workspace,
         outbox: &mut impl Outbox,
     ) -> Flow {
+        let journal = self.state.journal.clone();
+        let _turn = journal.as_deref().map(Journal::turn);
+        if self.is_deposed() {
+            return Flow::Close;
+        }
         let (header, body) = match Header::split(frame) {
             Ok(parts) => parts,
             Err(error) => {
@@ -145,8 +156,7 @@ impl Peer {
         let Some(mut session) = attachment.lock() else {
             return Flow::Close;
         };
-        if header.behind < u32::MAX {
-            let awaited = header.id.saturating_sub(header.behind.into());
+        if let Some(awaited) = first_awaited(&header) {
             session.forget_before(awaited);
             while self
                 .parked
@@ -163,8 +173,9 @@ impl Peer {
             outbox,
             waker: &self.waker,
             explain,
+            run: Run::Idle,
         };
-        if !attempt(&self.state, &header, body, workspace, request) {
+        if !attempt(&self.state, &header, frame, workspace, request) {
             match self.park(frame, workspace.spare.pop().unwrap_or_default()) {
                 Ok(parked) => self.parked.push_back(parked),
                 Err(error) => send_error(outbox, header.id, &error),
@@ -203,12 +214,13 @@ impl Peer {
         outbox: &mut impl Outbox,
         explain: bool,
     ) -> Flow {
-        let Some(mut session) = self.attachment.as_ref().and_then(Attachment::lock) else {
+        let _turn = self.state.turn();
+        let attachment = self.attachment.as_ref().filter(|_| !self.is_deposed());
+        let Some(mut session) = attachment.and_then(Attachment::lock) else {
             return Flow::Close;
         };
         self.parked.retain_mut(|Parked { frame, .. }| {
-            let (header, body) =
-                Header::split(frame.bytes()).expect("a parked request has a header");
+            let (header, _) = Header::split(frame.bytes()).expect("a parked request has a header");
             let is_full = outbox.is_full();
             let request = Request {
                 id: header.id,
@@ -216,8 +228,9 @@ impl Peer {
                 outbox: &mut *outbox,
                 waker: &self.waker,
                 explain,
+                run: Run::Idle,
             };
-            if is_full || !attempt(&self.state, &header, body, workspace, request) {
+            if is_full || !attempt(&self.state, &header, frame.bytes(), workspace, request) {
                 return true;
             }
             if workspace.spare.len() < SPARE_BUFFERS && frame.capacity_bytes() <= SPARE_BUFFER_BYTES
@@ -239,7 +252,7 @@ impl Peer {
 
     /// The connection has ended. Unless its client said goodbye, its grace period starts `now`.
     pub fn disconnect(self, now: Instant) {
-        let Some(attachment) = self.attachment else {
+        let (Ok(_turn), Some(attachment)) = (self.state.turn_in(self.term), self.attachment) else {
             return;
         };
         let Some(session) = attachment.lock() else {
@@ -264,15 +277,8 @@ impl Peer {
             Ok(attachment) => {
                 self.attachment = Some(attachment);
                 let welcome = Welcome {
-                    incarnation: state.incarnation,
                     place: state.place.get().copied(),
-                    max_request_bytes: state.max_request_bytes(),
-                    timeout_ms: state
-                        .config
-                        .timeout
-                        .as_millis()
-                        .try_into()
-                        .unwrap_or(u64::MAX),
+                    ..(state.config).welcome(state.incarnation, state.pool.limit_bytes())
                 };
                 send(outbox, Op::Done, header.id, &to_json(&welcome));
                 Flow::Continue
@@ -285,14 +291,56 @@ impl Peer {
     }
 }
 
+#[inline]
+fn first_awaited(header: &Header) -> Option<u64> {
+    (header.behind < u32::MAX).then(|| header.id.saturating_sub(header.behind.into()))
+}
+
+/// Where a follower's replies go.
+struct Nowhere;
+
+impl Outbox for Nowhere {
+    fn send_with(&mut self, _: usize, _: impl FnOnce(&mut [u8])) {}
+
+    fn pass(&mut self, _: &[BorrowedFd<'_>]) -> bool {
+        false
+    }
+
+    fn is_full(&self) -> bool {
+        false
+    }
+}
+
+/// Executes a request as the leader did.
+pub(crate) fn replay(
+    state: &Arc<State>,
+    frame: &[u8],
+    session: &mut Session,
+    workspace: &mut Workspace,
+) -> Result<()> {
+    let (header, _) = Header::split(frame)?;
+    first_awaited(&header).inspect(|&awaited| session.forget_before(awaited));
+    let request = Request {
+        id: header.id,
+        session,
+        outbox: &mut Nowhere,
+        waker: Waker::noop(),
+        explain: false,
+        run: Run::Replay,
+    };
+    attempt(state, &header, frame, workspace, request);
+    Ok(())
+}
+
 /// Returns whether the request has been answered.
 fn attempt<O: Outbox>(
     state: &Arc<State>,
     header: &Header,
-    body: &[u8],
+    frame: &[u8],
     workspace: &mut Workspace,
     mut request: Request<'_, O>,
 ) -> bool {
+    let body = &frame[HEADER_BYTES..];
     workspace.attempts += 1;
     let outcome = unless_it_panics(|| Ok(dispatch(state, header, body, workspace, &mut request)));
     let outcome = outcome.unwrap_or_else(|panicked| {
@@ -300,6 +348,9 @@ fn attempt<O: Outbox>(
         request.session.remember(header.id, &Err(panicked.clone()));
         Err(panicked)
     });
+    if request.run == Run::First {
+        state.record(|| Event::Request(request.session.client), frame);
+    }
     match outcome {
         Ok(Outcome::Sent) => {}
         Ok(Outcome::Done(body)) => send(request.outbox, Op::Done, header.id, &body),
@@ -334,6 +385,7 @@ fn dispatch<O: Outbox>(
         Op::Done | Op::Failed | Op::Waiting => {
             Err(Error::protocol("a reply was sent as a request"))
         }
+        Op::Replicate => Err(control::no_cluster()),
         _ if !request.session.joined => Err(control::not_joined()),
         Op::Pull => reader.pull(state, sections()?, request),
         Op::PullInto => reader.pull_into(state, header, body, request),

@@ -7,7 +7,7 @@ use std::task::Waker;
 use serde::Serialize;
 use sparsewire_protocol::limits::MAX_TASKS;
 use sparsewire_protocol::{
-    Error, ErrorKind, HEADER_BYTES, Header, OperationId, Result, Waiting, to_json,
+    Error, ErrorKind, HEADER_BYTES, Header, Lease, Op, OperationId, Result, Waiting, to_json,
 };
 use zerocopy::IntoBytes;
 
@@ -29,6 +29,10 @@ pub trait Outbox {
     fn is_full(&self) -> bool;
     /// The next frame is an error of this kind.
     fn failing(&mut self, _kind: ErrorKind) {}
+    /// What limits mapped reads, if the engine is a replica.
+    fn lease(&self) -> Option<Lease> {
+        None
+    }
 }
 
 pub(crate) fn send_frame(outbox: &mut impl Outbox, header: Header, body: &[u8]) {
@@ -36,6 +40,18 @@ pub(crate) fn send_frame(outbox: &mut impl Outbox, header: Header, body: &[u8]) 
         frame[..HEADER_BYTES].copy_from_slice(header.as_bytes());
         frame[HEADER_BYTES..].copy_from_slice(body);
     });
+}
+
+/// Sends a frame that concerns request `id`.
+pub fn send(outbox: &mut impl Outbox, op: Op, id: u64, body: &[u8]) {
+    send_frame(outbox, Header::new(op, id), body);
+}
+
+/// Refuses request `id`.
+pub fn send_error(outbox: &mut impl Outbox, id: u64, error: &Error) {
+    tracing::debug!(?error, "refused a request");
+    outbox.failing(error.kind());
+    send(outbox, Op::Failed, id, &to_json(error));
 }
 
 /// What became of a request that did not fail.
@@ -65,6 +81,18 @@ pub(crate) struct Request<'a, O> {
     pub waker: &'a Waker,
     /// Whether to say why, if it has to wait.
     pub explain: bool,
+    pub run: Run,
+}
+
+/// Which execution of a request this is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Run {
+    /// It has changed nothing that other copies need to know.
+    Idle,
+    /// It is a once-only request's first.
+    First,
+    /// That, again on a copy that follows.
+    Replay,
 }
 
 impl<O> Request<'_, O> {
@@ -85,6 +113,10 @@ impl<O> Request<'_, O> {
         state: &Arc<State>,
         work: impl FnOnce(Arc<State>, Arc<Progress>) -> F,
     ) -> Result<Outcome> {
+        if self.run == Run::Replay {
+            // The leader's task records what it does.
+            return Ok(Outcome::Parked(None));
+        }
         let running = self.session.operations.len();
         if running >= MAX_TASKS {
             return Err(Error::limit(
@@ -93,7 +125,8 @@ impl<O> Request<'_, O> {
                 MAX_TASKS,
             ));
         }
-        let operation = Operation::start(&*state.host, self.waker, |progress| {
+        let progress = Progress::new(self.operation(), state.term());
+        let operation = Operation::start(&*state.host, self.waker, progress, |progress| {
             work(state.clone(), progress)
         })?;
         self.session.operations.push((self.id, operation));
@@ -107,8 +140,9 @@ impl<O> Request<'_, O> {
         has_succeeded: impl FnOnce() -> bool,
         execute: impl FnOnce(&mut Self) -> Result<Outcome>,
     ) -> Result<Outcome> {
-        if self.id <= self.session.last_id {
+        if self.id <= self.session.last_id && self.run != Run::Replay {
             if let Some(reply) = self.session.recall(self.id) {
+                self.session.operations.retain(|(id, _)| *id != self.id);
                 return reply.map(Outcome::Done);
             } else if let Some(at) = self
                 .session
@@ -128,6 +162,9 @@ impl<O> Request<'_, O> {
             }
         }
         self.session.last_id = self.session.last_id.max(self.id);
+        if self.run == Run::Idle {
+            self.run = Run::First;
+        }
         let reply = match execute(self) {
             Ok(Outcome::Done(body)) => Ok(body),
             Err(error) => Err(error),

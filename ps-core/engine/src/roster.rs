@@ -3,12 +3,13 @@
 use std::collections::BTreeSet;
 use std::task::Waker;
 
+use serde::{Deserialize, Serialize};
 use sparsewire_protocol::limits::{MAX_AWAITED_RANKS, MAX_WORKERS};
 use sparsewire_protocol::{ClientId, Error, ErrorKind, Place, Rank, Ranks, Result};
 
 use crate::task::Waiters;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Presence {
     /// Rounds and barriers wait for it to join.
     #[default]
@@ -18,7 +19,7 @@ pub(crate) enum Presence {
     Dead,
 }
 
-#[derive(Clone, Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 struct Worker {
     presence: Presence,
     /// What it has added to the global step.
@@ -26,22 +27,28 @@ struct Worker {
     /// While it is out of rounds, its `steps` when it went out.
     out: Option<u64>,
     /// Its connection has broken, and its grace period is running.
+    #[serde(skip)]
     is_cut_off: bool,
     at_barrier: bool,
     /// It has arrived at the barrier, and has done nothing since but wait.
+    #[serde(skip)]
     is_waiting: bool,
     /// What its wait at the barrier is to fail with.
+    #[serde(skip)]
     deadlock: Option<Error>,
     /// Its connection, while that has a barrier parked.
+    #[serde(skip)]
     waker: Option<Waker>,
 }
 
-#[derive(Default)]
+/// What is not serialised concerns connections, which only a leader has.
+#[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Roster {
     /// By rank. Empty until the job's size is known.
     workers: Vec<Worker>,
     /// How many are present, are cut off, are at the barrier, and have left.
     present: usize,
+    #[serde(skip)]
     cut_off: usize,
     arrived: usize,
     left: usize,
@@ -54,11 +61,15 @@ pub(crate) struct Roster {
     /// The name of the current run, unless it is the first.
     run: Option<u64>,
     /// Rises whenever a worker comes, goes, or enters or leaves a barrier or rounds.
+    #[serde(skip)]
     version: u64,
     /// The first ranks that the barrier lacks, and the version that they are of.
+    #[serde(skip)]
     awaited: Option<(u64, Vec<Rank>)>,
     /// The clients whose joining waits for other workers' fate.
+    #[serde(skip)]
     joiners: Waiters,
+    #[serde(skip)]
     visits: u64,
 }
 
@@ -343,6 +354,17 @@ impl Roster {
             self.release_if_complete();
         }
         Ok(generation < self.generation)
+    }
+
+    /// Does what an [arrival](Self::arrive) has done on the leader.
+    pub fn set_arrival(&mut self, rank: Rank, is_there: bool) {
+        self.edit(rank, |worker| worker.at_barrier = is_there);
+        self.release_if_complete();
+    }
+
+    /// Forgets who was waiting on connections that have all ended.
+    pub fn forget_waits(&mut self) {
+        self.workers.iter_mut().for_each(Worker::stop_waiting);
     }
 
     fn release_if_complete(&mut self) {

@@ -15,6 +15,7 @@
 use std::collections::VecDeque;
 use std::task::Waker;
 
+use serde::{Deserialize, Serialize};
 use sparsewire_protocol::limits::{MAX_AWAITED_RANKS, MAX_STAGED};
 use sparsewire_protocol::{ClientId, Error, ErrorKind, Rank, Result, Round, TableId, Waiting};
 
@@ -31,7 +32,7 @@ pub(crate) struct ClosedRound {
     pub pushes: Vec<(Rank, Push)>,
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Rounds {
     name: String,
     /// Whether this is the table's only server.
@@ -40,6 +41,7 @@ pub(crate) struct Rounds {
     /// Confirmed pushes that are in no round yet.
     ready: usize,
     /// The ranks before this one were last seen not to hold the open round up.
+    #[serde(skip)]
     checked: usize,
     /// The rounds that wait to be applied, with their global steps.
     closed: VecDeque<(u64, u64)>,
@@ -51,11 +53,16 @@ pub(crate) struct Rounds {
     is_applying: bool,
     failure: Option<Error>,
     /// The first ranks that the open round lacks, and the roster's version that they are of.
+    #[serde(skip)]
     awaited: Option<(u64, Vec<Rank>)>,
     /// The workers whose barrier waits for the closed rounds to be applied.
+    #[serde(skip)]
     at_barrier: Waiters,
+    #[serde(skip)]
     spare: Vec<Push>,
+    #[serde(skip)]
     spare_list: Vec<(Rank, Push)>,
+    #[serde(skip)]
     visits: u64,
 }
 
@@ -80,6 +87,12 @@ impl Rounds {
     /// How often it has looked at a worker.
     pub fn visits(&self) -> u64 {
         self.visits
+    }
+
+    /// All pushes that it holds, whole or not.
+    pub fn pushes(&mut self) -> impl Iterator<Item = &mut Push> {
+        let lanes = self.lanes.iter_mut();
+        lanes.flat_map(|lane| lane.staged.iter_mut().chain(&mut lane.partial))
     }
 
     pub fn failure(&self) -> Option<&Error> {

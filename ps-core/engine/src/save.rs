@@ -15,6 +15,7 @@ use sparsewire_store::Rows;
 
 use crate::apply;
 use crate::catalog::Catalog;
+use crate::journal::Event;
 use crate::lock::Work;
 use crate::state::State;
 use crate::table::{Claim, Table};
@@ -134,7 +135,13 @@ impl Save {
         let is_first = work.state.place()?.is_first();
         let draft = is_first
             .then(|| Draft::begin(directory, &name, work.id.0))
-            .transpose()?;
+            .transpose()
+            .map_err(|error| match error.kind() {
+                // The shard's last primary may still be clearing its attempt away.
+                ErrorKind::Conflict if work.state.is_replica() => error.with_kind(ErrorKind::Moved),
+                ErrorKind::Conflict => error.with_kind(ErrorKind::Checkpoint),
+                _ => error,
+            })?;
         Ok(Self {
             name,
             directory: directory.clone(),
@@ -164,7 +171,7 @@ impl Save {
             work.id.0,
             place.server,
         )?);
-        apply::catch_up(work, &decision.rounds)?;
+        catch_up(work, decision)?;
         let (mut list, sources) = list(work, decision, writer.id())?;
         let sets = sources
             .iter()
@@ -197,6 +204,15 @@ impl Save {
         tracing::info!("saved checkpoint {:?}", self.name);
         Ok(())
     }
+}
+
+fn catch_up(work: &Work, decision: &Decision) -> Result<()> {
+    let _turn = work.turn()?;
+    work.check()?;
+    let result = apply::catch_up(work, &decision.rounds);
+    work.state
+        .record(|| Event::CatchUp(decision.rounds.clone()), &[]);
+    result
 }
 
 /// This server's manifest without its parts, and the rows that those are to hold.

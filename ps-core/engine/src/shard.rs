@@ -131,6 +131,11 @@ impl Shards {
             .any(|shard| mark(shard) >= Some(operation.number))
     }
 
+    /// The marks of an engine that has one shard.
+    pub fn marks(&self) -> MutexGuard<'_, BTreeMap<ClientId, u64>> {
+        self.0[0].marks.lock()
+    }
+
     /// The client will send nothing again.
     pub fn forget(&self, client: ClientId) {
         self.0

@@ -9,6 +9,7 @@ use sparsewire_store::Pool;
 
 use crate::apply::Helpers;
 use crate::catalog::Catalog;
+use crate::journal::Journal;
 use crate::lock::ChangeLock;
 use crate::roster::Roster;
 use crate::save::Checkpoints;
@@ -26,6 +27,8 @@ pub(crate) struct State {
     /// Tells this engine from any other.
     pub incarnation: u64,
     pub place: OnceLock<Place>,
+    /// A replica's.
+    pub journal: Option<Arc<Journal>>,
     /// Requests hold it shared from start to end, so a table never changes under one.
     pub catalog: RwLock<Catalog>,
     pub shards: Shards,
@@ -42,11 +45,13 @@ pub(crate) struct State {
 }
 
 impl State {
+    /// With a place, it is a replica.
     pub fn new(
         config: EngineConfig,
         pool: Arc<Pool>,
         host: Arc<dyn Host>,
         seed: u64,
+        place: Option<Place>,
     ) -> Result<Arc<Self>> {
         let mut roster = Roster::default();
         if let Some(workers) = config.workers {
@@ -57,7 +62,8 @@ impl State {
             host,
             pool,
             incarnation: hash_key("incarnation", seed),
-            place: OnceLock::new(),
+            place: place.map_or_else(OnceLock::new, OnceLock::from),
+            journal: place.map(|_| Arc::default()),
             catalog: RwLock::new(Catalog::new(config.registry.clone())),
             shards: Shards::new(config.shards),
             roster: RwLock::new(roster),
@@ -83,9 +89,10 @@ impl State {
         self.step.load(SeqCst)
     }
 
-    /// A seed for an index's hash.
+    /// A seed for an index's hash. A replica has only one, so that scans have one order on all copies.
     pub fn next_seed(&self) -> u64 {
-        hash_key("index", self.seeds.fetch_add(1, SeqCst))
+        let step = u64::from(!self.is_replica());
+        hash_key("index", self.seeds.fetch_add(step, SeqCst))
     }
 
     pub fn max_request_bytes(&self) -> usize {
@@ -93,11 +100,15 @@ impl State {
     }
 
     pub fn report(&self) -> ServerStats {
+        let mut stats = self.own_stats();
+        self.host.report(&mut stats);
+        stats
+    }
+
+    pub fn own_stats(&self) -> ServerStats {
         let catalog = self.catalog.read();
         let mut stats = self.stats_of(catalog.tables());
         stats.default_optimizer = catalog.default_optimizer.clone();
-        drop(catalog);
-        self.host.report(&mut stats);
         stats
     }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed, Ordering::SeqCst};
 
 use parking_lot::{Mutex, MutexGuard, RwLock};
+use serde::{Deserialize, Serialize};
 use sparsewire_protocol::finite::check_within;
 use sparsewire_protocol::{
     ClientId, Error, ErrorKind, HeldTable, Opened, Place, Placement, Rank, Result, Section,
@@ -21,16 +22,27 @@ use crate::task::Waiters;
 const FAILED: u64 = 1;
 
 /// Who sets a dense tensor's first value.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(crate) enum Claim {
     #[default]
     Free,
     Held {
         client: ClientId,
         rank: Option<Rank>,
+        #[serde(skip)]
         waiters: Waiters,
     },
     Done,
+}
+
+impl Claim {
+    pub fn held_by(client: ClientId, rank: Option<Rank>) -> Self {
+        Self::Held {
+            client,
+            rank,
+            waiters: Waiters::default(),
+        }
+    }
 }
 
 pub(crate) struct Table {

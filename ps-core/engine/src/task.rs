@@ -13,7 +13,7 @@ use std::task::{Context, Poll, Waker};
 
 use parking_lot::Mutex;
 use serde::Serialize;
-use sparsewire_protocol::{ClientId, Error, ErrorKind, Result, Waiting, to_json};
+use sparsewire_protocol::{ClientId, Error, ErrorKind, OperationId, Result, Waiting, to_json};
 
 use crate::Host;
 
@@ -22,7 +22,8 @@ use crate::Host;
 pub struct Task(Pin<Box<dyn Future<Output = ()> + Send>>);
 
 impl Task {
-    pub(crate) fn new(work: impl Future<Output = ()> + Send + 'static) -> Self {
+    /// One that takes a step each time that `work` is polled.
+    pub fn new(work: impl Future<Output = ()> + Send + 'static) -> Self {
         Self(Box::pin(work))
     }
 
@@ -32,8 +33,8 @@ impl Task {
     }
 }
 
-/// Ends a step.
-pub(crate) async fn pause() {
+/// Ends a [`Task`]'s step.
+pub async fn pause() {
     let mut has_paused = false;
     poll_fn(|context| {
         if std::mem::replace(&mut has_paused, true) {
@@ -72,13 +73,28 @@ pub(crate) async fn unless_a_step_panics<T>(work: impl Future<Output = Result<T>
 /// How far a long operation has come. Its caller times out only while this stands still.
 #[derive(Default)]
 pub(crate) struct Progress {
+    /// The request that it answers, and the engine's term when that came.
+    pub operation: OperationId,
+    pub term: u64,
     done: AtomicU64,
     total: AtomicU64,
 }
 
 impl Progress {
+    pub fn new(operation: OperationId, term: u64) -> Self {
+        Self {
+            operation,
+            term,
+            ..Self::default()
+        }
+    }
+
     pub fn advance(&self, units: u64) {
         self.done.fetch_add(units, Relaxed);
+    }
+
+    pub fn done(&self) -> u64 {
+        self.done.load(Relaxed)
     }
 
     pub fn set_total(&self, units: u64) {
@@ -87,7 +103,6 @@ impl Progress {
 }
 
 /// A task that answers a request.
-#[derive(Default)]
 pub(crate) struct Operation {
     progress: Arc<Progress>,
     ending: Mutex<Ending>,
@@ -103,9 +118,13 @@ impl Operation {
     pub fn start<T: Serialize, F: Future<Output = Result<T>> + Send + 'static>(
         host: &dyn Host,
         waker: &Waker,
+        progress: Progress,
         work: impl FnOnce(Arc<Progress>) -> F,
     ) -> Result<Arc<Self>> {
-        let operation = Arc::new(Self::default());
+        let operation = Arc::new(Self {
+            progress: Arc::new(progress),
+            ending: Mutex::default(),
+        });
         operation.ending.lock().waker = Some(waker.clone());
         let (running, work) = (operation.clone(), work(operation.progress.clone()));
         let task = Task::new(async move {
@@ -137,7 +156,7 @@ impl Operation {
     }
 
     pub fn explain(&self) -> Waiting {
-        let Progress { done, total } = &*self.progress;
+        let Progress { done, total, .. } = &*self.progress;
         Waiting::Work {
             done: done.load(Relaxed),
             total: total.load(Relaxed),

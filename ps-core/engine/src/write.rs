@@ -165,7 +165,8 @@ impl Writer {
             self.batches(state, parts.iter().map(|part| part.1)),
         );
         // All that can fail comes before any asynchronous table changes.
-        let staged = reserve_push(state, &catalog, &parts, batches)
+        let staged = state
+            .fallible(|| reserve_push(state, &catalog, &parts, batches))
             .and_then(|()| stage(state, &catalog, &parts, batches, origin));
         let mut reply = staged.inspect_err(|error| {
             cancel(batches);
@@ -215,20 +216,22 @@ impl Writer {
         origin: Origin,
     ) -> Result<Vec<u8>> {
         let (catalog, batches) = (state.catalog.read(), self.batches(state, sections));
-        let reserved = sections
-            .zip(&mut *batches)
-            .try_for_each(|(section, batch)| {
-                let table = catalog.table_of(&section)?;
-                check_finite(&table.spec.name, section.keys, section.values)?;
-                check_state(table, &section)?;
-                update::look_ahead(table, section.keys)?;
-                batch.shards = split(&mut batch.split, table, section.keys)?;
-                let mut shards = batch.shards.iter();
-                shards.try_for_each(|shard| {
-                    batch.writes[shard]
-                        .reserve_rows(table, batch.split.of(section.keys, shard).keys)
+        let reserved = state.fallible(|| {
+            sections
+                .zip(&mut *batches)
+                .try_for_each(|(section, batch)| {
+                    let table = catalog.table_of(&section)?;
+                    check_finite(&table.spec.name, section.keys, section.values)?;
+                    check_state(table, &section)?;
+                    update::look_ahead(table, section.keys)?;
+                    batch.shards = split(&mut batch.split, table, section.keys)?;
+                    let mut shards = batch.shards.iter();
+                    shards.try_for_each(|shard| {
+                        batch.writes[shard]
+                            .reserve_rows(table, batch.split.of(section.keys, shard).keys)
+                    })
                 })
-            });
+        });
         reserved.inspect_err(|_| cancel(batches))?;
         catalog
             .with_tables(sections)
@@ -281,7 +284,7 @@ impl Writer {
                     );
                 }
             });
-        Ok(removed.to_le_bytes().into())
+        Ok(state.agreed(removed).to_le_bytes().into())
     }
 }
 
@@ -422,7 +425,8 @@ fn stage_section(
         push.last_key = keys.last().copied().or(push.last_key);
     }
     let shards = (0..state.shards.count()).map(|shard| batch.split.of(keys, shard));
-    push.extend(shards, grads, table.dim, &state.pool)
+    state
+        .fallible(|| push.extend(shards, grads, table.dim, &state.pool))
         .map_err(|error| error.context("no room to stage a push"))?;
     (push.steps, push.lr) = (state.roster.read().steps(rank), section.lr);
     push.earliest = section.target.round.unwrap_or_default();

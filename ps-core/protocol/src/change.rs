@@ -134,6 +134,38 @@ pub struct Decision {
     pub step: u64,
 }
 
+/// Who holds the shares of tables, as errors name them.
+#[derive(Clone, Copy, Debug)]
+pub enum Holders<'a> {
+    /// The servers at these addresses.
+    List(&'a [String]),
+    /// A cluster's shards.
+    Shards,
+}
+
+impl Holders<'_> {
+    /// Such as "server a:7070" or "shard 3".
+    pub fn name(self, holder: usize) -> String {
+        match self {
+            Self::List(addresses) => format!("server {}", addresses[holder]),
+            Self::Shards => format!("shard {holder}"),
+        }
+    }
+
+    /// One of them lacks a table that the others have used.
+    pub fn lost_share(self, holder: usize, table: &str) -> Error {
+        let cause = match self {
+            Self::List(_) => "has restarted and lost",
+            Self::Shards => "has lost every copy, and so",
+        };
+        let message = format!(
+            "{} {cause} its share of table {table:?}. Load a checkpoint, or drop the table",
+            self.name(holder)
+        );
+        Error::new(ErrorKind::ServerRestarted, message)
+    }
+}
+
 /// A table's name, and its share on each server that has one.
 type Shares<'a> = (&'a str, Vec<Option<&'a HeldTable>>);
 
@@ -153,10 +185,10 @@ fn by_table(servers: &[Held]) -> Vec<Shares<'_>> {
 }
 
 impl Decision {
-    /// The decision on `change`, from what the servers at `addresses` have held for it.
-    pub fn new(change: &Change, held: &[Held], addresses: &[String]) -> Result<Self> {
+    /// The decision on `change`, from what the servers have held for it.
+    pub fn new(change: &Change, held: &[Held], holders: Holders<'_>) -> Result<Self> {
         let tables = by_table(held);
-        check(change, held, &tables, addresses)?;
+        check(change, held, &tables, holders)?;
         let latest = held
             .iter()
             .flat_map(|it| &it.tables)
@@ -214,7 +246,7 @@ fn check(
     change: &Change,
     held: &[Held],
     tables: &[Shares<'_>],
-    addresses: &[String],
+    holders: Holders<'_>,
 ) -> Result<()> {
     let missing = |name| {
         Err(Error::new(
@@ -227,7 +259,7 @@ fn check(
             if let Some(lost) = shares.iter().position(Option::is_none)
                 && shares.iter().flatten().any(|share| share.used)
             {
-                return Err(Error::lost_share(&addresses[lost], name));
+                return Err(holders.lost_share(lost, name));
             }
         }
     }
@@ -250,8 +282,9 @@ fn check(
             None => Ok(()),
             Some(other) => {
                 let message = format!(
-                    "servers {} and {} see different checkpoints of that name. Give all servers one shared directory",
-                    addresses[0], addresses[other]
+                    "{} and {} see different checkpoints of that name. Give all servers one shared directory",
+                    holders.name(0),
+                    holders.name(other)
                 );
                 Err(Error::new(ErrorKind::Checkpoint, message))
             }

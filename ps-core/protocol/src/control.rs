@@ -2,10 +2,12 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Change, ChangeId, ClientId, Decision, Error, Place, Rank, Round, TableId, TableSpec};
+use crate::{
+    Change, ChangeId, ClientId, ClusterMap, Decision, Error, Place, Rank, Round, TableId, TableSpec,
+};
 
 /// The protocol's version, checked by [`Control::Hello`].
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 /// A request without rows. Unless a variant names its reply, the reply's body means nothing.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -13,12 +15,14 @@ pub const VERSION: u32 = 2;
 #[allow(missing_docs, reason = "docs/protocol.md describes the fields")]
 pub enum Control {
     /// Opens every connection; replies [`Welcome`]. With `resume`, the incarnation that the client
-    /// knows, it takes over the client's session.
+    /// knows, it takes over the client's session. In a cluster, `shard` says which one the connection is
+    /// for, and one without is told of each new map.
     Hello {
         version: u32,
         client: ClientId,
         job: Option<String>,
         resume: Option<u64>,
+        shard: Option<Place>,
     },
     /// Fixes the server's place and claims a rank; replies [`Joined`].
     Join {
@@ -151,6 +155,17 @@ pub enum Control {
         head: i32,
         body: String,
     },
+    /// To a cluster's server: it is to hold nothing. Replies how many copies it still has.
+    Drain,
+    /// To a cluster's server: the one at `address` is gone for good. Replies whether the map says so yet.
+    Forget {
+        address: String,
+    },
+    /// To a cluster's server: compares the copies of the shards that it leads, unless it has for this `id`.
+    /// Replies a list of [`Comparison`](crate::Comparison).
+    Verify {
+        id: u64,
+    },
 }
 
 impl Control {
@@ -170,6 +185,15 @@ impl Control {
                 | Stats { .. }
         )
     }
+
+    /// Whether it is long work, which a shard's new primary does again if the old one had not finished.
+    pub fn is_long(&self) -> bool {
+        use Control::*;
+        matches!(
+            self,
+            Prepare { .. } | Write { .. } | Commit { .. } | Shrink { .. } | Command { .. }
+        )
+    }
 }
 
 /// The reply to [`Control::Hello`].
@@ -183,6 +207,8 @@ pub struct Welcome {
     pub max_request_bytes: usize,
     /// After how long it gives up a connection that the network has dropped.
     pub timeout_ms: u64,
+    /// Whether it is a cluster's server, and the hello named no shard. [`Waiting::Map`] then follows.
+    pub is_member: bool,
 }
 
 /// The reply to [`Control::Join`].
@@ -224,6 +250,20 @@ pub struct Mapping {
     pub seed: u64,
     /// The offset and length of each segment whose descriptor was passed.
     pub segments: Vec<(u64, u64)>,
+    /// In a cluster, what says for how long the rows may be read.
+    pub lease: Option<Lease>,
+}
+
+/// Where a shard's primary shows when its lease ends: in the mark of a table without other use. Times are
+/// microseconds on that server's clock.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Lease {
+    /// Where that table is in the pool.
+    pub offset: u64,
+    /// The generation that it must have there, which no other copy's has.
+    pub generation: u64,
+    /// The time, at some moment since the request came.
+    pub now_us: u64,
 }
 
 /// The reply to [`Control::AdvanceStep`].
@@ -261,6 +301,11 @@ pub enum Waiting {
     Outcome {
         /// The change.
         id: ChangeId,
+    },
+    /// Not a request, but a cluster's server: it is alive, and may have a new map.
+    Map {
+        /// The map, unless this connection has had it.
+        map: Option<Box<ClusterMap>>,
     },
     /// The request's own work.
     Work {

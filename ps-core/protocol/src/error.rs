@@ -38,7 +38,8 @@ pub enum ErrorKind {
     TimedOut,
     /// A server cannot be reached, has died or has shut down.
     Disconnected,
-    /// Another server process now answers at the address, without this client's tables.
+    /// Another server process now answers at the address, without this client's tables. Or a cluster has
+    /// lost every copy of a shard.
     ServerRestarted,
     /// The server gave this client up for dead, so writes in flight may or may not be applied.
     OutcomeUnknown,
@@ -62,6 +63,9 @@ pub enum ErrorKind {
     Closed,
     /// The client's interrupt check ended the wait.
     Interrupted,
+    /// A cluster's shard has another primary, and nothing was changed. The client tries again by itself, so
+    /// no call fails with this.
+    Moved,
     /// Anything else, such as an operating-system error or a kind from a newer server.
     #[serde(other)]
     Other,
@@ -127,14 +131,6 @@ impl Error {
             ErrorKind::LimitExceeded,
             format!("too many {what}: {got}, and the limit is {limit}"),
         )
-    }
-
-    /// The server at `address` lacks a table that the others have used.
-    pub fn lost_share(address: &str, table: &str) -> Self {
-        let message = format!(
-            "server {address} has restarted and lost its share of table {table:?}. Load a checkpoint, or drop the table"
-        );
-        Self::new(ErrorKind::ServerRestarted, message)
     }
 
     /// A request, or its rows, could not fit the server even if it were empty.

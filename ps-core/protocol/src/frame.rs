@@ -25,6 +25,8 @@ pub enum Op {
     /// Every server has staged a synchronous push. The body is the `u64` id of its request here, and
     /// for each table its id and the generation in which the first server staged it.
     Confirm = 7,
+    /// From one server of a cluster to another.
+    Replicate = 8,
     /// The request succeeded. The body depends on the request.
     Done = 0x81,
     /// The request failed. The body is a JSON [`Error`].
@@ -85,7 +87,8 @@ impl Header {
     pub fn op(&self) -> Result<Op> {
         use Op::*;
         [
-            Pull, Push, Done, Confirm, Control, Assign, Remove, PullInto, Failed, Waiting,
+            Pull, Push, Done, Confirm, Replicate, Control, Assign, Remove, PullInto, Failed,
+            Waiting,
         ]
         .into_iter()
         .find(|&op| op as u8 == self.op)

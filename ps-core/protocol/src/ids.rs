@@ -56,7 +56,7 @@ macro_rules! position {
 }
 
 id! {
-    /// A server's position in its list.
+    /// A server's position in its list, or a shard's in its cluster.
     ServerId(u32)
 }
 position!(ServerId(u32));
@@ -82,13 +82,18 @@ id! {
     ChangeId(u64)
 }
 
+id! {
+    /// Names a server process in its cluster. The process draws it.
+    MemberId(u64)
+}
+
 impl ServerId {
     /// The server that orders changes.
     pub const FIRST: Self = Self(0);
 }
 
 /// Names a write in the whole cluster, whichever connection it comes by.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct OperationId {
     /// Who made it.
     pub client: ClientId,

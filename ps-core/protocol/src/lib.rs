@@ -4,6 +4,7 @@
 //! cannot overrun.
 
 mod change;
+mod cluster;
 mod control;
 mod error;
 pub mod finite;
@@ -17,6 +18,7 @@ mod spec;
 mod stats;
 
 pub use change::*;
+pub use cluster::*;
 pub use control::*;
 pub use error::{Error, ErrorKind, Ranks, Result};
 pub use frame::*;

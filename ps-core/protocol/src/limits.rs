@@ -15,8 +15,10 @@ pub const MAX_DIM: usize = 1 << 16;
 pub const MAX_TABLES: usize = 16_384;
 /// Bytes in a table's name.
 pub const MAX_NAME_BYTES: usize = 256;
-/// Servers in a list.
+/// Servers in a list, and servers or shards in a cluster.
 pub const MAX_SERVERS: usize = 4096;
+/// Copies of a cluster's shard.
+pub const MAX_REPLICAS: usize = 3;
 /// Workers in a job.
 pub const MAX_WORKERS: u32 = 1 << 16;
 /// Unanswered requests from one client to one server. A client holds further ones back.

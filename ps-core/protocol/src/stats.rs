@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::ClusterStats;
+
 /// One server's state.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -23,7 +25,8 @@ pub struct ServerStats {
     pub clients: usize,
     /// Open connections, by transport.
     pub connections: BTreeMap<String, u64>,
-    /// Requests received, by operation: `pull`, `push`, `assign`, `remove` or `control`. Reads of
+    /// Requests received, by operation: `pull`, `push`, `assign`, `remove` or `control`, and in a
+    /// cluster `replicate`. Reads of
     /// mapped memory make no request; `ClientStats` counts those.
     pub requests: BTreeMap<String, RequestStats>,
     /// Bytes of replies.
@@ -48,6 +51,9 @@ pub struct ServerStats {
     pub step: u64,
     /// The optimizer of tables that have none of their own.
     pub default_optimizer: Option<sparsewire_store::optim::Optimizer>,
+    /// What it knows of its cluster, if it has one. Its tables and clients are then those of the shards that
+    /// it leads.
+    pub cluster: Option<ClusterStats>,
 }
 
 /// A way to reach servers, which is what a `ClientConfig` is.
@@ -61,6 +67,29 @@ impl ServerStats {
     pub fn fetch(address: &str, config: &impl StatsSource) -> crate::Result<Self> {
         config.stats_of(address)
     }
+
+    /// Adds what another shard of the same server holds.
+    pub fn add_shard(&mut self, shard: Self) {
+        let places = BTreeMap::from_iter(self.tables.iter().map(|it| it.name.clone()).zip(0..));
+        for table in shard.tables {
+            match places.get(&table.name) {
+                Some(&place) => TableStats::add_shard(&mut self.tables[place], table),
+                None => self.tables.push(table),
+            }
+        }
+        self.shard_writes.extend(shard.shard_writes);
+        self.clients = self.clients.max(shard.clients);
+        self.workers = self.workers.or(shard.workers);
+        self.step = self.step.max(shard.step);
+        self.default_optimizer = self.default_optimizer.take().or(shard.default_optimizer);
+        unite(&mut self.barrier_waiting_for, shard.barrier_waiting_for);
+    }
+}
+
+fn unite(ranks: &mut Vec<u32>, others: Vec<u32>) {
+    ranks.extend(others);
+    ranks.sort_unstable();
+    ranks.dedup();
 }
 
 /// One server's share of a table.
@@ -87,6 +116,20 @@ pub struct TableStats {
     pub waiting_for: Vec<u32>,
     /// Why a synchronous table has failed, if it has.
     pub failure: Option<String>,
+}
+
+impl TableStats {
+    fn add_shard(&mut self, shard: Self) {
+        let whole = |it: &Self| it.updates.saturating_sub(it.partial_updates);
+        let whole = whole(self).max(whole(&shard));
+        self.partial_updates = self.partial_updates.saturating_add(shard.partial_updates);
+        self.updates = whole.saturating_add(self.partial_updates);
+        self.rows = self.rows.saturating_add(shard.rows);
+        self.candidates = self.candidates.saturating_add(shard.candidates);
+        self.bytes = self.bytes.saturating_add(shard.bytes);
+        self.failure = self.failure.take().or(shard.failure);
+        unite(&mut self.waiting_for, shard.waiting_for);
+    }
 }
 
 /// The requests of one kind that a server has received.

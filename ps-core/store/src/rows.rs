@@ -362,6 +362,15 @@ impl Rows {
         self.sparse().shard_at(cursor)
     }
 
+    /// The last cursor from which a [`scan`](Self::scan) shows `key`. Tables of one kind, seed and sharding
+    /// agree on it.
+    pub fn position_of(&self, key: u64) -> u64 {
+        match self.kind() {
+            Kind::Sparse(sparse) => sparse.position_of(key),
+            Kind::Array(_) => key,
+        }
+    }
+
     /// Shows `f` copies of about `max_rows` rows from `cursor` on, and returns the next cursor, or
     /// `None` at the end. Start at 0. No lock is held while `f` runs.
     ///

@@ -446,6 +446,10 @@ impl Sparse {
         (shard as u64).rotate_right(self.geometry.sharding.log2())
     }
 
+    pub(crate) fn position_of(&self, key: u64) -> u64 {
+        self.start_of(self.shard_of(key)) | hash(self.seed, key) >> self.geometry.sharding.log2()
+    }
+
     pub(crate) fn shard_at(&self, cursor: u64) -> usize {
         prefix(cursor, self.geometry.sharding.log2())
     }

@@ -4,13 +4,15 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::ServerConfig;
+use super::serve::cluster::EtcdArgs;
+use crate::cluster::launched;
 use crate::job::{self, Launch};
-use sparsewire_job::{guard, node};
+use crate::{ClusterConfig, Server, ServerConfig};
+use sparsewire_job::{guard, node, replicas};
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {
-    Launch(Args),
+    Launch(Box<Args>),
     /// Play the server or scheduler role of a job that the DMLC_* variables describe
     ///
     /// It exits when the last worker has left.
@@ -24,6 +26,14 @@ pub(super) enum Command {
         threads: usize,
         #[arg(long)]
         memory_limit_bytes: u64,
+        #[arg(long)]
+        replicated: bool,
+        #[command(flatten)]
+        etcd: EtcdArgs,
+    },
+    #[command(hide = true)]
+    LaunchEtcd {
+        listen: String,
     },
     #[command(hide = true)]
     LaunchGuard {
@@ -39,9 +49,13 @@ pub(super) enum Command {
 /// mpirun, start one task a node; the counts are then per node.
 #[derive(clap::Args)]
 pub(super) struct Args {
-    /// Servers on this machine
-    #[arg(long, value_name = "S", default_value_t = 1)]
-    servers: u32,
+    /// Servers on this machine [default: 1, or as many as the replicas need]
+    #[arg(long, value_name = "S")]
+    servers: Option<u32>,
+    /// Keep so many copies of every row, and start a server that dies again. Without --etcd it runs its own,
+    /// from the PATH
+    #[arg(long, value_name = "R")]
+    replicas: Option<u32>,
     /// Copies of the command on this machine. Leave it at 1 around torchrun, whose ranks then count
     #[arg(long, value_name = "W", default_value_t = 1)]
     workers: u32,
@@ -53,6 +67,8 @@ pub(super) struct Args {
     checkpoint_dir: Option<PathBuf>,
     #[command(flatten)]
     server: ServerArgs,
+    #[command(flatten)]
+    etcd: EtcdArgs,
     /// How long workers have to end after a signal, before they are killed
     #[arg(long, value_name = "SECONDS", default_value_t = 30)]
     grace: u32,
@@ -75,10 +91,16 @@ pub(super) struct ServerArgs {
 impl Args {
     fn run(self, cli: &[OsString]) -> sparsewire::Result<u8> {
         let mut launch = Launch::new(cli)
-            .servers(self.servers)
+            .etcd(self.etcd.flags())
             .workers(self.workers)
             .grace(Duration::from_secs(self.grace.into()))
             .forward_signals(true);
+        if let Some(servers) = self.servers {
+            launch = launch.servers(servers);
+        }
+        if let Some(replicas) = self.replicas {
+            launch = launch.replicas(replicas);
+        }
         if let Some(list) = self.transport {
             launch = launch.transports(list);
         }
@@ -110,13 +132,31 @@ pub(super) fn run(command: Command, cli: &[OsString]) -> anyhow::Result<u8> {
             job,
             threads,
             memory_limit_bytes,
+            replicated,
+            etcd,
         } => {
             let config = ServerConfig::from_env()?.listen(listen).job(job);
             let config = config
                 .threads(threads)
                 .memory_limit_bytes(memory_limit_bytes);
-            node::serve_launched(|| crate::Server::start(&config))?
+            if replicated {
+                let complete = |mut cluster: ClusterConfig| {
+                    cluster.etcd.urls = etcd.etcd.clone();
+                    etcd.apply(cluster)
+                };
+                let served =
+                    node::serve_launched(|announce| launched::start(config, announce, complete))?;
+                served
+                    .into_iter()
+                    .for_each(|(server, cluster)| launched::finish(server, &cluster));
+            } else {
+                node::serve_launched(|announce| {
+                    Server::start(&config).inspect(|it| announce(it.address()))
+                })?;
+            }
+            0
         }
+        Command::LaunchEtcd { listen } => replicas::serve_etcd(&listen, launched::secure)?,
         Command::LaunchGuard { id } => guard::run(&id)?,
         Command::TorchrunServer => {
             let config = ServerConfig::from_env()?;

@@ -2,6 +2,7 @@
 
 pub(crate) mod bench;
 mod checkpoint;
+mod cluster;
 mod doctor;
 mod launch;
 mod serve;
@@ -25,8 +26,9 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    Serve(serve::Args),
+    Serve(Box<serve::Args>),
     Stats(stats::Args),
+    Cluster(cluster::Args),
     Checkpoint(checkpoint::Args),
     Bench(Box<bench::Args>),
     Doctor(doctor::Args),
@@ -54,7 +56,8 @@ pub fn run_as(
         }
     };
     let result = start_logging().and_then(|()| match cli.command {
-        Command::Serve(args) => serve::run(args),
+        Command::Serve(args) => serve::run(*args),
+        Command::Cluster(args) => cluster::run(args),
         Command::Checkpoint(args) => checkpoint::run(args),
         Command::Stats(args) => stats::run(args),
         Command::Bench(args) => bench::run(*args, sparsewire_job::child::command(command)?),

@@ -1,6 +1,7 @@
 //! `sparsewire serve`.
 
 mod autosave;
+pub(super) mod cluster;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -14,11 +15,13 @@ use signal_hook::iterator::Signals;
 use sparsewire_transport::Config;
 
 use self::autosave::AutoSave;
+use self::cluster::ClusterArgs;
 use crate::ServerConfig;
 
 /// Run a server until it is signalled.
 ///
-/// It prints "listening on ADDR" when it is ready.
+/// It prints "listening on ADDR" when it is ready. When it is signalled, a cluster's server first hands
+/// what it holds to the others.
 #[derive(clap::Args)]
 pub(super) struct Args {
     /// host:port or unix:PATH. Port 0 picks a free port. Anything but loopback needs
@@ -49,6 +52,8 @@ pub(super) struct Args {
     insecure: bool,
     #[command(flatten)]
     autosave: AutoSave,
+    #[command(flatten)]
+    cluster: ClusterArgs,
 }
 
 impl Args {
@@ -65,6 +70,7 @@ impl Args {
         config.engine.workers = self.workers;
         config.memory_limit_bytes = self.memory_limit;
         config.checkpoint_dir = self.checkpoint_dir.clone().or(config.checkpoint_dir);
+        config.cluster = self.cluster.config()?;
         Ok(config)
     }
 }
@@ -97,5 +103,8 @@ pub(super) fn run(args: Args) -> anyhow::Result<u8> {
         }
     }
     autosave.finish(&server, &config)?;
+    if let Some(Err(error)) = config.cluster.is_some().then(|| server.drain()) {
+        tracing::warn!("stopping without a drain: {error}");
+    }
     Ok(0)
 }

@@ -123,6 +123,25 @@ fn summary(address: &str, stats: &ServerStats) -> String {
     if !stats.barrier_waiting_for.is_empty() {
         lines.push(["barrier".into(), waiting_for(&stats.barrier_waiting_for)]);
     }
+    if let Some(cluster) = &stats.cluster {
+        lines.extend(super::cluster::summary(cluster));
+        let own = cluster
+            .servers
+            .iter()
+            .rfind(|it| it.address == cluster.address);
+        let slots = own.map_or([0; 2], |it| [it.primary_slots, it.backup_slots]);
+        let (lag, unapplied) = (
+            HumanBytes(cluster.lag_bytes),
+            HumanBytes(cluster.unapplied_bytes),
+        );
+        lines.push([
+            "copies".into(),
+            format!(
+                "primary of {} slots, lag {lag}; backup of {}, unapplied {unapplied}",
+                slots[0], slots[1]
+            ),
+        ]);
+    }
     columns(lines, 0..0)
 }
 
@@ -179,7 +198,10 @@ fn waiting_for(ranks: &[u32]) -> String {
 }
 
 /// Lines up the cells, those in the columns `numeric` to the right. Every cell is escaped here.
-fn columns<const N: usize>(lines: Vec<[String; N]>, numeric: std::ops::Range<usize>) -> String {
+pub(super) fn columns<const N: usize>(
+    lines: Vec<[String; N]>,
+    numeric: std::ops::Range<usize>,
+) -> String {
     let escape = |line: [String; N]| line.map(|cell| Plain(cell).to_string());
     let lines: Vec<_> = lines.into_iter().map(escape).collect();
     let widths: [usize; N] = std::array::from_fn(|column| {

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, poll};
 use sparsewire::{Error, ErrorKind, Result};
-use sparsewire_engine::Engine;
+use sparsewire_cluster::Service;
 use sparsewire_transport::fork::CloseOnFork;
 
 use super::Monitor;
@@ -46,7 +46,7 @@ struct Listener {
 
 struct Pages {
     /// A stalled client must not keep the tables' memory after the server has gone.
-    engine: Weak<Engine>,
+    service: Weak<Service>,
     monitor: Monitor,
     access: Access,
     /// A stuck serving thread may hold a lock that a scrape needs. Then one scrape waits for it,
@@ -58,14 +58,14 @@ impl Endpoint {
     /// Starts it, if `config` asks for one.
     pub fn start(
         config: &ServerConfig,
-        engine: &Arc<Engine>,
+        service: &Arc<Service>,
         monitor: Monitor,
     ) -> Result<Option<Self>> {
         let Some(address) = &config.metrics else {
             return Ok(None);
         };
         let pages = Pages {
-            engine: Arc::downgrade(engine),
+            service: Arc::downgrade(service),
             monitor,
             access: Access::new(config)?,
             scraping: Mutex::default(),
@@ -238,7 +238,7 @@ impl Pages {
 
     fn scrape(&self, detail: Detail) -> Option<String> {
         let _turn = self.scraping.try_lock_for(SCRAPE_PATIENCE)?;
-        let stats = self.engine.upgrade()?.stats();
+        let stats = self.service.upgrade()?.stats();
         Some(exposition::render(stats, detail))
     }
 }

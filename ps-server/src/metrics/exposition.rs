@@ -7,6 +7,7 @@ use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, MetricEncoder, NoLabelSet, text};
 use prometheus_client::metrics::MetricType::{self, Counter, Gauge, Histogram};
 use prometheus_client::registry::Registry;
+use sparsewire::cluster::ClusterStats;
 use sparsewire::{ServerStats, TableStats};
 
 pub(super) const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -164,6 +165,76 @@ impl Page<'_> {
         self.family(Gauge, "round_waiting_for", "An awaited rank.", named)
     }
 
+    fn cluster(&mut self, cluster: &ClusterStats) -> fmt::Result {
+        let own = cluster
+            .servers
+            .iter()
+            .rfind(|it| it.address == cluster.address);
+        let slots = own.map_or([0; 2], |it| [it.primary_slots, it.backup_slots]);
+        let up = cluster.servers.iter().filter(|it| it.state == "up").count();
+        let gauges = [
+            (
+                "cluster_healthy",
+                "Whether all copies are in place.",
+                cluster.healthy.into(),
+            ),
+            ("cluster_epoch", "That of the map.", cluster.epoch),
+            ("cluster_servers_up", "Servers that take copies.", up as u64),
+            (
+                "cluster_replicas",
+                "Copies that a shard should have.",
+                cluster.replicas as u64,
+            ),
+            (
+                "cluster_short_shards",
+                "Shards with fewer.",
+                cluster.short_shards.len() as u64,
+            ),
+            (
+                "cluster_moves",
+                "Copies that are being made.",
+                cluster.moves.len() as u64,
+            ),
+            (
+                "cluster_problems",
+                "Things that need an operator.",
+                cluster.problems.len() as u64,
+            ),
+            ("primary_slots", "Slots that this server leads.", slots[0]),
+            ("backup_slots", "Slots that it backs up.", slots[1]),
+            (
+                "replication_lag_bytes",
+                "Writes that its backups lack.",
+                cluster.lag_bytes,
+            ),
+            (
+                "replication_unapplied_bytes",
+                "Writes that it has yet to apply.",
+                cluster.unapplied_bytes,
+            ),
+        ];
+        let counters = [
+            (
+                "copied_bytes",
+                "Sent to make new copies.",
+                cluster.copied_bytes,
+            ),
+            (
+                "promotions",
+                "Shards that it has taken over.",
+                cluster.promotions,
+            ),
+            (
+                "failed_copies",
+                "Its copies that were given up.",
+                cluster.failed_copies,
+            ),
+        ];
+        let mut all =
+            (gauges.map(|it| (Gauge, it)).into_iter()).chain(counters.map(|it| (Counter, it)));
+        all.try_for_each(|(kind, (name, help, number))| self.single(kind, name, help, number))
+    }
+
     fn traffic(&mut self, stats: &ServerStats) -> fmt::Result {
         let open = stats
             .connections
@@ -210,6 +281,7 @@ impl Collector for Snapshot {
             Detail::ByTable => page.tables(&self.0.tables)?,
             Detail::Totals => page.totals(&self.0.tables)?,
         }
+        self.0.cluster.iter().try_for_each(|it| page.cluster(it))?;
         page.traffic(&self.0)
     }
 }

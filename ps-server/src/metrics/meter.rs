@@ -15,7 +15,9 @@ const TIME_EVERY: u64 = 17;
 /// Bucket `i` holds times of up to `FIRST_BOUND_NS << i`, and the last one all that are longer.
 const FIRST_BOUND_NS: u64 = 128;
 const BUCKETS: usize = 28;
-const KINDS: [&str; 5] = ["pull", "push", "assign", "remove", "control"];
+const KINDS: [&str; 6] = ["pull", "push", "assign", "remove", "control", REPLICATE];
+/// Only a cluster's server shows this kind.
+const REPLICATE: &str = "replicate";
 
 #[derive(Default)]
 struct Counter(AtomicU64);
@@ -125,6 +127,7 @@ impl Meter {
             Some(Op::Push) => 1,
             Some(Op::Assign) => 2,
             Some(Op::Remove) => 3,
+            Some(Op::Replicate) => 5,
             _ => 4,
         }]
     }
@@ -148,6 +151,9 @@ impl Meter {
 
     pub fn add_to(&self, stats: &mut ServerStats) {
         for (kind, requests) in KINDS.into_iter().zip(&self.requests) {
+            if kind == REPLICATE && requests.count.get() == 0 {
+                continue;
+            }
             let sum = stats.requests.entry(kind.to_owned()).or_default();
             sum.count += requests.count.get();
             sum.bytes += requests.bytes.get();

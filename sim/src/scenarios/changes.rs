@@ -9,7 +9,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use sparsewire::{Client, ErrorKind, Mode, Optimizer, Result, Schedule, Table, TableOptions};
 
-use super::{any_settings, any_storm, in_calm, pick, pull, think, with_client};
+use super::{Servers, any_settings, any_storm, in_calm, pick, pull, think, with_client};
 use crate::{Limit, Process, Simulation};
 
 const KEYS: [u64; 12] = [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11];
@@ -119,10 +119,11 @@ fn audit(process: &Process, client: &Client) -> Result<()> {
     check_rows(process, &client.open_table(TRAINED)?)
 }
 
-pub(super) fn run(simulation: &mut Simulation) {
+pub(super) fn run(simulation: &mut Simulation, servers: Servers) {
     let mut rng = simulation.rng();
     let workers = rng.u32(1..=3);
-    let mut settings = any_settings(&mut rng, Some(workers));
+    let storm = any_storm(&mut rng);
+    let mut settings = any_settings(&mut rng, Some(workers), servers, storm.is_rough);
     settings.servers = settings.servers.max(2);
     simulation.start(settings);
     let optimizer = any_optimizer(&mut rng);
@@ -132,7 +133,7 @@ pub(super) fn run(simulation: &mut Simulation) {
         client.save("latest")
     });
 
-    simulation.storm(any_storm(&mut rng));
+    simulation.storm(storm);
     // Rank 0 keeps the run going, while the others leave and come back.
     let others = Rc::new(());
     for rank in 1..workers {

@@ -8,7 +8,7 @@ use std::rc::Rc;
 
 use sparsewire::{Client, Optimizer, Result, TableOptions};
 
-use super::{any_settings, in_calm, pick, pull, with_client};
+use super::{Servers, any_settings, in_calm, pick, pull, with_client};
 use crate::{Fault, Limit, Process, Simulation, Storm};
 
 const KEYS: [u64; 12] = [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11];
@@ -82,13 +82,13 @@ fn check_loaded(process: &Process, client: &Client, model: &Model, name: usize) 
     Ok(())
 }
 
-pub(super) fn run(simulation: &mut Simulation) {
+pub(super) fn run(simulation: &mut Simulation, servers: Servers) {
     let mut rng = simulation.rng();
-    let settings = any_settings(&mut rng, None);
+    let is_rough = rng.u32(..if servers == Servers::Listed { 8 } else { 2 }) > 0;
+    let settings = any_settings(&mut rng, None, servers, is_rough);
     simulation.start(settings);
     let model = Rc::<Model>::default();
 
-    let is_rough = rng.u32(..8) > 0;
     for version in 1..=rng.u8(2..8) {
         // Each version has a storm of its own, so that a fault can come in the wake of another.
         let (one_in, faults) = (pick(&mut rng, [200, 2000]), rng.u32(..=2));

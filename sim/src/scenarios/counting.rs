@@ -8,7 +8,7 @@ use std::rc::Rc;
 use fastrand::Rng;
 use sparsewire::{Client, PendingPush, Result, Table, TableOptions};
 
-use super::{any_settings, any_sgd, any_storm, in_calm, pull, think, with_client};
+use super::{Servers, any_settings, any_sgd, any_storm, in_calm, pull, think, with_client};
 use crate::{Limit, Process, Simulation};
 
 const KEYS: u64 = 12;
@@ -114,9 +114,10 @@ fn change_optimizers(process: &Process, client: &Client) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn run(simulation: &mut Simulation) {
+pub(super) fn run(simulation: &mut Simulation, servers: Servers) {
     let mut rng = simulation.rng();
-    simulation.start(any_settings(&mut rng, None));
+    let storm = any_storm(&mut rng);
+    simulation.start(any_settings(&mut rng, None, servers, storm.is_rough));
     let clients = rng.usize(1..=4);
     let zeros = vec![0; KEYS as usize * clients];
     let counts = Rc::new(RefCell::new(Counts {
@@ -135,7 +136,7 @@ pub(super) fn run(simulation: &mut Simulation) {
         false => client.sparse_table("counts", clients, &options).map(drop),
     });
 
-    simulation.storm(any_storm(&mut rng));
+    simulation.storm(storm);
     for column in 0..clients {
         let model = model.clone();
         simulation.spawn(format!("client {column}"), move |process| {

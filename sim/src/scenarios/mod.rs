@@ -13,9 +13,18 @@ use fastrand::Rng;
 use sparsewire::optim::{Step, UpdateRule};
 use sparsewire::{Client, Optimizer, Result, Table};
 
-use crate::{Limit, Process, Settings, Simulation, Storm};
+use crate::{Limit, Process, Replication, Settings, Simulation, Storm};
 
-type Scenario = fn(&mut Simulation);
+type Scenario = fn(&mut Simulation, Servers);
+
+/// What a scenario's servers are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Servers {
+    /// A list.
+    Listed,
+    /// A replicated cluster, whose servers crash, stall, are cut off, join and drain in any storm.
+    Replicated,
+}
 
 /// Each scenario's name and code. A seed chooses one.
 const SCENARIOS: [(&str, Scenario); 4] = [
@@ -39,13 +48,13 @@ pub struct Outcome {
 }
 
 /// Runs the scenario that a seed chooses.
-pub fn run(seed: u64, is_traced: bool) -> Outcome {
+pub fn run(seed: u64, servers: Servers, is_traced: bool) -> Outcome {
     let (scenario, run) = SCENARIOS[(seed % SCENARIOS.len() as u64) as usize];
     let mut simulation = Simulation::new(seed, is_traced);
     simulation.registry().register_rule(TALLIED, |optimizer| {
         Ok(Arc::new(Tallied(optimizer.lr() as f32)))
     });
-    let failure = catch_unwind(AssertUnwindSafe(|| run(&mut simulation)))
+    let failure = catch_unwind(AssertUnwindSafe(|| run(&mut simulation, servers)))
         .err()
         .map(|panic| {
             let message = panic
@@ -53,8 +62,13 @@ pub fn run(seed: u64, is_traced: bool) -> Outcome {
                 .map(String::as_str)
                 .or(panic.downcast_ref::<&str>().copied());
             format!(
-                "{}\nRepeat it with: scripts/simulate trace {seed}",
-                message.unwrap_or("a panic")
+                "{}\nRepeat it with: scripts/simulate trace {seed}{}",
+                message.unwrap_or("a panic"),
+                if servers == Servers::Replicated {
+                    " --replicated"
+                } else {
+                    ""
+                }
             )
         });
     Outcome {
@@ -101,8 +115,9 @@ fn pick<T: Copy, const N: usize>(rng: &mut Rng, choices: [T; N]) -> T {
     choices[rng.usize(..N)]
 }
 
-fn any_settings(rng: &mut Rng, workers: Option<u32>) -> Settings {
-    Settings {
+/// In a gentle storm, a cluster's clients wait out any run of failovers.
+fn any_settings(rng: &mut Rng, workers: Option<u32>, servers: Servers, is_rough: bool) -> Settings {
+    let mut settings = Settings {
         servers: pick(rng, [1, 2, 2, 3, 3]),
         shards: pick(rng, [1, 2, 4]),
         workers,
@@ -111,7 +126,25 @@ fn any_settings(rng: &mut Rng, workers: Option<u32>) -> Settings {
         window_bytes: pick(rng, [1, 300, usize::MAX, usize::MAX]),
         step_time: Duration::from_micros(pick(rng, [50, 1000, 20_000])),
         ..Settings::default()
+    };
+    if servers == Servers::Replicated {
+        let replicas = pick(rng, [1, 2, 2, 2, 3]);
+        let founders = replicas.max(rng.usize(2..=3));
+        settings.servers = founders + 1;
+        settings.replication = Some(Replication {
+            founders,
+            replicas,
+            shards: rng.usize(1..=4),
+            drift: 0.1,
+            copy_rate: pick(rng, [4 << 10, 1 << 20]),
+        });
+        if !is_rough {
+            let patience = Duration::from_secs(120);
+            (settings.timeout, settings.server_timeout) = (patience, patience);
+            (settings.grace, settings.round_timeout) = (patience, patience * 2);
+        }
     }
+    settings
 }
 
 /// Half of all storms are rough.

@@ -11,7 +11,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use sparsewire::{Client, Init, Mode, Reduce, Result, TableOptions};
 
-use super::{any_settings, any_sgd, any_storm, in_calm, pick, pull, think, with_client};
+use super::{Servers, any_settings, any_sgd, any_storm, in_calm, pick, pull, think, with_client};
 use crate::{Limit, Process, Simulation};
 
 const KEYS: u64 = 10;
@@ -188,10 +188,16 @@ fn meddle(process: &Process, client: &Client, record: &RefCell<Record>) -> Resul
     Ok(())
 }
 
-pub(super) fn run(simulation: &mut Simulation) {
+pub(super) fn run(simulation: &mut Simulation, servers: Servers) {
     let mut rng = simulation.rng();
     let (workers, reduce) = (rng.u32(1..=4), pick(&mut rng, [Reduce::Mean, Reduce::Sum]));
-    simulation.start(any_settings(&mut rng, Some(workers)));
+    let storm = any_storm(&mut rng);
+    simulation.start(any_settings(
+        &mut rng,
+        Some(workers),
+        servers,
+        storm.is_rough,
+    ));
     let (plan, record) = (
         Rc::new(Plan::new(&mut rng, workers as usize, reduce)),
         Rc::<RefCell<Record>>::default(),
@@ -203,7 +209,7 @@ pub(super) fn run(simulation: &mut Simulation) {
         client.sparse_table("weights", DIM, &options).map(drop)
     });
 
-    simulation.storm(any_storm(&mut rng));
+    simulation.storm(storm);
     for rank in 0..workers {
         let (plan, record) = (plan.clone(), record.clone());
         simulation.spawn(format!("rank {rank}"), move |process| {

@@ -1,48 +1,58 @@
 //! The fixed set of seeds. `scripts/simulate` runs more.
 
-use sparsewire_sim::scenarios;
+use std::ops::Range;
+
+use sparsewire_sim::scenarios::{self, Servers};
 
 const SEEDS: u64 = 10_000;
+const REPLICATED_SEEDS: u64 = 2_000;
 
-/// Two tests share the seeds, and so two cores.
-fn run_half(first: u64) {
+fn run(seeds: Range<u64>, servers: Servers) {
     let mut faults = 0;
-    for seed in first..first + SEEDS / 2 {
-        let outcome = scenarios::run(seed, false);
+    for seed in seeds.clone() {
+        let outcome = scenarios::run(seed, servers, false);
         assert!(outcome.failure.is_none(), "seed {seed}: {outcome:#?}");
-        faults += outcome.faults as u64;
+        faults += outcome.faults;
     }
-    assert!(faults > SEEDS, "only {faults} things went wrong");
+    assert!(
+        faults > 2 * seeds.count(),
+        "only {faults} things went wrong"
+    );
 }
+
+// Two tests share the seeds, and so two cores.
 
 #[test]
 fn the_first_half_of_the_seeds_pass() {
-    run_half(0);
+    run(0..SEEDS / 2, Servers::Listed);
 }
 
 #[test]
 fn the_second_half_of_the_seeds_pass() {
-    run_half(SEEDS / 2);
+    run(SEEDS / 2..SEEDS, Servers::Listed);
+}
+
+#[test]
+fn the_first_half_of_the_replicated_seeds_pass() {
+    run(0..REPLICATED_SEEDS / 2, Servers::Replicated);
+}
+
+#[test]
+fn the_second_half_of_the_replicated_seeds_pass() {
+    run(REPLICATED_SEEDS / 2..REPLICATED_SEEDS, Servers::Replicated);
 }
 
 #[test]
 fn a_seed_repeats_exactly() {
-    let digests = Vec::from_iter((0..200).map(|seed| scenarios::run(seed, false).digest));
-    // Another thread has other spare buffers, and other keys for its hash tables.
-    let again = std::thread::spawn(|| {
-        Vec::from_iter(
-            (0..200)
-                .rev()
-                .map(|seed| scenarios::run(seed, false).digest),
-        )
-    });
-    assert!(
-        again
-            .join()
-            .unwrap()
-            .into_iter()
-            .rev()
-            .eq(digests.iter().copied())
-    );
-    assert_eq!(std::collections::BTreeSet::from_iter(digests).len(), 200);
+    for (servers, count) in [(Servers::Listed, 200), (Servers::Replicated, 40)] {
+        let digest = move |seed| scenarios::run(seed, servers, false).digest;
+        let digests = Vec::from_iter((0..count).map(digest));
+        // Another thread has other spare buffers, and other keys for its hash tables.
+        let again = std::thread::spawn(move || Vec::from_iter((0..count).rev().map(digest)));
+        assert!(again.join().unwrap().iter().rev().eq(&digests));
+        assert_eq!(
+            std::collections::BTreeSet::from_iter(digests).len() as u64,
+            count
+        );
+    }
 }

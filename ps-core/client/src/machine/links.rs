@@ -45,7 +45,8 @@ impl Machine {
     }
 
     /// The frame for [`Action::Greet`].
-    pub fn hello(&self, resume: Option<u64>) -> Frame {
+    pub fn hello(&self, server: ServerId, resume: Option<u64>) -> Frame {
+        let map = self.followed().filter(|_| !self.is_watch(server));
         let mut frame = Frame::default();
         frame.set_json(
             Op::Control,
@@ -54,6 +55,7 @@ impl Machine {
                 client: self.client,
                 job: self.job.clone(),
                 resume,
+                shard: map.map(|map| map.place(server)),
             },
         );
         frame
@@ -171,7 +173,7 @@ impl Machine {
     pub(super) fn follow(&mut self, server: ServerId, transition: Option<Transition>) {
         let Some(transition) = transition else { return };
         let link = &self.links[server];
-        self.counters.reachable[server].store(link.connection.up().is_some(), SeqCst);
+        self.counters.is_local[server].store(link.connection.shares_memory(), SeqCst);
         self.is_connecting = self
             .links
             .iter()
@@ -184,7 +186,7 @@ impl Machine {
         self.has_news = true;
         match transition {
             Transition::Up { is_resumed } => {
-                if is_resumed {
+                if is_resumed && !self.is_watch(server) {
                     tracing::info!(
                         server = link.address,
                         "resumed the session on a new connection"
@@ -241,6 +243,7 @@ impl Machine {
                     .check(now, self.timeout, is_owed, backlog_bytes, &mut self.actions);
             self.follow(server, transition);
         }
+        self.check_watch(now);
         self.is_connecting = self
             .links
             .iter()
@@ -257,18 +260,26 @@ impl Machine {
         {
             let renewal = Control::Renew { id: lease.0 };
             lease.1 = now;
-            self.notify(Call::control(ServerId::all(self.links.len()), &renewal));
+            self.notify(Call::control(ServerId::all(self.servers), &renewal));
+        }
+    }
+
+    /// Says whose failure it is.
+    pub fn blame(&self, server: ServerId, error: Error) -> Error {
+        let map = self.followed().filter(|_| !self.is_watch(server));
+        match (error.kind(), map.and_then(|map| map.outage(server))) {
+            (ErrorKind::Closed, _) => error,
+            (ErrorKind::Disconnected | ErrorKind::TimedOut, Some(outage)) => {
+                Error::new(ErrorKind::Disconnected, outage)
+            }
+            _ => self.links[server].blame(error),
         }
     }
 
     /// Fails every request queued for the server or in flight.
     fn fail_all(&mut self, server: ServerId, error: Error) {
+        let error = self.blame(server, error);
         let link = &mut self.links[server];
-        let error = if error.kind() == ErrorKind::Closed {
-            error
-        } else {
-            link.blame(error)
-        };
         link.requeue();
         for key in std::mem::take(&mut link.queue) {
             self.answer(key, Answer::Lost(error.clone()));

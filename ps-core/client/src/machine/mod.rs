@@ -5,6 +5,7 @@
 //!
 //! A request is kept until it is answered, and keeps its id when it is sent again.
 
+mod cluster;
 mod links;
 mod replies;
 
@@ -15,7 +16,7 @@ use std::time::{Duration, Instant};
 
 use slab::Slab;
 use sparsewire_protocol::limits::MAX_IN_FLIGHT;
-use sparsewire_protocol::{ChangeId, ClientId, Control, Op, Rank, ServerId};
+use sparsewire_protocol::{ChangeId, ClientId, ClusterMap, Control, Op, Rank, ServerId};
 
 use crate::call::{Access, Answer, Call, FollowUp, Sink};
 use crate::connection::{Actions, Connection};
@@ -28,6 +29,9 @@ use crate::{ClientConfig, Error, ErrorKind};
 const MAX_HELD_BYTES: usize = 512 << 20;
 /// Replies this large do not fit the transport's buffers, so someone has to take them.
 const LARGE_REPLY_BYTES: usize = 1 << 20;
+
+/// A longer time-out stands for none, and cannot be added to the time.
+const MAX_PERSISTENCE: Duration = Duration::from_secs(1 << 32);
 
 /// The call whose caller is driving, and where its replies go.
 pub(crate) type Own<'a, 'b> = Option<(usize, &'a mut Sink<'b>)>;
@@ -43,7 +47,13 @@ pub(crate) struct Machine {
     timeout: Duration,
     round_timeout: Duration,
     counters: Arc<Counters>,
+    /// The servers of a list, or the shards of a cluster.
+    servers: usize,
+    /// One for each of those, and a cluster's watch.
     links: Vec<Link>,
+    /// The addresses that it was given.
+    seeds: Vec<String>,
+    map: Option<ClusterMap>,
     /// The links that may have a request to send.
     ready: VecDeque<ServerId>,
     actions: Actions,
@@ -78,24 +88,43 @@ pub(crate) struct Machine {
 }
 
 impl Machine {
-    /// One that has no connection until it is told to [`connect`](Self::connect).
+    /// One that has no connection until it is told to [`connect`](Self::connect). With a map it uses that
+    /// cluster's shards, and else the list in `config`.
     pub fn new(
         config: &ClientConfig,
+        map: Option<ClusterMap>,
         client: ClientId,
         counters: Arc<Counters>,
         now: Instant,
     ) -> Self {
-        let servers = ServerId::all(config.servers.len()).zip(&config.servers);
+        let addresses = match &map {
+            None => Vec::from_iter(config.servers.iter().map(String::as_str)),
+            Some(map) => Vec::from_iter(map.shards.iter().map(|it| map.address(it.primary))),
+        };
+        let (servers, timeout) = (addresses.len(), config.transport.get_timeout());
+        let link = |server: ServerId| {
+            let address = addresses.get(server.index());
+            let persistence = address
+                .and(map.as_ref())
+                .map(|_| timeout.min(MAX_PERSISTENCE));
+            let connection = Connection::new(server, persistence, closed(), now);
+            // The machine that has found the cluster has had the same network.
+            let connection = connection.after(u64::from(map.is_some()) << 32);
+            Link::new(address.unwrap_or(&""), connection)
+        };
         Self {
             client,
             job: config.job.clone(),
             rank: config.rank.map(Rank),
-            timeout: config.transport.get_timeout(),
+            timeout,
             round_timeout: config.round_timeout,
             counters,
-            links: servers
-                .map(|(server, address)| Link::new(address, Connection::new(server, closed(), now)))
+            servers,
+            links: ServerId::all(servers + usize::from(map.is_some()))
+                .map(link)
                 .collect(),
+            seeds: config.servers.clone(),
+            map,
             ready: VecDeque::new(),
             actions: Actions::new(),
             calls: Slab::new(),
@@ -129,10 +158,6 @@ impl Machine {
 
     pub fn connection(&self, server: ServerId) -> &Connection {
         &self.links[server].connection
-    }
-
-    pub fn address(&self, server: ServerId) -> &str {
-        &self.links[server].address
     }
 
     pub fn call(&self, key: usize) -> &Call {
@@ -367,7 +392,7 @@ impl Machine {
         let call = &mut self.calls[key];
         let first = call.requests().len();
         self.is_settling &= !matches!(call.follow_up, FollowUp::Settle(_));
-        if call.add_follow_up(self.links.len()) {
+        if call.add_follow_up(self.servers) {
             return self.enqueue(key, first);
         }
         if call.push_number > 0 {
@@ -392,7 +417,7 @@ impl Machine {
         self.needy_calls -= usize::from(call.needs_driver);
         self.has_news = true;
         if call.error.is_some() && !self.is_closed {
-            call.round_failures(self.links.len())
+            call.round_failures(self.servers)
                 .into_iter()
                 .for_each(|notice| self.notify(notice));
         }

@@ -48,7 +48,7 @@ impl Machine {
         };
         let (header, body) = Header::split(message)?;
         let op = header.op()?;
-        if is_greeting {
+        if is_greeting && op != Op::Waiting {
             let welcome = if op == Op::Done {
                 from_json(body)
             } else {
@@ -63,6 +63,9 @@ impl Machine {
         match (op, at) {
             (Op::Waiting, _) => match (from_json(body)?, at) {
                 (Waiting::Outcome { id }, _) => self.settle_change(id),
+                (Waiting::Map { map }, _) => {
+                    map.into_iter().for_each(|map| self.follow_map(*map, now))
+                }
                 (reason, Some(at)) => self.note_waiting(id.server, at, reason, now),
                 (_, None) => {}
             },

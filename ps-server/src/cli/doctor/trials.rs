@@ -120,6 +120,57 @@ pub(super) fn path(address: &str, config: &Config, report: &Report) -> Vec<Check
             _ => check.is(Status::Absent, format!("Nothing, if {chosen} is what you expect.")),
         });
     }
+    checks.extend(cluster(
+        address,
+        &ClientConfig::default().transport(config.clone()),
+    ));
+    checks
+}
+
+/// Whether the server's cluster, if it has one, has its copies, and whether this host reaches all its servers.
+fn cluster(address: &str, config: &ClientConfig) -> Vec<Check> {
+    let Ok(stats) = sparsewire::cluster::status(address, config) else {
+        return Vec::new();
+    };
+    let check = Check::ok("cluster", crate::cli::cluster::health(&stats));
+    let mut checks = vec![match stats.short_shards.len() {
+        0 => check,
+        _ => check.is(
+            Status::Warning,
+            "Wait for the new copies. If none are being made, start another server.",
+        ),
+    }];
+    checks.extend(stats.problems.iter().map(|problem| {
+        Check::ok("cluster", problem).is(
+            Status::Failed,
+            "See `sparsewire cluster status`, and the servers' logs.",
+        )
+    }));
+    let mut hosts = std::collections::BTreeSet::new();
+    for member in stats.servers.iter().filter(|it| it.state == "up") {
+        hosts.insert(&member.host);
+        checks.push(match sparsewire::cluster::status(&member.address, config) {
+            Ok(own) => Check::ok(
+                "member",
+                format!("{} answers, with {} bytes of lag", member.address, own.lag_bytes),
+            ),
+            Err(error) => Check::ok("member", error.to_string()).is(
+                Status::Failed,
+                "A client needs every server. Check that one's --listen or --advertise, and any firewall between.",
+            ),
+        });
+    }
+    if (1..stats.replicas).contains(&hosts.len()) {
+        let detail = format!(
+            "{} copies of each shard, and hosts: {}",
+            stats.replicas,
+            hosts.len()
+        );
+        checks.push(Check::ok("hosts", detail).is(
+            Status::Warning,
+            "Copies that share a host are lost with it. Start servers on another.",
+        ));
+    }
     checks
 }
 

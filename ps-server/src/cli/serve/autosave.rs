@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, bail};
 use sparsewire::{CheckpointOptions, Client, ClientConfig, ErrorKind};
 use sparsewire_checkpoint::Directory;
+use sparsewire_cluster::Service;
 use sparsewire_protocol::check_checkpoint_name;
 
 use crate::cli::checkpoint::Meter;
@@ -61,6 +62,13 @@ impl AutoSave {
     /// Starts the server, with its tables restored before any other client is served.
     pub fn start(&self, config: &ServerConfig, stop: &Arc<AtomicBool>) -> anyhow::Result<Server> {
         let is_wanted = self.restore.is_some() || self.save_every.is_some() || self.save_on_exit;
+        if config.cluster.is_some()
+            && (self.restore.is_some() || self.save_on_exit || !self.peers.is_empty())
+        {
+            bail!(
+                "--restore, --save-on-exit and --peers are for a list of servers. A cluster outlives each of its own, so a client loads it and saves it at the end"
+            );
+        }
         let name = match (&self.restore, &config.checkpoint_dir) {
             (_, None) if is_wanted => {
                 bail!("--restore, --save-every and --save-on-exit need --checkpoint-dir")
@@ -109,7 +117,13 @@ impl AutoSave {
     }
 
     fn role(&self, server: &Server) -> anyhow::Result<Role> {
-        let Some(place) = server.engine.place() else {
+        let place = match &*server.service {
+            Service::Member(node) if !node.is_first() => return Ok(Role::Other),
+            Service::Member(_) if server.stats().tables.is_empty() => return Ok(Role::Empty),
+            Service::Member(_) => return Ok(Role::First),
+            Service::Alone(engine) => engine.place(),
+        };
+        let Some(place) = place else {
             return Ok(Role::Empty);
         };
         match place.server.index() {
@@ -159,8 +173,7 @@ impl AutoSave {
         options: CheckpointOptions,
     ) -> anyhow::Result<()> {
         let directory = server
-            .engine
-            .config()
+            .engine_config
             .checkpoints
             .as_ref()
             .context("saving needs --checkpoint-dir")?;
@@ -191,7 +204,7 @@ impl AutoSave {
 fn await_last_save(server: &Server, timeout: Duration) -> Option<bool> {
     let mut busy_at = Instant::now();
     loop {
-        let status = server.engine.checkpoint_status();
+        let status = server.checkpoint_statuses().next()?;
         if status.is_running {
             busy_at = Instant::now();
         } else if status.last_save.is_some() || busy_at.elapsed() >= timeout {
