@@ -12,6 +12,13 @@ use super::{Card, Entered, Rule};
 use crate::rdma::verbs::sys::*;
 use crate::rdma::verbs::zeroed;
 
+/// What mlx5 keeps in each send slot beside the inline bytes.
+const SEND_OVERHEAD_BYTES: u32 = 196;
+
+fn send_slot_bytes(cap: ibv_qp_cap) -> u32 {
+    (SEND_OVERHEAD_BYTES + cap.max_inline_data).next_multiple_of(64)
+}
+
 pub(super) extern "C" fn ibv_create_qp(
     pd: *mut ibv_pd,
     init: *mut ibv_qp_init_attr,
@@ -38,11 +45,9 @@ pub(super) extern "C" fn ibv_create_qp(
         "two peers share a protection domain",
     );
     assert!(init.qp_type == IBV_QPT_RC && init.send_cq == init.recv_cq && init.sq_sig_all == 0);
-    init.cap.max_inline_data = init
-        .cap
-        .max_inline_data
-        .next_multiple_of(16)
-        .min(max_inline);
+    // The grant is whatever the slot has room for, but only what was asked for may be used.
+    let cap = init.cap;
+    init.cap.max_inline_data = (send_slot_bytes(cap) - SEND_OVERHEAD_BYTES).min(max_inline);
     let qp_num = new_handle(&mut world);
     let pair = make(
         identify(pd).0,
@@ -60,7 +65,7 @@ pub(super) extern "C" fn ibv_create_qp(
         card,
         domain,
         queue: identify(init.send_cq).1,
-        cap: init.cap,
+        cap,
         attr: zeroed(),
         route: None,
         receives: VecDeque::new(),

@@ -56,6 +56,7 @@ fn a_short_message_is_one_inline_post_and_no_allocation() {
     for (max_inline, len, is_inline) in [
         (512, 8, true),
         (512, 220, true),
+        (512, 221, false),
         (96, 96, true),
         (48, 49, false),
     ] {

@@ -9,7 +9,8 @@ use super::sys::*;
 use super::{CompletionQueue, Domain, Raw, Region, check, zeroed};
 
 /// Inline sizes to ask for, in turn. No call tells a card's limit, and asking for more fails.
-/// 220 bytes fill the four basic blocks of an mlx5 write request.
+/// 220 bytes fill the four basic blocks of an mlx5 write request. That card then grants 252, which
+/// would take a fifth, so no more is used than was asked for.
 const INLINE_BYTES: [u32; 6] = [220, 128, 96, 48, 16, 0];
 /// Receives posted by one call.
 const RECEIVE_CHAIN: usize = 32;
@@ -61,7 +62,7 @@ pub(crate) struct QueuePair {
     post_send: unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> i32,
     post_recv: unsafe extern "C" fn(*mut ibv_qp, *mut ibv_recv_wr, *mut *mut ibv_recv_wr) -> i32,
     pub number: u32,
-    /// What the card granted.
+    /// What was both asked for and granted.
     pub inline_bytes: usize,
     domain: Arc<Domain>,
     _completions: Arc<CompletionQueue>,
@@ -94,10 +95,10 @@ impl QueuePair {
             let raw = Raw::new("ibv_create_qp", unsafe {
                 (device.calls.ibv_create_qp)(domain.raw.get(), &mut attr)
             });
-            raw.map(|raw| (raw, attr.cap.max_inline_data))
+            raw.map(|raw| (raw, attr.cap.max_inline_data.min(inline_bytes)))
         };
         let [first, smaller @ ..] = INLINE_BYTES;
-        let (raw, granted) = smaller.into_iter().fold(create(first), |result, size| {
+        let (raw, inline_bytes) = smaller.into_iter().fold(create(first), |result, size| {
             result.or_else(|_| create(size))
         })?;
         Ok(Self {
@@ -106,7 +107,7 @@ impl QueuePair {
             raw,
             post_send,
             post_recv,
-            inline_bytes: granted as usize,
+            inline_bytes: inline_bytes as usize,
             domain: domain.clone(),
             _completions: completions.clone(),
         })
