@@ -11,8 +11,9 @@ use std::ptr::null_mut;
 use libc::{EAGAIN, EBUSY, EINVAL, EOPNOTSUPP};
 use rustix::event::{EventfdFlags, eventfd};
 
+use super::memory::*;
 use super::queue_pair::*;
-use super::wire::{Channel, Context, Queue, Region, World};
+use super::wire::{Channel, Context, Queue, World};
 use super::{Card, Entered, Rule, Shared};
 use crate::rdma::verbs::sys::*;
 use crate::rdma::verbs::{Calls, zeroed};
@@ -114,6 +115,7 @@ pub(super) fn install(shared: &'static Shared, cards: &[Card], sysfs: &Path) -> 
         make(shared, world.cards.len() as u32 - 1, device)
     });
     LIST.set(devices.collect());
+    let is_new = cards.iter().all(|card| card.has_new_library);
     Calls {
         ibv_fork_init,
         ibv_get_device_list,
@@ -141,10 +143,8 @@ pub(super) fn install(shared: &'static Shared, cards: &[Card], sysfs: &Path) -> 
         ibv_modify_qp,
         ibv_destroy_qp,
         ibv_is_fork_initialized: None,
-        _ibv_query_gid_table: cards
-            .iter()
-            .all(|card| card.has_gid_table)
-            .then_some(query_gid_table),
+        _ibv_query_gid_table: is_new.then_some(query_gid_table),
+        ibv_reg_mr_iova2: is_new.then_some(ibv_reg_mr_iova2),
     }
 }
 
@@ -197,7 +197,7 @@ extern "C" fn ibv_close_device(context: *mut ibv_context) -> c_int {
     })
 }
 
-fn destroy(world: &mut World, is_used: bool, remove: impl FnOnce(&mut World)) -> c_int {
+pub(super) fn destroy(world: &mut World, is_used: bool, remove: impl FnOnce(&mut World)) -> c_int {
     if !world.require(
         !is_used,
         Rule::DestroyOrder,
@@ -209,7 +209,7 @@ fn destroy(world: &mut World, is_used: bool, remove: impl FnOnce(&mut World)) ->
     0
 }
 
-fn card_of(context: *mut ibv_context) -> Card {
+pub(super) fn card_of(context: *mut ibv_context) -> Card {
     let (world, handle) = enter(context);
     world.cards[world.contexts[&handle].card].clone()
 }
@@ -340,100 +340,6 @@ extern "C" fn ibv_ack_async_event(event: *mut ibv_async_event) {
         .position(|&other| other == address)
         .unwrap();
     world.unacknowledged.remove(index);
-}
-
-extern "C" fn ibv_alloc_pd(context: *mut ibv_context) -> *mut ibv_pd {
-    let (mut world, owner) = enter(context);
-    let handle = new_handle(&mut world);
-    world.domains.insert(handle, owner);
-    make(identify(context).0, handle, ibv_pd { context, handle })
-}
-
-extern "C" fn ibv_dealloc_pd(domain: *mut ibv_pd) -> c_int {
-    let (mut world, handle) = enter(domain);
-    let is_used = world.regions.values().any(|region| region.domain == handle)
-        || world.queue_pairs.values().any(|pair| pair.domain == handle);
-    destroy(&mut world, is_used, |world| {
-        world.domains.retain(|&other, _| other != handle)
-    })
-}
-
-extern "C" fn ibv_reg_mr(
-    pd: *mut ibv_pd,
-    addr: *mut c_void,
-    length: usize,
-    access: c_int,
-) -> *mut ibv_mr {
-    let ((mut world, domain), access) = (enter(pd), access as u32);
-    let is_valid = access & IBV_ACCESS_REMOTE_WRITE == 0 || access & IBV_ACCESS_LOCAL_WRITE != 0;
-    if !world.require(
-        is_valid && length > 0,
-        Rule::Access,
-        "an empty region, or remote write without local write",
-    ) {
-        return refuse(EINVAL);
-    }
-    let (handle, start) = (new_handle(&mut world), addr.expose_provenance());
-    world.counts.registrations += 1;
-    world.regions.insert(
-        handle,
-        Region {
-            domain,
-            range: start..start + length,
-            access,
-        },
-    );
-    make(
-        identify(pd).0,
-        handle,
-        ibv_mr {
-            pd,
-            addr,
-            length,
-            lkey: handle,
-            rkey: handle,
-            ..zeroed()
-        },
-    )
-}
-
-extern "C" fn ibv_dereg_mr(region: *mut ibv_mr) -> c_int {
-    let (mut world, key) = enter(region);
-    let page = place(region)
-        .addr
-        .map_addr(|address| address & !(rustix::param::page_size() - 1));
-    // SAFETY: this only asks whether the page is mapped.
-    let is_mapped = unsafe { libc::mincore(page, 1, &mut 0) } == 0;
-    if !world.require(
-        is_mapped,
-        Rule::DestroyOrder,
-        "memory was unmapped while registered",
-    ) {
-        return EINVAL;
-    }
-    for number in world.queue_pairs.keys().copied().collect::<Vec<_>>() {
-        while world
-            .pair(number)
-            .landing
-            .iter()
-            .any(|write| write.key == key)
-        {
-            world.land(number);
-        }
-        let pair = world.pair(number);
-        let is_read = pair
-            .sends
-            .iter()
-            .any(|request| request.source.is_some_and(|source| source.0 == key));
-        let is_in_use = is_read && pair.attr.qp_state != IBV_QPS_ERR;
-        world.require(
-            !is_in_use,
-            Rule::BufferReuse,
-            "a region was deregistered before its completion",
-        );
-    }
-    world.regions.remove(&key);
-    0
 }
 
 extern "C" fn ibv_create_comp_channel(context: *mut ibv_context) -> *mut ibv_comp_channel {

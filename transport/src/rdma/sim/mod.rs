@@ -10,6 +10,7 @@
 #![allow(unsafe_code)]
 
 mod calls;
+mod memory;
 mod queue_pair;
 mod spec;
 mod teeth;

@@ -74,8 +74,9 @@ pub(crate) struct Card {
     pub max_qp_wr: u32,
     pub max_cqe: u32,
     pub can_resize: bool,
-    /// Without it, as with an old library, GIDs are read one by one and their types from sysfs.
-    pub has_gid_table: bool,
+    /// An old library takes no optional access flags, and gives GIDs one by one, without their types.
+    pub has_new_library: bool,
+    pub refuses_relaxed_ordering: bool,
     /// On a NUMA node where this process cannot run.
     pub is_far: bool,
     pub refuses_queue_pairs: bool,
@@ -90,7 +91,8 @@ impl Card {
             max_qp_wr: 16384,
             max_cqe: 1 << 20,
             can_resize: true,
-            has_gid_table: true,
+            has_new_library: true,
+            refuses_relaxed_ordering: false,
             is_far: false,
             refuses_queue_pairs: false,
         }
@@ -129,7 +131,7 @@ impl Card {
                 max_qp_wr: rng.choice([16, 50, 16384, 16384]).unwrap(),
                 max_cqe: rng.choice([300, 1 << 20]).unwrap(),
                 can_resize: rng.bool(),
-                has_gid_table: rng.bool(),
+                has_new_library: rng.bool(),
                 ..Self::new("sim0", ports)
             }
         })

@@ -20,6 +20,7 @@ pub(crate) struct Counts {
     pub send_completions: u64,
     pub receive_calls: u64,
     pub registrations: u64,
+    pub relaxed_registrations: u64,
     /// The most bytes that one queue pair had posted and not yet seen completed.
     pub peak_bytes_in_flight: usize,
     pub largest_write: usize,

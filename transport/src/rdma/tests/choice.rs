@@ -38,11 +38,11 @@ fn gids_are_preferred_by_kind_wherever_they_are_in_the_table() {
         (4, "fe80::1", 2),
         (1, "192.0.2.9", 1),
     ];
-    for has_gid_table in [true, false] {
+    for has_new_library in [true, false] {
         for skip in 0..best_first.len() {
             let fabric = Fabric::manual(0);
             let card = Card {
-                has_gid_table,
+                has_new_library,
                 ..Card::new("sim0", [PortSpec::roce(&best_first[skip..])])
             };
             let report = fabric.host(&[card], &[]).report("192.0.2.9".parse().ok());

@@ -3,6 +3,7 @@
 mod choice;
 mod cost;
 mod failures;
+mod providers;
 
 use std::time::Duration;
 
@@ -37,6 +38,14 @@ fn try_pair(client: &Config, server: &Config) -> Result<(Channel, Channel)> {
 
 fn plain_pair(fabric: &Fabric) -> (Channel, Channel) {
     try_pair(&plain_host(fabric, 1), &plain_host(fabric, 2)).unwrap()
+}
+
+/// A message each way, too long to go inline.
+fn talk((client, server): &mut (Channel, Channel)) {
+    client.send(&[1; 5000]).unwrap();
+    assert_eq!(*server.recv().unwrap(), [1; 5000]);
+    server.send(&[2; 5000]).unwrap();
+    assert_eq!(*client.recv().unwrap(), [2; 5000]);
 }
 
 #[track_caller]

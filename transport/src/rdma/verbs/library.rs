@@ -67,10 +67,11 @@ calls! {
         ibv_modify_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
         ibv_destroy_qp(*mut ibv_qp) -> c_int;
     }
-    // Absent before rdma-core 35 and 32.
+    // Absent before rdma-core 35, 32 and 28.
     optional {
         ibv_is_fork_initialized() -> c_int;
         _ibv_query_gid_table(*mut ibv_context, *mut ibv_gid_entry, usize, u32, usize) -> isize;
+        ibv_reg_mr_iova2(*mut ibv_pd, *mut c_void, usize, u64, u32) -> *mut ibv_mr;
     }
 }
 

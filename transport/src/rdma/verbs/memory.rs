@@ -1,5 +1,6 @@
 //! Memory that a card may touch: dedicated pages, protection domains and regions.
 
+use std::ffi::c_void;
 use std::io;
 use std::mem::ManuallyDrop;
 use std::ops::Range;
@@ -79,6 +80,33 @@ impl Domain {
             device: device.clone(),
         }))
     }
+
+    /// Registers `bytes`, with relaxed ordering where it is to be had: without it, some hosts' PCIe
+    /// gives a fraction of the link's rate. A completion still follows the writes before it, and
+    /// nothing else is taken as a sign that bytes have landed.
+    ///
+    /// # Safety
+    /// `bytes` stay mapped, and the domain alive, until the result is destroyed.
+    unsafe fn register(&self, bytes: *mut [u8], flags: u32) -> io::Result<Raw<ibv_mr>> {
+        use io::ErrorKind::{InvalidInput, Unsupported};
+        let (calls, domain) = (&self.device.calls, self.raw.get());
+        let (start, len) = (bytes.cast::<c_void>(), bytes.len());
+        // Only this entry point may be given optional flags. It drops them for an old kernel.
+        if let Some(register) = calls.ibv_reg_mr_iova2 {
+            let flags = flags | IBV_ACCESS_RELAXED_ORDERING;
+            // SAFETY: the caller's promise.
+            let region = unsafe { register(domain, start, len, start.addr() as u64, flags) };
+            match Raw::new("ibv_reg_mr", region) {
+                // A driver may refuse a flag that it should have ignored.
+                Err(error) if matches!(error.kind(), InvalidInput | Unsupported) => {}
+                result => return result,
+            }
+        }
+        // SAFETY: the caller's promise.
+        Raw::new("ibv_reg_mr", unsafe {
+            (calls.ibv_reg_mr)(domain, start, len, flags as i32)
+        })
+    }
 }
 
 impl Drop for Domain {
@@ -118,11 +146,9 @@ impl Region {
             Access::Send => IBV_ACCESS_LOCAL_WRITE,
             Access::Receive => IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE,
         };
-        let (device, start) = (&domain.device, pages.pointer(range.clone()).cast::<u8>());
+        let device = &domain.device;
         // SAFETY: the range is mapped, and the result keeps it and the domain alive.
-        let raw = Raw::new("ibv_reg_mr", unsafe {
-            (device.calls.ibv_reg_mr)(domain.raw.get(), start.cast(), range.len(), flags as i32)
-        })?;
+        let raw = unsafe { domain.register(pages.pointer(range.clone()), flags) }?;
         device
             .pinned_bytes
             .fetch_add(range.len(), Ordering::Relaxed);
