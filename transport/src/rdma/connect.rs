@@ -26,8 +26,9 @@ use super::verbs::{Domain, Path};
 use crate::backend::{Group, Role, Setup, SetupError};
 
 const MAX_PAIRS: usize = 3;
-/// Enough for the round trip to survive a few lost packets at the default acknowledgement timeout.
-const MAX_ROUND_TRIP: Duration = Duration::from_secs(5);
+/// Enough for a few lost packets at the default acknowledgement timeout, or as many unanswered
+/// requests for a neighbour's address.
+const MAX_PATIENCE: Duration = Duration::from_secs(5);
 /// Packet sequence numbers have 24 bits.
 const SEQUENCE_MASK: u32 = 0xff_ffff;
 
@@ -202,20 +203,26 @@ fn attempt(
             .endpoint
             .path_to(remote, local.port, local.gid.index, settings)
     };
-    agree(
-        setup,
-        link.queue_pair
-            .connect(&path)
-            .map_err(|error| error.to_string()),
-    )?;
+    let connected = link
+        .queue_pair
+        .connect(&path, Instant::now() + patience(setup));
+    agree(setup, connected.map_err(|error| error.to_string()))?;
 
-    let patience =
-        (setup.deadline().saturating_duration_since(Instant::now()) / 4).min(MAX_ROUND_TRIP);
+    let patience = patience(setup);
     agree(
         setup,
         round_trip(&mut link, path.mtu_bytes as usize, patience),
     )?;
     Ok(link)
+}
+
+/// How long a step may wait for the fabric. Most of the time is left for other pairs, and for TCP.
+fn patience(setup: &Setup<'_>) -> Duration {
+    (time_left(setup) / 4).min(MAX_PATIENCE)
+}
+
+fn time_left(setup: &Setup<'_>) -> Duration {
+    setup.deadline().saturating_duration_since(Instant::now())
 }
 
 fn create(

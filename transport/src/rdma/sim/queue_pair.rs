@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::ffi::c_int;
 use std::net::Ipv6Addr;
 
-use libc::{EINVAL, ENOMEM};
+use libc::{EINVAL, ENOMEM, ETIMEDOUT};
 
 use super::calls::{MAX_RD_ATOMIC, enter, identify, make, new_handle, place, refuse};
 use super::wire::{QueuePair, Request, World};
@@ -100,6 +100,10 @@ pub(super) extern "C" fn ibv_modify_qp(
                 "no such active port or partition",
             );
             is_valid.then_some(IBV_QP_PORT | IBV_QP_PKEY_INDEX | IBV_QP_ACCESS_FLAGS)
+        }
+        (IBV_QPS_INIT, IBV_QPS_RTR) if world.cards[card].neighbour_timeouts > 0 => {
+            world.cards[card].neighbour_timeouts -= 1;
+            return ETIMEDOUT;
         }
         (IBV_QPS_INIT, IBV_QPS_RTR) => {
             (attr.ah_attr, attr.path_mtu, attr.dest_qp_num, attr.rq_psn) =

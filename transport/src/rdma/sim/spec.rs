@@ -80,6 +80,8 @@ pub(crate) struct Card {
     /// On a NUMA node where this process cannot run.
     pub is_far: bool,
     pub refuses_queue_pairs: bool,
+    /// How many more times resolving a neighbour will time out.
+    pub neighbour_timeouts: u32,
 }
 
 impl Card {
@@ -95,6 +97,7 @@ impl Card {
             refuses_relaxed_ordering: false,
             is_far: false,
             refuses_queue_pairs: false,
+            neighbour_timeouts: 0,
         }
     }
 

@@ -2,6 +2,7 @@
 
 use std::ptr::null_mut;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use rustix::event::PollFlags;
 
@@ -103,8 +104,8 @@ impl End {
 
 fn connected(fabric: &Fabric) -> (End, End) {
     let [a, b] = [1, 2].map(|lid| End::new(fabric, PortSpec::infiniband(lid), 2 * DEPTH));
-    a.pair.connect(&a.path_to(&b)).unwrap();
-    b.pair.connect(&b.path_to(&a)).unwrap();
+    a.pair.connect(&a.path_to(&b), Instant::now()).unwrap();
+    b.pair.connect(&b.path_to(&a), Instant::now()).unwrap();
     (a, b)
 }
 
@@ -157,7 +158,7 @@ fn a_wrong_path_is_caught() {
             let (a, b) = (End::new(fabric, here, 32), End::new(fabric, there, 32));
             let mut path = a.path_to(&b);
             spoil(&mut path);
-            assert!(a.pair.connect(&path).is_err());
+            assert!(a.pair.connect(&path, Instant::now()).is_err());
         });
     }
 }
@@ -338,7 +339,7 @@ fn arming_late_wakes_nobody_and_an_unacknowledged_event_is_caught() {
     assert_caught(Rule::UnacknowledgedEvent, |fabric| {
         let (a, b) = connected(fabric);
         let is_woken = || {
-            let soon = std::time::Instant::now() + std::time::Duration::from_millis(20);
+            let soon = Instant::now() + Duration::from_millis(20);
             crate::sys::wait_for(a.queue.wake_fd(), PollFlags::IN, soon).unwrap()
         };
         a.write_to(b.ring.region(), 8, None, true).unwrap();

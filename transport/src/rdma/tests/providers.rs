@@ -36,3 +36,32 @@ fn every_region_has_relaxed_ordering_where_it_is_to_be_had() {
         );
     }
 }
+
+fn slow_to_resolve(fabric: &Fabric, address: &str, neighbour_timeouts: u32) -> Config {
+    let card = Card {
+        neighbour_timeouts,
+        ..Card::new("sim0", [PortSpec::roce(&[(0, address, 2)])])
+    };
+    config(fabric.host(&[card], &[]))
+        .transports("rdma,tcp")
+        .unwrap()
+}
+
+#[test]
+fn resolving_a_neighbour_is_tried_again_after_a_time_out() {
+    let fabric = Fabric::new(0);
+    let client = slow_to_resolve(&fabric, "192.0.2.1", 4);
+    let mut pair = try_pair(&client, &slow_to_resolve(&fabric, "192.0.2.2", 1)).unwrap();
+    assert_eq!(pair.0.transport(), "rdma");
+    talk(&mut pair);
+}
+
+#[test]
+fn a_neighbour_that_never_resolves_leaves_time_for_tcp() {
+    let fabric = Fabric::new(0);
+    let client = slow_to_resolve(&fabric, "192.0.2.1", u32::MAX).timeout(Duration::from_secs(4));
+    let mut pair = try_pair(&client, &slow_to_resolve(&fabric, "192.0.2.2", 0)).unwrap();
+    assert_eq!(pair.0.transport(), "tcp");
+    assert_mentions(&pair.0.skipped()[0], &["192.0.2.2", "to RTR", "timed out"]);
+    talk(&mut pair);
+}

@@ -4,6 +4,7 @@ use std::io;
 use std::net::Ipv6Addr;
 use std::ptr::null_mut;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use super::sys::*;
 use super::{CompletionQueue, Domain, Raw, Region, check, zeroed};
@@ -21,6 +22,8 @@ const SOFTWARE_RETRY_COUNT: u8 = 6;
 const RNR_RETRY_COUNT: u8 = 6;
 /// 0.64 ms.
 const MIN_RNR_TIMER: u8 = 12;
+/// The mean pause before the kernel is asked again to resolve a neighbour.
+const RESOLVE_PAUSE: Duration = Duration::from_millis(100);
 
 /// How to reach the peer's queue pair.
 #[derive(Clone, Debug, PartialEq)]
@@ -134,7 +137,10 @@ impl QueuePair {
     }
 
     /// Readies the queue pair to receive and to send.
-    pub fn connect(&self, path: &Path) -> io::Result<()> {
+    ///
+    /// On RoCE the kernel first resolves the peer's MAC address, which can time out while a large job
+    /// starts. That leaves the queue pair as it was, and is tried again until `deadline`.
+    pub fn connect(&self, path: &Path, deadline: Instant) -> io::Result<()> {
         let mut attr: ibv_qp_attr = zeroed();
         attr.qp_state = IBV_QPS_RTR;
         attr.path_mtu = (path.mtu_bytes / 128).ilog2();
@@ -152,11 +158,15 @@ impl QueuePair {
             route.grh.hop_limit = u8::MAX;
         }
         let mask = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN;
-        self.modify(
-            "ibv_modify_qp to RTR",
-            &mut attr,
-            mask | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER,
-        )?;
+        let mask = mask | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
+        while let Err(error) = self.modify("ibv_modify_qp to RTR", &mut attr, mask) {
+            // Those that timed out together must not all come back together.
+            let pause = RESOLVE_PAUSE.mul_f64(0.5 + fastrand::f64());
+            if error.kind() != io::ErrorKind::TimedOut || Instant::now() + pause >= deadline {
+                return Err(error);
+            }
+            std::thread::sleep(pause);
+        }
 
         let mut attr: ibv_qp_attr = zeroed();
         (attr.qp_state, attr.sq_psn, attr.timeout) = (IBV_QPS_RTS, path.own_sequence, path.timeout);
