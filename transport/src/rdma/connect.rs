@@ -66,7 +66,7 @@ pub(super) fn establish(
     setup: &mut Setup<'_>,
 ) -> Result<RdmaLink, SetupError> {
     let control = setup.local_addr().map(|address| address.ip());
-    // The links of one poller prefer one card, and so share one completion queue.
+    // The links of one poller prefer one card, and so share its completion queues.
     let turn = *setup.groups.turn.get_or_init(|| host.next_turn());
     let candidates = host
         .candidates(settings, control, turn)
@@ -233,19 +233,18 @@ fn create(
 ) -> io::Result<RdmaLink> {
     let device = &local.device;
     let rings = Rings::new(Domain::new(device)?, shape.ring_bytes)?;
-    // Where a full queue cannot grow, the next one is much larger, so that there are few.
-    let largest = std::cell::Cell::new(0);
+    let full_entries = std::cell::Cell::new(0u32);
     let mut cause = None;
     let group = setup.group(
         |group: &Completions| {
             Arc::ptr_eq(group.queue.device(), device)
                 && group
                     .claim(shape)
-                    .map_err(|size| largest.set(size.max(largest.get())))
+                    .map_err(|entries| full_entries.set(full_entries.get().saturating_add(entries)))
                     .is_ok()
         },
         || {
-            Completions::new(device, largest.get().saturating_mul(8), shape)
+            Completions::new(device, full_entries.get(), shape)
                 .map_err(|error| SetupError::decline(cause.insert(error).to_string()))
         },
     );

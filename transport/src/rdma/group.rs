@@ -1,4 +1,8 @@
-//! The completion queue that a poller's links share, and the inboxes that it fills.
+//! The completion queues that a poller's links share, and the inboxes that they fill.
+//!
+//! A queue is never resized: some providers cannot, and bnxt_re may fail halfway, under traffic. When
+//! a poller's queues are full it gets another, as large as they are together. So there are few, and
+//! they hold at most twice what their links need.
 
 use std::collections::VecDeque;
 use std::io;
@@ -215,9 +219,11 @@ pub(super) struct Completions {
 }
 
 impl Completions {
-    /// A queue of at least `entries`, with room claimed for one link.
-    pub fn new(device: &Arc<Device>, entries: u32, shape: Shape) -> io::Result<Self> {
-        let capacity = rounded(entries.max(shape.completions()), device);
+    /// A queue to join full ones of `full_entries` in all, with room claimed for one link.
+    pub fn new(device: &Arc<Device>, full_entries: u32, shape: Shape) -> io::Result<Self> {
+        // Cards keep one entry spare, and round up to a power of two.
+        let entries = 1u32 << full_entries.max(shape.completions() + 1).ilog2();
+        let capacity = (entries - 1).min(device.max_completions);
         let queue = Arc::new(CompletionQueue::new(device, capacity)?);
         let epoll = Fd::create(|| epoll::create(epoll::CreateFlags::CLOEXEC))?;
         let [alarm, events] = queue.fault_fds();
@@ -244,7 +250,7 @@ impl Completions {
         })
     }
 
-    /// Claims room for one more link, growing the queue if it must. Otherwise returns its size.
+    /// Claims room for one more link. Otherwise returns the entries that the queue takes up.
     pub fn claim(&self, shape: Shape) -> Result<(), u32> {
         let mut state = self.state.lock();
         let needed = state.claimed + shape.completions();
@@ -252,11 +258,7 @@ impl Completions {
             return Err(0);
         }
         if needed > state.capacity {
-            let capacity = rounded(needed, self.queue.device());
-            if capacity < needed || self.queue.resize(capacity).is_err() {
-                return Err(state.capacity);
-            }
-            state.capacity = capacity;
+            return Err(state.capacity + 1);
         }
         state.claimed = needed;
         Ok(())
@@ -334,11 +336,6 @@ impl Completions {
             }
         }
     }
-}
-
-/// The size to ask for. Cards keep one entry spare, and round up to a power of two.
-fn rounded(entries: u32, device: &Device) -> u32 {
-    ((entries + 1).next_power_of_two() - 1).min(device.max_completions)
 }
 
 #[cold]

@@ -1,7 +1,7 @@
 //! The RDMA backend, for InfiniBand and RoCE.
 //!
 //! A channel is a reliable connected queue pair. Each side writes its records into the other's
-//! ring with `RDMA_WRITE_WITH_IMM`, and the channels of a poller share a completion queue.
+//! ring with `RDMA_WRITE_WITH_IMM`, and the channels of a poller share completion queues.
 //! libibverbs is loaded at run time, so one binary serves hosts with and without it.
 //!
 //! The backend is in the default list of transports and reads the `SPARSEWIRE_IB_*` variables by

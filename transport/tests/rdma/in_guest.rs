@@ -309,7 +309,7 @@ fn echo(mut poller: Poller, count: usize) -> u64 {
 
 #[test]
 #[ignore = "needs the Soft-RoCE guest: scripts/test-rdma"]
-fn the_completion_queue_grows_while_its_links_are_busy() {
+fn completion_queues_are_added_while_their_links_are_busy() {
     const CLIENTS: u8 = 20;
     let poller = Poller::new(&defaults()).unwrap();
     let listener = Listener::bind("127.0.0.1:0", &on("rxe0", &[]).ring_bytes(16 << 10)).unwrap();
@@ -328,10 +328,19 @@ fn the_completion_queue_grows_while_its_links_are_busy() {
     }
     // Each queue pair counts twice, for its sends and its receives.
     let queues = shell("rdma resource show cq dev rxe0");
-    assert!(
-        queues.contains(&format!(" users {} ", 2 * CLIENTS)),
-        "{queues}"
-    );
+    let users = |line: &str| {
+        line.split_once(" users ")?
+            .1
+            .split(' ')
+            .next()?
+            .parse()
+            .ok()
+    };
+    // The kernel's own queue has a name in brackets.
+    let ours = queues.lines().filter(|line| !line.contains('['));
+    let mut users: Vec<u32> = ours.filter_map(users).collect();
+    users.sort_unstable();
+    assert_eq!(users, [1, 1, 2, 4, 4, 8].map(|links| 2 * links), "{queues}");
     clients
         .into_iter()
         .for_each(|client| client.close().unwrap());

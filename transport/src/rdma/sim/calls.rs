@@ -8,7 +8,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::Path;
 use std::ptr::null_mut;
 
-use libc::{EAGAIN, EBUSY, EINVAL, EOPNOTSUPP};
+use libc::{EAGAIN, EBUSY, EINVAL};
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::memory::*;
@@ -135,7 +135,6 @@ pub(super) fn install(shared: &'static Shared, cards: &[Card], sysfs: &Path) -> 
         ibv_create_comp_channel,
         ibv_destroy_comp_channel,
         ibv_create_cq,
-        ibv_resize_cq,
         ibv_destroy_cq,
         ibv_get_cq_event,
         ibv_ack_cq_events,
@@ -408,27 +407,6 @@ extern "C" fn ibv_create_cq(
     };
     world.queues.insert(handle, state);
     queue
-}
-
-extern "C" fn ibv_resize_cq(queue: *mut ibv_cq, cqe: c_int) -> c_int {
-    let (mut world, handle) = enter(queue);
-    let context = world.queue(handle).context;
-    let Card {
-        can_resize,
-        max_cqe,
-        ..
-    } = world.cards[world.contexts[&context].card];
-    if !can_resize
-        || !world.require(
-            cqe as u32 <= max_cqe,
-            Rule::DeviceLimits,
-            "too large a completion queue",
-        )
-    {
-        return EOPNOTSUPP;
-    }
-    world.queue(handle).capacity = cqe as usize;
-    0
 }
 
 extern "C" fn ibv_destroy_cq(queue: *mut ibv_cq) -> c_int {

@@ -185,8 +185,14 @@ impl Fabric {
             .collect()
     }
 
-    pub fn completion_queues(&self) -> usize {
-        self.shared.enter().queues.len()
+    /// For each live completion queue, oldest first: its card's name, and its entries.
+    pub fn completion_queues(&self) -> Vec<(String, usize)> {
+        let world = self.shared.enter();
+        let name = |context| world.cards[world.contexts[context].card].name.clone();
+        let queues = world.queues.values();
+        queues
+            .map(|queue| (name(&queue.context), queue.capacity))
+            .collect()
     }
 
     /// The rules broken since the last call.

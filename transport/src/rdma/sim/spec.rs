@@ -73,7 +73,6 @@ pub(crate) struct Card {
     pub max_inline: u32,
     pub max_qp_wr: u32,
     pub max_cqe: u32,
-    pub can_resize: bool,
     /// An old library takes no optional access flags, and gives GIDs one by one, without their types.
     pub has_new_library: bool,
     pub refuses_relaxed_ordering: bool,
@@ -92,7 +91,6 @@ impl Card {
             max_inline: 256,
             max_qp_wr: 16384,
             max_cqe: 1 << 20,
-            can_resize: true,
             has_new_library: true,
             refuses_relaxed_ordering: false,
             is_far: false,
@@ -133,7 +131,6 @@ impl Card {
                 max_inline: rng.choice([0, 48, 96, 256, 512]).unwrap(),
                 max_qp_wr: rng.choice([16, 50, 16384, 16384]).unwrap(),
                 max_cqe: rng.choice([300, 1 << 20]).unwrap(),
-                can_resize: rng.bool(),
                 has_new_library: rng.bool(),
                 ..Self::new("sim0", ports)
             }

@@ -258,8 +258,8 @@ fn a_pair_of_ports_without_a_path_gives_way_to_the_next() {
     assert_eq!(fabric.counts().registrations - before, 4);
 }
 
-/// The server's completion queues once its poller has 40 clients, each of which it has heard from.
-fn queues_for_a_crowd(card: impl Fn(&str, u16) -> Card) -> usize {
+/// How many links fit each of the server's completion queues, once its poller has heard from 40.
+fn queues_for_a_crowd(card: impl Fn(&str, u16) -> Card) -> Vec<usize> {
     const CLIENTS: usize = 40;
     let fabric = Fabric::new(0);
     let server = config(fabric.host(&[card("a", 1), card("b", 2)], &[])).ring_bytes(4096);
@@ -291,34 +291,22 @@ fn queues_for_a_crowd(card: impl Fn(&str, u16) -> Card) -> usize {
             }
         }
     }
-    fabric.completion_queues() - CLIENTS
-}
-
-#[test]
-fn a_poller_has_one_completion_queue_however_many_clients() {
-    assert_eq!(
-        queues_for_a_crowd(|name, lid| Card::new(name, [PortSpec::infiniband(lid)])),
-        1
+    let mut queues = fabric.completion_queues();
+    queues.retain(|(card, _)| card != "sim0");
+    assert!(
+        queues.iter().all(|(card, _)| *card == queues[0].0),
+        "a poller keeps to one card"
     );
+    queues.iter().map(|(_, entries)| entries / 255).collect()
 }
 
 #[test]
-fn a_completion_queue_that_cannot_grow_is_joined_by_larger_ones() {
+fn full_completion_queues_are_joined_by_one_as_large_as_them_all() {
     let card = |name: &str, lid| Card::new(name, [PortSpec::infiniband(lid)]);
-    // For 1, 8 and 64 links.
-    assert_eq!(
-        queues_for_a_crowd(|name, lid| Card {
-            can_resize: false,
-            ..card(name, lid)
-        }),
-        3
-    );
-    // For 16 each.
-    assert_eq!(
-        queues_for_a_crowd(|name, lid| Card {
-            max_cqe: 4095,
-            ..card(name, lid)
-        }),
-        3
-    );
+    assert_eq!(queues_for_a_crowd(card), [1, 1, 2, 4, 8, 16, 32]);
+    let small = |name: &str, lid| Card {
+        max_cqe: 2047,
+        ..card(name, lid)
+    };
+    assert_eq!(queues_for_a_crowd(small), [1, 1, 2, 4, 8, 8, 8, 8]);
 }

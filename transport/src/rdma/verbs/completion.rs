@@ -171,14 +171,6 @@ impl CompletionQueue {
         &self.channel.device
     }
 
-    /// Makes room for `entries` completions. Not every provider can.
-    pub fn resize(&self, entries: u32) -> io::Result<()> {
-        // SAFETY: the queue is alive.
-        check("ibv_resize_cq", unsafe {
-            (self.device().calls.ibv_resize_cq)(self.raw.get(), entries as i32)
-        })
-    }
-
     /// Fills the start of `batch`, and returns how far.
     #[inline]
     pub fn poll(&self, batch: &mut [Completion]) -> io::Result<usize> {
