@@ -1,7 +1,8 @@
 //! This process's devices, opened once, and which of their ports can be used.
 
 use std::collections::HashMap;
-use std::net::IpAddr;
+use std::io;
+use std::net::{IpAddr, Ipv6Addr};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
@@ -11,9 +12,9 @@ use crate::lock::Mutex;
 use super::flow::{MAX_DEPTH, MIN_DEPTH};
 use super::janitor::Janitor;
 use super::memlock;
-use super::select::{Endpoint, choose_gid};
+use super::select::{Endpoint, Namespace, choose_gid};
 use super::settings::Settings;
-use super::verbs::{Calls, Device, Gid, LinkLayer, Listed, Port, SONAME};
+use super::verbs::{Calls, Device, Gid, LinkLayer, Listed, Port, SONAME, interface_gids};
 use crate::fork::{self, Origin};
 
 /// The most ports offered to a peer. Their descriptions must fit one set-up message.
@@ -22,10 +23,14 @@ pub(super) const MAX_OFFERED: usize = 16;
 /// How long a port that has failed is offered last.
 const SUSPICION: Duration = Duration::from_secs(600);
 
+type ListGids = dyn Fn() -> io::Result<Vec<Ipv6Addr>> + Send + Sync;
+
 pub(super) struct Host {
     /// Why libibverbs cannot be used, if it cannot.
     pub problem: Option<String>,
     pub devices: Vec<Listed>,
+    /// Asked at each connection, since interfaces come and go.
+    interface_gids: Box<ListGids>,
     /// Ports whose latest set-up failed, and when.
     suspects: Mutex<HashMap<String, Instant>>,
     turn: AtomicUsize,
@@ -59,11 +64,11 @@ impl Host {
                 .1
                 .clone()
         });
-        slot.get_or_init(|| Arc::new(Self::open(Calls::load(SONAME))))
+        slot.get_or_init(|| Arc::new(Self::open(Calls::load(SONAME), Box::new(interface_gids))))
             .clone()
     }
 
-    pub fn open(calls: Result<Calls, String>) -> Self {
+    pub fn open(calls: Result<Calls, String>, interface_gids: Box<ListGids>) -> Self {
         let listed = calls.and_then(|calls| Device::list(calls).map_err(|error| error.to_string()));
         if listed.as_ref().is_ok_and(|devices| !devices.is_empty()) {
             memlock::raise();
@@ -71,6 +76,7 @@ impl Host {
         Self {
             problem: listed.as_ref().err().cloned(),
             devices: listed.unwrap_or_default(),
+            interface_gids,
             suspects: Mutex::default(),
             janitor: Janitor::default(),
             // Processes of one host start on different cards.
@@ -100,6 +106,16 @@ impl Host {
         }
     }
 
+    /// The namespace as it is now. `control` is our end of the control socket.
+    pub fn namespace(&self, control: Option<IpAddr>) -> Namespace {
+        let gids = (self.interface_gids)()
+            .inspect_err(|error| tracing::debug!("every GID is taken to be ours: {error}"));
+        Namespace {
+            control,
+            gids: gids.ok(),
+        }
+    }
+
     /// The usable ports, best first, or why there are none. `turn` rotates those that are as good.
     pub fn candidates(
         &self,
@@ -113,6 +129,7 @@ impl Host {
         if self.devices.is_empty() {
             return Err("there is no RDMA device".into());
         }
+        let namespace = self.namespace(control);
         let (mut usable, mut problems) = (Vec::new(), Vec::new());
         for Listed { name, opened } in &self.devices {
             let Ok(device) = opened
@@ -124,7 +141,7 @@ impl Host {
             let is_far = !device.is_near();
             for number in 1..=device.port_count {
                 let port = device.port(number).map_err(|error| error.to_string());
-                match port.and_then(|port| examine(device, &port, settings, control)) {
+                match port.and_then(|port| examine(device, &port, settings, &namespace)) {
                     Ok(candidate) => {
                         let failed_at = self.suspects.lock().get(&candidate.endpoint.name).copied();
                         let is_suspect = failed_at.is_some_and(|then| then.elapsed() < SUSPICION);
@@ -154,7 +171,7 @@ pub(super) fn examine(
     device: &Arc<Device>,
     port: &Port,
     settings: &Settings,
-    control: Option<IpAddr>,
+    namespace: &Namespace,
 ) -> Result<Candidate, String> {
     if !settings.cards.allows(&device.name, port.number) {
         return Err("SPARSEWIRE_IB_HCA leaves it out".into());
@@ -173,7 +190,7 @@ pub(super) fn examine(
     if max_depth < MIN_DEPTH {
         return Err(format!("its queues hold fewer than {MIN_DEPTH} requests"));
     }
-    let (gid, gid_reason) = choose_gid(port, settings.gid_index, control)?;
+    let (gid, gid_reason) = choose_gid(port, settings.gid_index, namespace)?;
     let pkey_index = match settings.pkey {
         None => 0,
         Some(key) => device.pkey_index(port, key).ok_or_else(|| {
@@ -188,8 +205,7 @@ pub(super) fn examine(
         mtu_bytes: port.mtu_bytes,
         needs_grh: port.needs_grh,
         max_depth,
-        has_control: control
-            .is_some_and(|control| control.to_canonical() == gid.address.to_canonical()),
+        has_control: namespace.is_control(&gid),
     };
     Ok(Candidate {
         device: device.clone(),

@@ -6,6 +6,7 @@ use serde::Serialize;
 
 use super::host::{Host, examine};
 use super::memlock;
+use super::select::Namespace;
 use super::settings::{DEFAULT_RING_BYTES, Settings};
 use super::verbs::{LinkLayer, Listed};
 
@@ -88,13 +89,14 @@ pub struct GidReport {
 
 pub(super) fn report(host: &Host, settings: &Settings, control: Option<IpAddr>) -> Report {
     let (memlock_soft_bytes, memlock_hard_bytes) = memlock::limits();
+    let namespace = host.namespace(control);
     Report {
         library_problem: host.problem.clone(),
         problem: host.candidates(settings, control, 0).err(),
         devices: host
             .devices
             .iter()
-            .map(|listed| device(listed, settings, control))
+            .map(|listed| device(listed, settings, &namespace))
             .collect(),
         memlock_soft_bytes,
         memlock_hard_bytes,
@@ -104,7 +106,7 @@ pub(super) fn report(host: &Host, settings: &Settings, control: Option<IpAddr>) 
     }
 }
 
-fn device(listed: &Listed, settings: &Settings, control: Option<IpAddr>) -> DeviceReport {
+fn device(listed: &Listed, settings: &Settings, namespace: &Namespace) -> DeviceReport {
     let problem = listed.opened.as_ref().err().map(ToString::to_string);
     let mut report = DeviceReport {
         name: listed.name.clone(),
@@ -123,7 +125,7 @@ fn device(listed: &Listed, settings: &Settings, control: Option<IpAddr>) -> Devi
         else {
             continue;
         };
-        let choice = examine(device, &port, settings, control).map(|candidate| GidReport {
+        let choice = examine(device, &port, settings, namespace).map(|candidate| GidReport {
             index: candidate.gid.index,
             address: candidate.gid.address.to_canonical(),
             kind: candidate.gid.kind.name(),

@@ -5,11 +5,34 @@ use std::net::{IpAddr, Ipv6Addr};
 use super::settings::Settings;
 use super::verbs::{Gid, GidKind, LinkLayer, Path, Port};
 
-/// The GID to use on `port`, and why. `control` is our end of the control socket.
+/// What the choice of a GID needs to know of this process's network namespace.
+pub(super) struct Namespace {
+    /// Our end of the control socket.
+    pub control: Option<IpAddr>,
+    /// The GIDs of its interfaces, unless a sandbox forbids listing them.
+    pub gids: Option<Vec<Ipv6Addr>>,
+}
+
+impl Namespace {
+    pub fn is_control(&self, gid: &Gid) -> bool {
+        self.control
+            .is_some_and(|control| control.to_canonical() == gid.address.to_canonical())
+    }
+
+    fn owns(&self, gid: &Gid) -> bool {
+        gid.kind == GidKind::InfiniBand
+            || self
+                .gids
+                .as_ref()
+                .is_none_or(|gids| gids.contains(&gid.address))
+    }
+}
+
+/// The GID to use on `port`, and why.
 pub(super) fn choose_gid(
     port: &Port,
     wanted: Option<u8>,
-    control: Option<IpAddr>,
+    namespace: &Namespace,
 ) -> Result<(Gid, &'static str), String> {
     if let Some(index) = wanted {
         let gid = port.gids.iter().find(|gid| gid.index == index);
@@ -22,9 +45,7 @@ pub(super) fn choose_gid(
     }
     let rank = |gid: &Gid| match (gid.kind, gid.address.to_canonical()) {
         (GidKind::InfiniBand, _) => (0, "the port's first GID"),
-        (GidKind::RoceV2, address)
-            if Some(address) == control.map(|control| control.to_canonical()) =>
-        {
+        (GidKind::RoceV2, _) if namespace.is_control(gid) => {
             (1, "RoCE v2 on the control socket's address")
         }
         (GidKind::RoceV2, IpAddr::V4(address)) if !address.is_link_local() => {
@@ -36,9 +57,18 @@ pub(super) fn choose_gid(
         (GidKind::RoceV2, _) => (4, "RoCE v2, link-local: the interface has no other address"),
         (GidKind::RoceV1, _) => (5, "RoCE v1: the port offers no v2"),
     };
-    let best = port.gids.iter().min_by_key(|gid| (rank(gid).0, gid.index));
-    best.map(|gid| (*gid, rank(gid).1))
-        .ok_or_else(|| "its GID table is empty: give its interface an address".into())
+    let own = port.gids.iter().filter(|gid| namespace.owns(gid));
+    match own.min_by_key(|gid| (rank(gid).0, gid.index)) {
+        Some(gid) => Ok((*gid, rank(gid).1)),
+        None if port.gids.is_empty() => {
+            Err("its GID table is empty: give its interface an address".into())
+        }
+        None => Err(
+            "all its GIDs belong to other network namespaces: give this container an interface \
+                     on the card, or the host's network"
+                .into(),
+        ),
+    }
 }
 
 /// A usable port, as the peer is told of it.

@@ -10,6 +10,7 @@
 #![allow(unsafe_code)]
 
 mod calls;
+pub(super) mod hosts;
 mod memory;
 mod queue_pair;
 mod spec;
@@ -36,6 +37,7 @@ use super::verbs::sys::ibv_qp_attr;
 pub(super) enum Rule {
     /// A LID on InfiniBand, a global route where one is needed, and one link layer.
     Addressing,
+    /// A filled entry, of this network namespace.
     GidIndex,
     ActivePort,
     PathMtu,
@@ -140,9 +142,14 @@ impl Fabric {
     /// Adds a host. `settings` are pairs such as `("SL", "3")`.
     pub fn host(&self, cards: &[Card], settings: &[(&str, &str)]) -> Rdma {
         let calls = calls::install(self.shared, cards, self.sysfs.path());
+        let ports = cards.iter().flat_map(|card| &card.ports);
+        let gids: Vec<_> = ports.flat_map(PortSpec::own_gids).collect();
         Rdma {
             settings: Settings::with(settings).unwrap(),
-            host: Some(Arc::new(Host::open(Ok(calls)))),
+            host: Some(Arc::new(Host::open(
+                Ok(calls),
+                Box::new(move || Ok(gids.clone())),
+            ))),
         }
     }
 

@@ -171,6 +171,9 @@ fn find_route(
         ));
     }
     let (source, kind) = source.ok_or((Rule::GidIndex, "the GID index is a hole"))?;
+    if is_global && here.foreign_gids.contains(&address.grh.sgid_index) {
+        return Err((Rule::GidIndex, "the GID is of another network namespace"));
+    }
     // SAFETY: both views of the union are plain bytes.
     let target = Ipv6Addr::from(unsafe { address.grh.dgid.raw });
     let mut ports = world.cards.iter().enumerate().flat_map(|(card, spec)| {

@@ -13,6 +13,8 @@ pub(crate) struct PortSpec {
     pub needs_grh: bool,
     /// The filled entries: index, GID and type.
     pub gids: Vec<(u8, Ipv6Addr, ibv_gid_type)>,
+    /// The indices of those whose interfaces are in other network namespaces.
+    pub foreign_gids: Vec<u8>,
     pub pkeys: Vec<u16>,
     /// Packets pass only between ports on the same switch.
     pub switch: u32,
@@ -53,9 +55,18 @@ impl PortSpec {
             mtu: IBV_MTU_4096,
             needs_grh: false,
             gids: entries.iter().map(gid).collect(),
+            foreign_gids: Vec::new(),
             pkeys: vec![0xffff],
             switch: 0,
         }
+    }
+
+    pub(super) fn own_gids(&self) -> impl Iterator<Item = Ipv6Addr> {
+        let own = self
+            .gids
+            .iter()
+            .filter(|gid| !self.foreign_gids.contains(&gid.0));
+        own.map(|gid| gid.1)
     }
 
     pub(super) fn gid(&self, index: u8) -> Option<(Ipv6Addr, ibv_gid_type)> {

@@ -125,7 +125,7 @@ fn a_wrong_path_is_caught() {
     let roce = |host| PortSpec::roce(&[(3, &format!("192.0.2.{host}"), 2)]);
     let ib = PortSpec::infiniband;
     type Spoil = fn(&mut Path);
-    let cases: [(Rule, PortSpec, PortSpec, Spoil); 6] = [
+    let cases: [(Rule, PortSpec, PortSpec, Spoil); 7] = [
         (Rule::Addressing, roce(1), roce(2), |path| {
             path.global = None
         }),
@@ -143,6 +143,15 @@ fn a_wrong_path_is_caught() {
         (Rule::GidIndex, roce(1), roce(2), |path| {
             path.global.as_mut().unwrap().0 = 0
         }),
+        (
+            Rule::GidIndex,
+            PortSpec {
+                foreign_gids: vec![3],
+                ..roce(1)
+            },
+            roce(2),
+            |_| (),
+        ),
         (
             Rule::PathMtu,
             ib(1),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::*;
 use crate::rdma::host::Host;
-use crate::rdma::verbs::Calls;
+use crate::rdma::verbs::{Calls, interface_gids};
 use crate::rdma::{Lingering, RdmaLink, flow::Immediate};
 use crate::{ErrorKind, Spin};
 
@@ -12,7 +12,8 @@ use crate::{ErrorKind, Spin};
 fn the_list_goes_on_to_tcp_with_the_reason_unless_it_is_rdma_alone() {
     let fabric = Fabric::new(0);
     let card = |lid| Card::new("sim0", [PortSpec::infiniband(lid)]);
-    let no_library = Some(Arc::new(Host::open(Calls::load("libibverbs.so.none"))));
+    let no_library = Calls::load("libibverbs.so.none");
+    let no_library = Some(Arc::new(Host::open(no_library, Box::new(interface_gids))));
     let cases = [
         (
             Rdma {

@@ -3,6 +3,7 @@
 mod choice;
 mod cost;
 mod failures;
+mod hosts;
 mod providers;
 
 use std::time::Duration;

@@ -8,6 +8,7 @@
 
 mod completion;
 mod device;
+mod interfaces;
 #[cfg(test)]
 mod layout;
 mod library;
@@ -23,6 +24,7 @@ use crate::fork::Origin;
 
 pub(super) use completion::{Completion, CompletionQueue};
 pub(super) use device::{Device, Gid, GidKind, LinkLayer, Listed, Port};
+pub(super) use interfaces::interface_gids;
 pub(super) use library::{Calls, SONAME};
 pub(super) use memory::{Access, Domain, Pages, Region, Ring};
 pub(super) use queue_pair::{Path, QueuePair, Source, Write};
