@@ -13,7 +13,7 @@ use super::flow::{MAX_DEPTH, MIN_DEPTH};
 use super::janitor::Janitor;
 use super::memlock;
 use super::select::{Endpoint, Namespace, choose_gid};
-use super::settings::Settings;
+use super::settings::{Partition, Settings};
 use super::verbs::{Calls, Device, Gid, LinkLayer, Listed, Port, SONAME, interface_gids};
 use crate::fork::{self, Origin};
 
@@ -129,6 +129,9 @@ impl Host {
         if self.devices.is_empty() {
             return Err("there is no RDMA device".into());
         }
+        if let Some(problem) = &settings.problem {
+            return Err(problem.clone());
+        }
         let namespace = self.namespace(control);
         let (mut usable, mut problems) = (Vec::new(), Vec::new());
         for Listed { name, opened } in &self.devices {
@@ -173,8 +176,13 @@ pub(super) fn examine(
     settings: &Settings,
     namespace: &Namespace,
 ) -> Result<Candidate, String> {
-    if !settings.cards.allows(&device.name, port.number) {
-        return Err("SPARSEWIRE_IB_HCA leaves it out".into());
+    if let Some(problem) = &settings.problem {
+        return Err(problem.clone());
+    }
+    if let Some((cards, owner)) = &settings.cards
+        && !cards.allows(&device.name, port.number)
+    {
+        return Err(format!("{} leaves it out", owner.variable("HCA")));
     }
     if !port.is_active() {
         let remedy = match (port.link_layer, port.state_name()) {
@@ -191,11 +199,20 @@ pub(super) fn examine(
         return Err(format!("its queues hold fewer than {MIN_DEPTH} requests"));
     }
     let (gid, gid_reason) = choose_gid(port, settings.gid_index, namespace)?;
-    let pkey_index = match settings.pkey {
-        None => 0,
-        Some(key) => device.pkey_index(port, key).ok_or_else(|| {
+    let pkey_index = match settings.partition {
+        Some(Partition::Key(key)) => device.pkey_index(port, key).ok_or_else(|| {
             format!("SPARSEWIRE_IB_PKEY is {key:#06x}, but it is not in that partition")
         })?,
+        // An Ethernet port has the default partition only.
+        Some(Partition::Index(index)) if port.link_layer == LinkLayer::InfiniBand => {
+            if device.pkey(port, index).is_none() {
+                return Err(format!(
+                    "NCCL_IB_PKEY is {index}, but it has no partition key at that index"
+                ));
+            }
+            index
+        }
+        _ => 0,
     };
     let endpoint = Endpoint {
         name: format!("{}:{}", device.name, port.number),

@@ -55,7 +55,8 @@ pub struct Rdma {
 
 impl Rdma {
     /// Reads `SPARSEWIRE_IB_HCA`, `_GID_INDEX`, `_SL`, `_TC`, `_PKEY`, `_TIMEOUT` and
-    /// `_RING_BYTES`. No device is touched yet.
+    /// `_RING_BYTES`. For the first five, `NCCL_IB_*` stands in where ours is unset. No device is
+    /// touched yet.
     pub fn from_env() -> Result<Self> {
         Self::from_env_with(&[])
     }

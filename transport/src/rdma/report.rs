@@ -27,6 +27,8 @@ pub struct Report {
     pub library_problem: Option<String>,
     /// Why no connection could use RDMA. `None` if a port is usable.
     pub problem: Option<String>,
+    /// The `NCCL_IB_*` variables that stand in for unset ones of ours, each as `NAME=value`.
+    pub followed: Vec<String>,
     /// Every device that libibverbs lists.
     pub devices: Vec<DeviceReport>,
     /// The soft memlock limit. `None` is unlimited. Finding a device raises it to the hard one.
@@ -93,6 +95,7 @@ pub(super) fn report(host: &Host, settings: &Settings, control: Option<IpAddr>) 
     Report {
         library_problem: host.problem.clone(),
         problem: host.candidates(settings, control, 0).err(),
+        followed: settings.followed.clone(),
         devices: host
             .devices
             .iter()

@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, Ipv6Addr};
 
-use super::settings::Settings;
+use super::settings::{Owner, Settings};
 use super::verbs::{Gid, GidKind, LinkLayer, Path, Port};
 
 /// What the choice of a GID needs to know of this process's network namespace.
@@ -31,17 +31,24 @@ impl Namespace {
 /// The GID to use on `port`, and why.
 pub(super) fn choose_gid(
     port: &Port,
-    wanted: Option<u8>,
+    wanted: Option<(u8, Owner)>,
     namespace: &Namespace,
 ) -> Result<(Gid, &'static str), String> {
-    if let Some(index) = wanted {
-        let gid = port.gids.iter().find(|gid| gid.index == index);
-        return gid
-            .map(|&gid| (gid, "set by SPARSEWIRE_IB_GID_INDEX"))
-            .ok_or_else(|| {
-                let filled: Vec<_> = port.gids.iter().map(|gid| gid.index).collect();
-                format!("SPARSEWIRE_IB_GID_INDEX is {index}, but the filled entries are {filled:?}")
-            });
+    // NCCL applies its index to RoCE only, so a host with both kinds of card can set it.
+    if let Some((index, owner)) = wanted
+        && (owner == Owner::Sparsewire || port.link_layer == LinkLayer::Ethernet)
+    {
+        let Some(&gid) = port.gids.iter().find(|gid| gid.index == index) else {
+            let filled: Vec<_> = port.gids.iter().map(|gid| gid.index).collect();
+            let name = owner.variable("GID_INDEX");
+            return Err(format!(
+                "{name} is {index}, but the filled entries are {filled:?}"
+            ));
+        };
+        return Ok(match owner {
+            Owner::Sparsewire => (gid, "set by SPARSEWIRE_IB_GID_INDEX"),
+            Owner::Nccl => (gid, "set by NCCL_IB_GID_INDEX"),
+        });
     }
     let rank = |gid: &Gid| match (gid.kind, gid.address.to_canonical()) {
         (GidKind::InfiniBand, _) => (0, "the port's first GID"),

@@ -40,3 +40,15 @@ fn a_misspelt_override_is_refused() {
         "SPARSEWIRE_IB_GID is not an RDMA setting"
     );
 }
+
+#[test]
+fn a_variable_of_nccl_is_followed_unless_ours_is_set() {
+    let is_followed = |ours| {
+        let rdma = Rdma::from_env_with(&[("NCCL_IB_SL", "3"), ("SPARSEWIRE_IB_SL", ours)]);
+        rdma.unwrap()
+            .report(None)
+            .followed
+            .contains(&"NCCL_IB_SL=3".into())
+    };
+    assert!(is_followed("") && !is_followed("0"));
+}

@@ -4,6 +4,7 @@ mod choice;
 mod cost;
 mod failures;
 mod hosts;
+mod nccl;
 mod providers;
 
 use std::time::Duration;

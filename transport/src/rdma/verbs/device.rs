@@ -277,16 +277,25 @@ impl Device {
         })
     }
 
+    /// The partition key at `index` of the port's table, unless that entry is empty.
+    pub fn pkey(&self, port: &Port, index: u16) -> Option<u16> {
+        if index >= port.pkey_count {
+            return None;
+        }
+        let mut entry = 0;
+        // SAFETY: the context is open.
+        let code = unsafe {
+            (self.calls.ibv_query_pkey)(self.raw.get(), port.number, index.into(), &mut entry)
+        };
+        let key = u16::from_be(entry);
+        (code == 0 && key & 0x7fff != 0).then_some(key)
+    }
+
     /// Where `port` keeps the partition `key`. Full membership is preferred to limited.
     pub fn pkey_index(&self, port: &Port, key: u16) -> Option<u16> {
         let members = (0..port.pkey_count).filter_map(|index| {
-            let mut entry = 0;
-            // SAFETY: the context is open.
-            let code = unsafe {
-                (self.calls.ibv_query_pkey)(self.raw.get(), port.number, index.into(), &mut entry)
-            };
-            let entry = u16::from_be(entry);
-            (code == 0 && entry & 0x7fff == key & 0x7fff).then_some((entry & 0x8000 == 0, index))
+            let entry = self.pkey(port, index)?;
+            (entry & 0x7fff == key & 0x7fff).then_some((entry & 0x8000 == 0, index))
         });
         members.min().map(|(_, index)| index)
     }
