@@ -6,7 +6,7 @@
 //! 4. Make a round trip with a packet of the full path MTU, since the first three steps succeed
 //!    over a broken fabric too.
 //!
-//! If a step fails on either side, both go on to the next pair.
+//! If a step fails on either side, both go on to the next pair, while there is time.
 
 use std::io;
 use std::sync::Arc;
@@ -20,22 +20,59 @@ use super::group::{Completions, Member};
 use super::host::{Candidate, Host, MAX_OFFERED};
 use super::link::{RdmaLink, Remote, Rings};
 use super::memlock;
-use super::select::{Endpoint, pairs};
+use super::pairing::pairs;
+use super::select::Endpoint;
 use super::settings::{DEFAULT_RING_BYTES, Settings, is_ring_size};
 use super::verbs::{Domain, Path};
 use crate::backend::{Group, Role, Setup, SetupError};
+use crate::handshake::MAX_STEP_BYTES;
 
-const MAX_PAIRS: usize = 3;
+/// The failed pairs that a message describes.
+const MAX_TOLD: usize = 4;
 /// Enough for a few lost packets at the default acknowledgement timeout, or as many unanswered
 /// requests for a neighbour's address.
 const MAX_PATIENCE: Duration = Duration::from_secs(5);
+/// A neighbour is given longer on the last pair, after which the connection is on TCP for good.
+const MAX_LAST_PATIENCE: Duration = Duration::from_secs(15);
 /// Packet sequence numbers have 24 bits.
 const SEQUENCE_MASK: u32 = 0xff_ffff;
 
 #[derive(Serialize, Deserialize)]
 struct Offer {
     ring_bytes: usize,
+    /// Neither side may wait for the fabric beyond the other's deadline.
+    time_left_ms: u32,
     ports: Vec<Endpoint>,
+}
+
+/// One pair of ports, and the terms on which it is tried.
+struct Trial<'a> {
+    local: &'a Candidate,
+    remote: &'a Endpoint,
+    shape: Shape,
+    /// The earlier of the two sides' deadlines.
+    deadline: Instant,
+    /// No pair follows, and this one is not known to fail.
+    is_last_hope: bool,
+}
+
+impl Trial<'_> {
+    /// How long a step may wait for the fabric. Most of the time is left for other pairs, and for TCP.
+    fn patience(&self) -> Duration {
+        (time_left(self.deadline) / 4).min(MAX_PATIENCE)
+    }
+
+    fn neighbour_patience(&self) -> Duration {
+        if self.is_last_hope {
+            (time_left(self.deadline) / 2).min(MAX_LAST_PATIENCE)
+        } else {
+            self.patience()
+        }
+    }
+}
+
+fn time_left(deadline: Instant) -> Duration {
+    deadline.saturating_duration_since(Instant::now())
 }
 
 #[derive(Serialize, Deserialize)]
@@ -71,16 +108,27 @@ pub(super) fn establish(
     let candidates = host
         .candidates(settings, control, turn)
         .map_err(SetupError::decline)?;
-    let own = Offer {
+    let mut own = Offer {
         ring_bytes: settings
             .ring_bytes
             .unwrap_or(setup.ring_bytes().min(DEFAULT_RING_BYTES)),
+        time_left_ms: time_left(setup.deadline())
+            .as_millis()
+            .try_into()
+            .unwrap_or(u32::MAX),
         ports: candidates
             .iter()
             .map(|candidate| candidate.endpoint.clone())
             .collect(),
     };
+    // Long names and addresses leave room for fewer ports.
+    while serde_json::to_vec(&own).is_ok_and(|bytes| bytes.len() > MAX_STEP_BYTES) {
+        own.ports.pop();
+    }
     let peer: Offer = exchange(setup, &own)?;
+    let deadline = setup
+        .deadline()
+        .min(Instant::now() + Duration::from_millis(peer.time_left_ms.into()));
     let is_sane = |port: &Endpoint| port.max_depth >= MIN_DEPTH && port.name.len() <= 80;
     if !is_ring_size(peer.ring_bytes)
         || peer.ports.len() > MAX_OFFERED
@@ -89,8 +137,8 @@ pub(super) fn establish(
         return Err(SetupError::decline("the peer's RDMA offer is out of range"));
     }
     let order = match setup.role() {
-        Role::Server => pairs(&own.ports, &peer.ports, MAX_PAIRS),
-        Role::Client => pairs(&peer.ports, &own.ports, MAX_PAIRS)
+        Role::Server => pairs(&own.ports, &peer.ports),
+        Role::Client => pairs(&peer.ports, &own.ports)
             .into_iter()
             .map(|(s, c)| (c, s))
             .collect(),
@@ -100,7 +148,7 @@ pub(super) fn establish(
             offer
                 .ports
                 .iter()
-                .take(4)
+                .take(MAX_TOLD)
                 .map(Endpoint::to_string)
                 .collect::<Vec<_>>()
                 .join(", ")
@@ -112,8 +160,12 @@ pub(super) fn establish(
             list(&peer),
         )));
     }
-    let mut failures = Vec::new();
-    for (own_index, peer_index) in order {
+    let mut failures: Vec<(&Endpoint, String)> = Vec::new();
+    let mut reserve = time_left(deadline) / 4;
+    for (position, &(own_index, peer_index)) in order.iter().enumerate() {
+        if position > 0 && time_left(deadline) < reserve {
+            break;
+        }
         let (local, remote) = (&candidates[own_index], &peer.ports[peer_index]);
         let depth = MAX_DEPTH
             .min(local.endpoint.max_depth)
@@ -122,8 +174,17 @@ pub(super) fn establish(
             ring_bytes: own.ring_bytes.min(peer.ring_bytes),
             depth: 1 << depth.ilog2(),
         };
-        let route = format!("{} to {remote}", local.endpoint);
-        match attempt(host, settings, setup, local, remote, shape) {
+        let is_last_hope =
+            position + 1 == order.len() && !(local.endpoint.is_suspect && remote.is_suspect);
+        let trial = Trial {
+            local,
+            remote,
+            shape,
+            deadline,
+            is_last_hope,
+        };
+        let (route, start) = (format!("{} to {remote}", local.endpoint), Instant::now());
+        match attempt(host, settings, setup, &trial) {
             Ok(link) => {
                 host.remember(&local.endpoint, true);
                 let (gid_index, inline_bytes) = (local.gid.index, link.queue_pair.inline_bytes);
@@ -135,32 +196,60 @@ pub(super) fn establish(
                     "RDMA from {route}"
                 );
                 if !failures.is_empty() {
+                    // The next connection need not try the other ports of a network that was passed over.
+                    for port in own
+                        .ports
+                        .iter()
+                        .filter(|port| !port.is_like(&local.endpoint))
+                    {
+                        if failures.iter().any(|(failed, _)| failed.is_like(port)) {
+                            host.remember(port, false);
+                        }
+                    }
                     tracing::warn!(
                         peer = setup.peer(),
                         "RDMA goes from {route}, after {}",
-                        failures.join("; ")
+                        describe(&failures)
                     );
                 }
                 return Ok(link);
             }
             Err(Failure::Pair(reason)) => {
                 host.remember(&local.endpoint, false);
-                failures.push(format!("{route} failed: {reason}"));
+                failures.push((&local.endpoint, format!("{route} failed: {reason}")));
+                // Another pair may take as long, and TCP comes after it.
+                reserve = reserve.max(2 * start.elapsed());
             }
             Err(Failure::Final(error)) => return Err(error),
         }
     }
-    Err(SetupError::decline(failures.join("; ")))
+    Err(SetupError::decline(describe(&failures)))
+}
+
+fn describe(failures: &[(&Endpoint, String)]) -> String {
+    let mut told: Vec<_> = failures
+        .iter()
+        .take(MAX_TOLD)
+        .map(|(_, text)| text.clone())
+        .collect();
+    if failures.len() > MAX_TOLD {
+        told.push(format!("{} pairs failed in all", failures.len()));
+    }
+    told.join("; ")
 }
 
 fn attempt(
     host: &Arc<Host>,
     settings: &Settings,
     setup: &mut Setup<'_>,
-    local: &Candidate,
-    remote: &Endpoint,
-    shape: Shape,
+    trial: &Trial<'_>,
 ) -> Result<RdmaLink, Failure> {
+    let Trial {
+        local,
+        remote,
+        shape,
+        ..
+    } = *trial;
     let pinned_bytes = host.pinned_bytes();
     let link = match create(host, setup, local, shape) {
         Err(error) if memlock::may_have_caused(&error) => {
@@ -205,24 +294,14 @@ fn attempt(
     };
     let connected = link
         .queue_pair
-        .connect(&path, Instant::now() + patience(setup));
+        .connect(&path, Instant::now() + trial.neighbour_patience());
     agree(setup, connected.map_err(|error| error.to_string()))?;
 
-    let patience = patience(setup);
     agree(
         setup,
-        round_trip(&mut link, path.mtu_bytes as usize, patience),
+        round_trip(&mut link, path.mtu_bytes as usize, trial.patience()),
     )?;
     Ok(link)
-}
-
-/// How long a step may wait for the fabric. Most of the time is left for other pairs, and for TCP.
-fn patience(setup: &Setup<'_>) -> Duration {
-    (time_left(setup) / 4).min(MAX_PATIENCE)
-}
-
-fn time_left(setup: &Setup<'_>) -> Duration {
-    setup.deadline().saturating_duration_since(Instant::now())
 }
 
 fn create(

@@ -1,5 +1,6 @@
 //! This process's devices, opened once, and which of their ports can be used.
 
+use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::io;
 use std::net::{IpAddr, Ipv6Addr};
@@ -17,10 +18,10 @@ use super::settings::{Partition, Settings};
 use super::verbs::{Calls, Device, Gid, LinkLayer, Listed, Port, SONAME, interface_gids};
 use crate::fork::{self, Origin};
 
-/// The most ports offered to a peer. Their descriptions must fit one set-up message.
+/// The most ports offered to a peer.
 pub(super) const MAX_OFFERED: usize = 16;
 
-/// How long a port that has failed is offered last.
+/// How long a port that has failed is avoided.
 const SUSPICION: Duration = Duration::from_secs(600);
 
 type ListGids = dyn Fn() -> io::Result<Vec<Ipv6Addr>> + Send + Sync;
@@ -79,8 +80,8 @@ impl Host {
             interface_gids,
             suspects: Mutex::default(),
             janitor: Janitor::default(),
-            // Processes of one host start on different cards.
-            turn: AtomicUsize::new(std::process::id() as usize),
+            // Processes start on different cards. Their ids would not do: containers repeat them.
+            turn: AtomicUsize::new(crate::sys::random().map_or(0, usize::from_ne_bytes)),
         }
     }
 
@@ -116,7 +117,7 @@ impl Host {
         }
     }
 
-    /// The usable ports, best first, or why there are none. `turn` rotates those that are as good.
+    /// The ports to offer, or why there are none. `turn` rotates those that are as good.
     pub fn candidates(
         &self,
         settings: &Settings,
@@ -141,14 +142,14 @@ impl Host {
             else {
                 continue;
             };
-            let is_far = !device.is_near();
             for number in 1..=device.port_count {
                 let port = device.port(number).map_err(|error| error.to_string());
                 match port.and_then(|port| examine(device, &port, settings, &namespace)) {
-                    Ok(candidate) => {
+                    Ok(mut candidate) => {
                         let failed_at = self.suspects.lock().get(&candidate.endpoint.name).copied();
-                        let is_suspect = failed_at.is_some_and(|then| then.elapsed() < SUSPICION);
-                        usable.push(((is_suspect, is_far, candidate.gid.kind as u8), candidate));
+                        candidate.endpoint.is_suspect =
+                            failed_at.is_some_and(|then| then.elapsed() < SUSPICION);
+                        usable.push(candidate);
                     }
                     Err(problem) => problems.push(format!("{name}:{number}: {problem}")),
                 }
@@ -157,16 +158,38 @@ impl Host {
         if usable.is_empty() {
             return Err(format!("no RDMA port is usable ({})", problems.join("; ")));
         }
-        usable.sort_by_key(|(class, _)| *class);
-        for peers in usable.chunk_by_mut(|a, b| a.0 == b.0) {
-            peers.rotate_left(turn % peers.len());
-        }
-        Ok(usable
-            .into_iter()
-            .take(MAX_OFFERED)
-            .map(|(_, candidate)| candidate)
-            .collect())
+        Ok(shortlist(usable, turn))
     }
+}
+
+/// Takes a port of each network in turn, so that no network's many ports crowd out another's one.
+fn shortlist(mut usable: Vec<Candidate>, turn: usize) -> Vec<Candidate> {
+    let class = |Candidate { endpoint: port, .. }: &Candidate| {
+        (
+            port.is_suspect,
+            port.is_far,
+            port.address_rank(),
+            Reverse(port.rate_mbps),
+            port.kind as u8,
+        )
+    };
+    usable.sort_by_key(class);
+    for equals in usable.chunk_by_mut(|a, b| class(a) == class(b)) {
+        equals.rotate_left(turn % equals.len());
+    }
+    let mut rounds: Vec<(usize, Candidate)> = Vec::new();
+    for candidate in usable {
+        let earlier = rounds
+            .iter()
+            .filter(|(_, other)| other.endpoint.is_like(&candidate.endpoint));
+        rounds.push((earlier.count(), candidate));
+    }
+    rounds.sort_by_key(|(round, _)| *round);
+    rounds
+        .into_iter()
+        .take(MAX_OFFERED)
+        .map(|(_, candidate)| candidate)
+        .collect()
 }
 
 /// How `port` would be used, or why it cannot be.
@@ -218,11 +241,15 @@ pub(super) fn examine(
         name: format!("{}:{}", device.name, port.number),
         kind: gid.kind,
         lid: port.lid,
+        manager_lid: port.manager_lid,
         gid: gid.address,
+        rate_mbps: port.rate_mbps,
         mtu_bytes: port.mtu_bytes,
         needs_grh: port.needs_grh,
         max_depth,
         has_control: namespace.is_control(&gid),
+        is_far: !device.is_near(),
+        is_suspect: false,
     };
     Ok(Candidate {
         device: device.clone(),

@@ -17,6 +17,7 @@ mod janitor;
 mod linger;
 mod link;
 mod memlock;
+mod pairing;
 mod report;
 mod select;
 mod settings;

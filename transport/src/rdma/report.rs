@@ -65,6 +65,8 @@ pub struct PortReport {
     pub state: &'static str,
     /// `InfiniBand` or `Ethernet`.
     pub link_layer: &'static str,
+    /// The nominal rate of the link, or 0 if the driver does not tell.
+    pub rate_mbps: u32,
     /// The active MTU.
     pub mtu_bytes: u32,
     /// The local identifier, which is 0 on Ethernet.
@@ -141,6 +143,7 @@ fn device(listed: &Listed, settings: &Settings, namespace: &Namespace) -> Device
                 LinkLayer::InfiniBand => "InfiniBand",
                 LinkLayer::Ethernet => "Ethernet",
             },
+            rate_mbps: port.rate_mbps,
             mtu_bytes: port.mtu_bytes,
             lid: port.lid,
             problem: choice.as_ref().err().cloned(),

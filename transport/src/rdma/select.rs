@@ -1,4 +1,4 @@
-//! Choosing a GID for each port, and the pairs of ports to try between two hosts.
+//! Choosing a GID for each port, and describing the port to a peer.
 
 use std::net::{IpAddr, Ipv6Addr};
 
@@ -85,16 +85,22 @@ pub(super) struct Endpoint {
     pub name: String,
     pub kind: GidKind,
     pub lid: u16,
+    pub manager_lid: u16,
     pub gid: Ipv6Addr,
+    pub rate_mbps: u32,
     pub mtu_bytes: u32,
     pub needs_grh: bool,
     pub max_depth: u32,
     /// The control socket runs over this port, so it is known to reach the peer.
     pub has_control: bool,
+    /// It is on a NUMA node where the process cannot run.
+    pub is_far: bool,
+    /// A set-up has lately failed on it.
+    pub is_suspect: bool,
 }
 
 impl Endpoint {
-    fn link_layer(&self) -> LinkLayer {
+    pub fn link_layer(&self) -> LinkLayer {
         match self.kind {
             GidKind::InfiniBand => LinkLayer::InfiniBand,
             GidKind::RoceV1 | GidKind::RoceV2 => LinkLayer::Ethernet,
@@ -105,12 +111,31 @@ impl Endpoint {
         self.kind == GidKind::RoceV2 && self.gid.to_ipv4_mapped().is_some()
     }
 
-    fn can_reach(&self, other: &Self) -> bool {
+    pub fn can_reach(&self, other: &Self) -> bool {
         self.kind == other.kind && self.is_routed_ipv4() == other.is_routed_ipv4()
     }
 
+    /// 0 for a port that was given an address. Otherwise more: it is up, but may not be meant for use.
+    pub fn address_rank(&self) -> u8 {
+        match self.kind {
+            GidKind::InfiniBand => 0,
+            GidKind::RoceV2 => match self.gid.to_canonical() {
+                IpAddr::V4(address) => address.is_link_local().into(),
+                IpAddr::V6(address) => address.is_unicast_link_local().into(),
+            },
+            GidKind::RoceV1 => 2,
+        }
+    }
+
+    /// Whether two ports of one host seem to serve the same network, as its rails do.
+    pub fn is_like(&self, other: &Self) -> bool {
+        self.can_reach(other)
+            && self.address_rank() == other.address_rank()
+            && (self.rate_mbps, self.manager_lid) == (other.rate_mbps, other.manager_lid)
+    }
+
     /// Whether the two share a subnet prefix. For IPv4 the mask is unknown, and taken as 24 bits.
-    fn is_beside(&self, other: &Self) -> bool {
+    pub fn is_beside(&self, other: &Self) -> bool {
         let prefix_bits = if self.is_routed_ipv4() { 96 + 24 } else { 64 };
         (self.gid.to_bits() ^ other.gid.to_bits()).leading_zeros() >= prefix_bits
     }
@@ -149,46 +174,4 @@ impl std::fmt::Display for Endpoint {
             ),
         }
     }
-}
-
-/// Up to `count` pairs of indices into `server` and `client`, in the order to try them. Each list
-/// is in its owner's order of preference, and both sides get the same answer.
-pub(super) fn pairs(server: &[Endpoint], client: &[Endpoint], count: usize) -> Vec<(usize, usize)> {
-    let all = (0..server.len()).flat_map(|s| (0..client.len()).map(move |c| (s, c)));
-    let mut left: Vec<_> = all
-        .filter(|&(s, c)| server[s].can_reach(&client[c]))
-        .collect();
-    // Where a host has both, Ethernet is the management network.
-    left.sort_by_key(|&(s, c)| {
-        (
-            server[s].link_layer() == LinkLayer::Ethernet,
-            !server[s].is_beside(&client[c]),
-            s,
-            c,
-        )
-    });
-    let mut chosen: Vec<(usize, usize)> = Vec::new();
-    while chosen.len() < count && !left.is_empty() {
-        // After a failure, try what is most likely to work: the control socket's own path, then
-        // cards of the same name, which are cabled alike, then ports not yet tried.
-        let hope = |&(s, c): &(usize, usize)| {
-            let tried = chosen
-                .iter()
-                .filter(|pair| pair.0 == s || pair.1 == c)
-                .count();
-            let (server, client) = (&server[s], &client[c]);
-            (
-                !(server.has_control && client.has_control),
-                server.name != client.name,
-                tried,
-            )
-        };
-        let next = if chosen.is_empty() {
-            None
-        } else {
-            (0..left.len()).min_by_key(|&index| hope(&left[index]))
-        };
-        chosen.push(left.remove(next.unwrap_or(0)));
-    }
-    chosen
 }

@@ -143,7 +143,11 @@ fn the_conformance_suite_passes_under_packet_loss() {
 #[test]
 #[ignore = "needs the Soft-RoCE guest: scripts/test-rdma"]
 fn the_defaults_work_over_any_control_socket_and_use_both_devices() {
+    // A success ends any suspicion that an earlier test has cast on the two ports.
+    drop(pair(&on("rxe0", &[]), &on("rxe1", &[])));
     let before = packets_sent("rx0");
+    // The clients share a turn, so the server's turns are consecutive.
+    let clients = Poller::new(&defaults()).unwrap();
     for address in [
         "127.0.0.1:0",
         "192.0.2.2:0",
@@ -151,10 +155,22 @@ fn the_defaults_work_over_any_control_socket_and_use_both_devices() {
     ] {
         let config = defaults().token("sesame");
         let listener = Listener::bind(address, &config).unwrap();
-        for _ in 0..2 {
-            let mut client = connect(listener.local_addr(), &config).unwrap();
-            talk(&mut client, &mut listener.accept(TIMEOUT).unwrap());
+        let join = |config: &Config| {
+            let mut client = clients
+                .handle()
+                .connect(listener.local_addr(), config)
+                .unwrap();
+            let mut server = listener.accept(TIMEOUT).unwrap();
+            talk(&mut client, &mut server);
+            (client, server)
+        };
+        let _pairs = [&config; 3].map(join);
+        for device in ["rxe0", "rxe1"] {
+            let pairs = shell(&format!("rdma resource show qp link {device}/1"));
+            assert!(pairs.contains(" type RC "), "{device}: {pairs}");
         }
+        // Those keep to a rail, which here is one device. One of these crosses the link.
+        let _pairs = [&on("rxe1", &[]).token("sesame"); 2].map(join);
     }
     assert!(packets_sent("rx0") > before);
 

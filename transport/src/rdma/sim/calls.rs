@@ -232,6 +232,14 @@ extern "C" fn ibv_query_port(
     );
     (attr.state, attr.lid, attr.max_mtu, attr.active_mtu) =
         (port.state, port.lid, IBV_MTU_4096, port.mtu);
+    attr.sm_lid = port.manager_lid;
+    (attr.active_width, attr.active_speed) = match port.rate_gbps {
+        25 => (1, 32),
+        100 => (16, 64),
+        200 => (2, 64),
+        400 => (2, 128),
+        other => panic!("no link runs at {other} Gb/s"),
+    };
     (attr.gid_tbl_len, attr.pkey_tbl_len) = (GID_TABLE_LEN, port.pkeys.len() as u16);
     attr.link_layer = if port.is_ethernet {
         IBV_LINK_LAYER_ETHERNET

@@ -176,12 +176,12 @@ fn find_route(
     }
     // SAFETY: both views of the union are plain bytes.
     let target = Ipv6Addr::from(unsafe { address.grh.dgid.raw });
-    let mut ports = world.cards.iter().enumerate().flat_map(|(card, spec)| {
+    let ports = world.cards.iter().enumerate().flat_map(|(card, spec)| {
         (1..)
             .zip(&spec.ports)
             .map(move |(number, port)| (card, number, port))
     });
-    let found = ports.find(|(_, _, there)| {
+    let found = ports.filter(|(_, _, there)| {
         let has_gid = there
             .gids
             .iter()
@@ -190,6 +190,8 @@ fn find_route(
             && (here.is_ethernet || there.lid == address.dlid)
             && (!is_global || has_gid)
     });
+    // Each fabric numbers its ports by itself.
+    let found = found.min_by_key(|(_, _, there)| there.switch != here.switch);
     let (card, number, there) = found.ok_or((
         Rule::Addressing,
         "no port of this link layer has the address",

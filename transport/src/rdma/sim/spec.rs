@@ -9,6 +9,9 @@ pub(crate) struct PortSpec {
     pub is_ethernet: bool,
     pub state: ibv_port_state,
     pub lid: u16,
+    pub manager_lid: u16,
+    /// 25, 100, 200 or 400.
+    pub rate_gbps: u32,
     pub mtu: ibv_mtu,
     pub needs_grh: bool,
     /// The filled entries: index, GID and type.
@@ -26,6 +29,7 @@ impl PortSpec {
         Self {
             is_ethernet: false,
             lid,
+            manager_lid: 1,
             gids: vec![(0, gid, IBV_GID_TYPE_IB)],
             ..Self::roce(&[])
         }
@@ -52,6 +56,8 @@ impl PortSpec {
             is_ethernet: true,
             state: IBV_PORT_ACTIVE,
             lid: 0,
+            manager_lid: 0,
+            rate_gbps: 100,
             mtu: IBV_MTU_4096,
             needs_grh: false,
             gids: entries.iter().map(gid).collect(),

@@ -1,32 +1,11 @@
 //! Which device, port, GID and path a connection gets.
 
-use std::collections::BTreeMap;
-
 use super::*;
 use crate::Poller;
 use crate::rdma::verbs::sys::*;
 
 fn roce(name: &str, address: &str) -> Card {
     Card::new(name, [PortSpec::roce(&[(0, address, 2)])])
-}
-
-/// The cards that the live queue pairs are on, with the number on each.
-fn cards_in_use(fabric: &Fabric) -> Vec<(String, usize)> {
-    let mut counts = BTreeMap::new();
-    fabric
-        .queue_pairs()
-        .into_iter()
-        .for_each(|(name, _)| *counts.entry(name).or_default() += 1);
-    counts.into_iter().collect()
-}
-
-#[track_caller]
-fn assert_in_use(fabric: &Fabric, expected: &[(&str, usize)]) {
-    let expected: Vec<_> = expected
-        .iter()
-        .map(|&(name, count)| (name.to_owned(), count))
-        .collect();
-    assert_eq!(cards_in_use(fabric), expected);
 }
 
 #[test]

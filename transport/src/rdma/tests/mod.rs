@@ -7,6 +7,7 @@ mod hosts;
 mod nccl;
 mod providers;
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::Rdma;
@@ -48,6 +49,25 @@ fn talk((client, server): &mut (Channel, Channel)) {
     assert_eq!(*server.recv().unwrap(), [1; 5000]);
     server.send(&[2; 5000]).unwrap();
     assert_eq!(*client.recv().unwrap(), [2; 5000]);
+}
+
+/// The cards that the live queue pairs are on, with the number on each.
+fn cards_in_use(fabric: &Fabric) -> Vec<(String, usize)> {
+    let mut counts = BTreeMap::new();
+    fabric
+        .queue_pairs()
+        .into_iter()
+        .for_each(|(name, _)| *counts.entry(name).or_default() += 1);
+    counts.into_iter().collect()
+}
+
+#[track_caller]
+fn assert_in_use(fabric: &Fabric, expected: &[(&str, usize)]) {
+    let expected: Vec<_> = expected
+        .iter()
+        .map(|&(name, count)| (name.to_owned(), count))
+        .collect();
+    assert_eq!(cards_in_use(fabric), expected);
 }
 
 #[track_caller]

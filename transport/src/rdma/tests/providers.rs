@@ -58,10 +58,15 @@ fn resolving_a_neighbour_is_tried_again_after_a_time_out() {
 
 #[test]
 fn a_neighbour_that_never_resolves_leaves_time_for_tcp() {
-    let fabric = Fabric::new(0);
-    let client = slow_to_resolve(&fabric, "192.0.2.1", u32::MAX).timeout(Duration::from_secs(4));
-    let mut pair = try_pair(&client, &slow_to_resolve(&fabric, "192.0.2.2", 0)).unwrap();
-    assert_eq!(pair.0.transport(), "tcp");
-    assert_mentions(&pair.0.skipped()[0], &["192.0.2.2", "to RTR", "timed out"]);
-    talk(&mut pair);
+    // The side that retries is not always the one in a hurry.
+    for [at_client, at_server] in [[u32::MAX, 0], [0, u32::MAX]] {
+        let fabric = Fabric::new(0);
+        let client =
+            slow_to_resolve(&fabric, "192.0.2.1", at_client).timeout(Duration::from_secs(4));
+        let mut pair =
+            try_pair(&client, &slow_to_resolve(&fabric, "192.0.2.2", at_server)).unwrap();
+        assert_eq!(pair.0.transport(), "tcp");
+        assert_mentions(&pair.0.skipped()[0], &["192.0.2.2", "to RTR", "timed out"]);
+        talk(&mut pair);
+    }
 }

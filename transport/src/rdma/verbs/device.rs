@@ -56,6 +56,10 @@ pub(crate) struct Port {
     pub state: ibv_port_state,
     pub link_layer: LinkLayer,
     pub lid: u16,
+    /// The LID of the subnet manager.
+    pub manager_lid: u16,
+    /// 0 if the driver does not tell.
+    pub rate_mbps: u32,
     pub mtu_bytes: u32,
     pub needs_grh: bool,
     pub gids: Vec<Gid>,
@@ -214,6 +218,8 @@ impl Device {
             state: attr.state,
             link_layer,
             lid: attr.lid,
+            manager_lid: attr.sm_lid,
+            rate_mbps: rate_mbps(attr.active_width, attr.active_speed),
             mtu_bytes: 128 << attr.active_mtu.clamp(IBV_MTU_256, IBV_MTU_4096),
             needs_grh: u32::from(attr.flags) & IB_UVERBS_QPF_GRH_REQUIRED != 0,
             gids,
@@ -377,6 +383,19 @@ impl Drop for Device {
         // SAFETY: every object of this context holds the device, so all are gone.
         unsafe { self.raw.destroy(self.calls.ibv_close_device) };
     }
+}
+
+/// Each of the two is one bit, which stands for a number of lanes and for a lane's nominal rate.
+fn rate_mbps(width: u8, speed: u8) -> u32 {
+    const LANES: [u32; 5] = [1, 4, 8, 12, 2];
+    const LANE_MBPS: [u32; 8] = [2500, 5000, 10_000, 10_000, 14_000, 25_000, 50_000, 100_000];
+    let value = |table: &[u32], bit: u8| {
+        table
+            .get(bit.trailing_zeros() as usize)
+            .copied()
+            .unwrap_or(0)
+    };
+    value(&LANES, width) * value(&LANE_MBPS, speed)
 }
 
 fn address(gid: ibv_gid) -> Ipv6Addr {

@@ -27,7 +27,7 @@ fn bindings_match_the_installed_header() {
         ibv_device { transport_type, name, ibdev_path }
         ibv_context { ops.poll_cq, ops.req_notify_cq, ops.post_send, ops.post_recv, cmd_fd, async_fd, num_comp_vectors }
         ibv_device_attr { vendor_id, max_qp_wr, max_cqe, max_qp_rd_atom, max_qp_init_rd_atom, phys_port_cnt }
-        ibv_port_attr { state, active_mtu, gid_tbl_len, pkey_tbl_len, lid, link_layer, flags }
+        ibv_port_attr { state, active_mtu, gid_tbl_len, pkey_tbl_len, lid, sm_lid, active_width, active_speed, link_layer, flags }
         ibv_gid_entry { gid, gid_index, port_num, gid_type }
         ibv_async_event { element, event_type }
         ibv_mr { lkey, rkey }
