@@ -250,15 +250,15 @@ fn attempt(
         shape,
         ..
     } = *trial;
-    let pinned_bytes = host.pinned_bytes();
+    let locked_bytes = host.locked_bytes();
     let link = match create(host, setup, local, shape) {
         Err(error) if memlock::may_have_caused(&error) => {
-            let more_bytes = 2 * shape.ring_bytes + memlock::QUEUE_BYTES;
+            let more_bytes = memlock::channel_bytes(shape.ring_bytes);
             let purpose = format!("RDMA to {}", setup.peer());
             return Err(SetupError::decline(memlock::explain(
                 &error,
                 more_bytes,
-                pinned_bytes,
+                locked_bytes,
                 &purpose,
                 "lower SPARSEWIRE_IB_RING_BYTES",
             ))

@@ -112,7 +112,7 @@ impl RdmaLink {
                     memlock::explain(
                         &cause,
                         len,
-                        self.host.pinned_bytes(),
+                        self.host.locked_bytes(),
                         "a buffer",
                         "use a smaller buffer",
                     ),

@@ -85,12 +85,21 @@ impl Host {
         }
     }
 
-    pub fn pinned_bytes(&self) -> usize {
-        let opened = self
-            .devices
+    fn opened(&self) -> impl Iterator<Item = &Arc<Device>> {
+        self.devices
             .iter()
-            .filter_map(|listed| listed.opened.as_ref().ok());
-        opened.map(|device| device.pinned_bytes()).sum()
+            .filter_map(|listed| listed.opened.as_ref().ok())
+    }
+
+    /// The bytes of this process's regions.
+    pub fn pinned_bytes(&self) -> usize {
+        self.opened().map(|device| device.pinned_bytes()).sum()
+    }
+
+    /// What to count against the memlock limit: the regions, and the queues of every link.
+    pub fn locked_bytes(&self) -> usize {
+        let links: usize = self.opened().map(|device| device.queue_pairs()).sum();
+        self.pinned_bytes() + links * memlock::queue_bytes()
     }
 
     /// A number for [`Self::candidates`] that differs from the last one.

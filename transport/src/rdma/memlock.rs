@@ -4,8 +4,28 @@ use std::io;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-/// A generous figure for the queues that a provider pins for one link, beside the rings.
-pub(super) const QUEUE_BYTES: usize = 72 << 10;
+use super::flow::MAX_DEPTH;
+
+/// What the provider may pin for one link, by the sizes of mlx5.
+///
+/// A send slot has room for the largest kind of request and the inline bytes, which is 448 bytes, and
+/// the queue is rounded up to a power of two. A receive takes 16 bytes and a completion 64, of which a
+/// poller has up to twice what it needs. Doorbell records share pages, but the first link pays for one.
+pub(super) fn queue_bytes() -> usize {
+    let depth = MAX_DEPTH as usize;
+    let queue_pair = (depth * 448).next_power_of_two() + depth * 16;
+    let completions = 2 * depth * 64;
+    whole_pages(queue_pair) + 2 * whole_pages(completions) + whole_pages(1)
+}
+
+/// What to allow for one link, with its queues.
+pub(super) fn channel_bytes(ring_bytes: usize) -> usize {
+    2 * whole_pages(ring_bytes) + queue_bytes()
+}
+
+fn whole_pages(bytes: usize) -> usize {
+    bytes.next_multiple_of(rustix::param::page_size())
+}
 
 /// The soft and the hard limit. `None` is unlimited.
 pub(super) fn limits() -> (Option<u64>, Option<u64>) {
@@ -39,7 +59,7 @@ pub(super) fn may_have_caused(error: &io::Error) -> bool {
 pub(super) fn explain(
     error: &io::Error,
     more_bytes: usize,
-    pinned_bytes: usize,
+    locked_bytes: usize,
     purpose: &str,
     alternative: &str,
 ) -> String {
@@ -48,7 +68,7 @@ pub(super) fn explain(
          least {}. Raise it with `ulimit -l` (Docker: --ulimit memlock=-1), or {alternative}",
         size(more_bytes as u64),
         limits().0.map_or("not set".into(), size),
-        size((pinned_bytes + more_bytes) as u64),
+        size((locked_bytes + more_bytes) as u64),
     )
 }
 

@@ -106,8 +106,8 @@ pub(super) fn report(host: &Host, settings: &Settings, control: Option<IpAddr>) 
         memlock_soft_bytes,
         memlock_hard_bytes,
         pinned_bytes: host.pinned_bytes() as u64,
-        channel_bytes: (2 * settings.ring_bytes.unwrap_or(DEFAULT_RING_BYTES)
-            + memlock::QUEUE_BYTES) as u64,
+        channel_bytes: memlock::channel_bytes(settings.ring_bytes.unwrap_or(DEFAULT_RING_BYTES))
+            as u64,
     }
 }
 

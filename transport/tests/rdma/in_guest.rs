@@ -491,7 +491,7 @@ fn a_64_kib_limit_gives_the_limit_the_need_and_the_remedy() {
     for part in [
         listener.local_addr(),
         "the memlock limit is 64 KiB",
-        "needs at least 584 KiB",
+        "needs at least 616 KiB",
         "ulimit -l",
         "SPARSEWIRE_IB_RING_BYTES",
     ] {

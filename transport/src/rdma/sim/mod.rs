@@ -15,16 +15,18 @@ mod memory;
 mod queue_pair;
 mod spec;
 mod teeth;
+mod usage;
 mod wire;
 
 use std::cell::Cell;
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 pub(super) use self::spec::{Card, PortSpec};
+pub(super) use self::usage::Usage;
 pub(super) use self::wire::Counts;
 use self::wire::World;
 use super::Rdma;
@@ -180,6 +182,11 @@ impl Fabric {
 
     pub fn counts(&self) -> Counts {
         self.shared.enter().counts
+    }
+
+    /// What is held on some cards, which are numbered in the order that they were added.
+    pub fn usage(&self, cards: Range<usize>) -> Usage {
+        self.shared.enter().usage(cards)
     }
 
     /// For each live queue pair: its card's name, and every attribute that was set.

@@ -15,7 +15,7 @@ use crate::rdma::verbs::zeroed;
 /// What mlx5 keeps in each send slot beside the inline bytes.
 const SEND_OVERHEAD_BYTES: u32 = 196;
 
-fn send_slot_bytes(cap: ibv_qp_cap) -> u32 {
+pub(super) fn send_slot_bytes(cap: ibv_qp_cap) -> u32 {
     (SEND_OVERHEAD_BYTES + cap.max_inline_data).next_multiple_of(64)
 }
 

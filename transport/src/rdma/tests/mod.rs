@@ -5,6 +5,7 @@ mod cost;
 mod failures;
 mod hosts;
 mod nccl;
+mod pinning;
 mod providers;
 
 use std::collections::BTreeMap;

@@ -96,6 +96,7 @@ pub(crate) struct Device {
     /// The descriptors of the context, which a forked child must not keep open.
     descriptors: Vec<CloseOnFork<RawFd>>,
     pub(super) pinned_bytes: AtomicUsize,
+    pub(super) queue_pairs: AtomicUsize,
     sysfs: PathBuf,
     pub name: String,
     pub numa_node: Option<u32>,
@@ -160,6 +161,7 @@ impl Device {
             alarms: Mutex::default(),
             descriptors: Vec::new(),
             pinned_bytes: AtomicUsize::new(0),
+            queue_pairs: AtomicUsize::new(0),
             sysfs,
             name: text(&name),
             numa_node: numa_node.and_then(|node| node.trim().parse().ok()),
@@ -359,6 +361,11 @@ impl Device {
     /// The bytes of this process's regions on the device.
     pub fn pinned_bytes(&self) -> usize {
         self.pinned_bytes.load(Ordering::Relaxed)
+    }
+
+    /// How many queue pairs this process has on the device.
+    pub fn queue_pairs(&self) -> usize {
+        self.queue_pairs.load(Ordering::Relaxed)
     }
 
     /// Whether this process may run on a core of the device's NUMA node, or nobody knows.

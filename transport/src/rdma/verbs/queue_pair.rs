@@ -4,6 +4,7 @@ use std::io;
 use std::net::Ipv6Addr;
 use std::ptr::null_mut;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use super::sys::*;
@@ -104,6 +105,7 @@ impl QueuePair {
         let (raw, inline_bytes) = smaller.into_iter().fold(create(first), |result, size| {
             result.or_else(|_| create(size))
         })?;
+        device.queue_pairs.fetch_add(1, Ordering::Relaxed);
         Ok(Self {
             // SAFETY: the queue pair is alive, and the field does not change.
             number: unsafe { (*raw.get()).qp_num },
@@ -259,5 +261,9 @@ impl Drop for QueuePair {
     fn drop(&mut self) {
         // SAFETY: this is the only handle.
         unsafe { self.raw.destroy(self.domain.device.calls.ibv_destroy_qp) };
+        self.domain
+            .device
+            .queue_pairs
+            .fetch_sub(1, Ordering::Relaxed);
     }
 }
