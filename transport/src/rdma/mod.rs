@@ -1,7 +1,7 @@
 //! The RDMA backend, for InfiniBand and RoCE.
 //!
 //! A channel is a reliable connected queue pair. Each side writes its records into the other's
-//! ring with `RDMA_WRITE_WITH_IMM`, and the channels of a poller share a completion queue.
+//! ring with `RDMA_WRITE_WITH_IMM`, and the channels of a poller share completion queues.
 //! libibverbs is loaded at run time, so one binary serves hosts with and without it.
 //!
 //! The backend is in the default list of transports and reads the `SPARSEWIRE_IB_*` variables by
@@ -17,6 +17,7 @@ mod janitor;
 mod linger;
 mod link;
 mod memlock;
+mod pairing;
 mod report;
 mod select;
 mod settings;
@@ -55,7 +56,8 @@ pub struct Rdma {
 
 impl Rdma {
     /// Reads `SPARSEWIRE_IB_HCA`, `_GID_INDEX`, `_SL`, `_TC`, `_PKEY`, `_TIMEOUT` and
-    /// `_RING_BYTES`. No device is touched yet.
+    /// `_RING_BYTES`. For the first five, `NCCL_IB_*` stands in where ours is unset. No device is
+    /// touched yet.
     pub fn from_env() -> Result<Self> {
         Self::from_env_with(&[])
     }

@@ -6,6 +6,7 @@ use serde::Serialize;
 
 use super::host::{Host, examine};
 use super::memlock;
+use super::select::Namespace;
 use super::settings::{DEFAULT_RING_BYTES, Settings};
 use super::verbs::{LinkLayer, Listed};
 
@@ -26,6 +27,8 @@ pub struct Report {
     pub library_problem: Option<String>,
     /// Why no connection could use RDMA. `None` if a port is usable.
     pub problem: Option<String>,
+    /// The `NCCL_IB_*` variables that stand in for unset ones of ours, each as `NAME=value`.
+    pub followed: Vec<String>,
     /// Every device that libibverbs lists.
     pub devices: Vec<DeviceReport>,
     /// The soft memlock limit. `None` is unlimited. Finding a device raises it to the hard one.
@@ -62,6 +65,8 @@ pub struct PortReport {
     pub state: &'static str,
     /// `InfiniBand` or `Ethernet`.
     pub link_layer: &'static str,
+    /// The nominal rate of the link, or 0 if the driver does not tell.
+    pub rate_mbps: u32,
     /// The active MTU.
     pub mtu_bytes: u32,
     /// The local identifier, which is 0 on Ethernet.
@@ -88,23 +93,25 @@ pub struct GidReport {
 
 pub(super) fn report(host: &Host, settings: &Settings, control: Option<IpAddr>) -> Report {
     let (memlock_soft_bytes, memlock_hard_bytes) = memlock::limits();
+    let namespace = host.namespace(control);
     Report {
         library_problem: host.problem.clone(),
         problem: host.candidates(settings, control, 0).err(),
+        followed: settings.followed.clone(),
         devices: host
             .devices
             .iter()
-            .map(|listed| device(listed, settings, control))
+            .map(|listed| device(listed, settings, &namespace))
             .collect(),
         memlock_soft_bytes,
         memlock_hard_bytes,
         pinned_bytes: host.pinned_bytes() as u64,
-        channel_bytes: (2 * settings.ring_bytes.unwrap_or(DEFAULT_RING_BYTES)
-            + memlock::QUEUE_BYTES) as u64,
+        channel_bytes: memlock::channel_bytes(settings.ring_bytes.unwrap_or(DEFAULT_RING_BYTES))
+            as u64,
     }
 }
 
-fn device(listed: &Listed, settings: &Settings, control: Option<IpAddr>) -> DeviceReport {
+fn device(listed: &Listed, settings: &Settings, namespace: &Namespace) -> DeviceReport {
     let problem = listed.opened.as_ref().err().map(ToString::to_string);
     let mut report = DeviceReport {
         name: listed.name.clone(),
@@ -123,7 +130,7 @@ fn device(listed: &Listed, settings: &Settings, control: Option<IpAddr>) -> Devi
         else {
             continue;
         };
-        let choice = examine(device, &port, settings, control).map(|candidate| GidReport {
+        let choice = examine(device, &port, settings, namespace).map(|candidate| GidReport {
             index: candidate.gid.index,
             address: candidate.gid.address.to_canonical(),
             kind: candidate.gid.kind.name(),
@@ -136,6 +143,7 @@ fn device(listed: &Listed, settings: &Settings, control: Option<IpAddr>) -> Devi
                 LinkLayer::InfiniBand => "InfiniBand",
                 LinkLayer::Ethernet => "Ethernet",
             },
+            rate_mbps: port.rate_mbps,
             mtu_bytes: port.mtu_bytes,
             lid: port.lid,
             problem: choice.as_ref().err().cloned(),

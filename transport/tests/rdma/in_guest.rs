@@ -143,7 +143,11 @@ fn the_conformance_suite_passes_under_packet_loss() {
 #[test]
 #[ignore = "needs the Soft-RoCE guest: scripts/test-rdma"]
 fn the_defaults_work_over_any_control_socket_and_use_both_devices() {
+    // A success ends any suspicion that an earlier test has cast on the two ports.
+    drop(pair(&on("rxe0", &[]), &on("rxe1", &[])));
     let before = packets_sent("rx0");
+    // The clients share a turn, so the server's turns are consecutive.
+    let clients = Poller::new(&defaults()).unwrap();
     for address in [
         "127.0.0.1:0",
         "192.0.2.2:0",
@@ -151,10 +155,22 @@ fn the_defaults_work_over_any_control_socket_and_use_both_devices() {
     ] {
         let config = defaults().token("sesame");
         let listener = Listener::bind(address, &config).unwrap();
-        for _ in 0..2 {
-            let mut client = connect(listener.local_addr(), &config).unwrap();
-            talk(&mut client, &mut listener.accept(TIMEOUT).unwrap());
+        let join = |config: &Config| {
+            let mut client = clients
+                .handle()
+                .connect(listener.local_addr(), config)
+                .unwrap();
+            let mut server = listener.accept(TIMEOUT).unwrap();
+            talk(&mut client, &mut server);
+            (client, server)
+        };
+        let _pairs = [&config; 3].map(join);
+        for device in ["rxe0", "rxe1"] {
+            let pairs = shell(&format!("rdma resource show qp link {device}/1"));
+            assert!(pairs.contains(" type RC "), "{device}: {pairs}");
         }
+        // Those keep to a rail, which here is one device. One of these crosses the link.
+        let _pairs = [&on("rxe1", &[]).token("sesame"); 2].map(join);
     }
     assert!(packets_sent("rx0") > before);
 
@@ -309,7 +325,7 @@ fn echo(mut poller: Poller, count: usize) -> u64 {
 
 #[test]
 #[ignore = "needs the Soft-RoCE guest: scripts/test-rdma"]
-fn the_completion_queue_grows_while_its_links_are_busy() {
+fn completion_queues_are_added_while_their_links_are_busy() {
     const CLIENTS: u8 = 20;
     let poller = Poller::new(&defaults()).unwrap();
     let listener = Listener::bind("127.0.0.1:0", &on("rxe0", &[]).ring_bytes(16 << 10)).unwrap();
@@ -328,10 +344,19 @@ fn the_completion_queue_grows_while_its_links_are_busy() {
     }
     // Each queue pair counts twice, for its sends and its receives.
     let queues = shell("rdma resource show cq dev rxe0");
-    assert!(
-        queues.contains(&format!(" users {} ", 2 * CLIENTS)),
-        "{queues}"
-    );
+    let users = |line: &str| {
+        line.split_once(" users ")?
+            .1
+            .split(' ')
+            .next()?
+            .parse()
+            .ok()
+    };
+    // The kernel's own queue has a name in brackets.
+    let ours = queues.lines().filter(|line| !line.contains('['));
+    let mut users: Vec<u32> = ours.filter_map(users).collect();
+    users.sort_unstable();
+    assert_eq!(users, [1, 1, 2, 4, 4, 8].map(|links| 2 * links), "{queues}");
     clients
         .into_iter()
         .for_each(|client| client.close().unwrap());
@@ -466,7 +491,7 @@ fn a_64_kib_limit_gives_the_limit_the_need_and_the_remedy() {
     for part in [
         listener.local_addr(),
         "the memlock limit is 64 KiB",
-        "needs at least 584 KiB",
+        "needs at least 616 KiB",
         "ulimit -l",
         "SPARSEWIRE_IB_RING_BYTES",
     ] {

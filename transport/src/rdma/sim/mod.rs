@@ -10,19 +10,23 @@
 #![allow(unsafe_code)]
 
 mod calls;
+pub(super) mod hosts;
+mod memory;
 mod queue_pair;
 mod spec;
 mod teeth;
+mod usage;
 mod wire;
 
 use std::cell::Cell;
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 pub(super) use self::spec::{Card, PortSpec};
+pub(super) use self::usage::Usage;
 pub(super) use self::wire::Counts;
 use self::wire::World;
 use super::Rdma;
@@ -35,6 +39,7 @@ use super::verbs::sys::ibv_qp_attr;
 pub(super) enum Rule {
     /// A LID on InfiniBand, a global route where one is needed, and one link layer.
     Addressing,
+    /// A filled entry, of this network namespace.
     GidIndex,
     ActivePort,
     PathMtu,
@@ -139,9 +144,14 @@ impl Fabric {
     /// Adds a host. `settings` are pairs such as `("SL", "3")`.
     pub fn host(&self, cards: &[Card], settings: &[(&str, &str)]) -> Rdma {
         let calls = calls::install(self.shared, cards, self.sysfs.path());
+        let ports = cards.iter().flat_map(|card| &card.ports);
+        let gids: Vec<_> = ports.flat_map(PortSpec::own_gids).collect();
         Rdma {
             settings: Settings::with(settings).unwrap(),
-            host: Some(Arc::new(Host::open(Ok(calls)))),
+            host: Some(Arc::new(Host::open(
+                Ok(calls),
+                Box::new(move || Ok(gids.clone())),
+            ))),
         }
     }
 
@@ -174,6 +184,11 @@ impl Fabric {
         self.shared.enter().counts
     }
 
+    /// What is held on some cards, which are numbered in the order that they were added.
+    pub fn usage(&self, cards: Range<usize>) -> Usage {
+        self.shared.enter().usage(cards)
+    }
+
     /// For each live queue pair: its card's name, and every attribute that was set.
     pub fn queue_pairs(&self) -> Vec<(String, ibv_qp_attr)> {
         let world = self.shared.enter();
@@ -184,8 +199,14 @@ impl Fabric {
             .collect()
     }
 
-    pub fn completion_queues(&self) -> usize {
-        self.shared.enter().queues.len()
+    /// For each live completion queue, oldest first: its card's name, and its entries.
+    pub fn completion_queues(&self) -> Vec<(String, usize)> {
+        let world = self.shared.enter();
+        let name = |context| world.cards[world.contexts[context].card].name.clone();
+        let queues = world.queues.values();
+        queues
+            .map(|queue| (name(&queue.context), queue.capacity))
+            .collect()
     }
 
     /// The rules broken since the last call.

@@ -4,13 +4,20 @@ use std::collections::VecDeque;
 use std::ffi::c_int;
 use std::net::Ipv6Addr;
 
-use libc::{EINVAL, ENOMEM};
+use libc::{EINVAL, ENOMEM, ETIMEDOUT};
 
 use super::calls::{MAX_RD_ATOMIC, enter, identify, make, new_handle, place, refuse};
 use super::wire::{QueuePair, Request, World};
 use super::{Card, Entered, Rule};
 use crate::rdma::verbs::sys::*;
 use crate::rdma::verbs::zeroed;
+
+/// What mlx5 keeps in each send slot beside the inline bytes.
+const SEND_OVERHEAD_BYTES: u32 = 196;
+
+pub(super) fn send_slot_bytes(cap: ibv_qp_cap) -> u32 {
+    (SEND_OVERHEAD_BYTES + cap.max_inline_data).next_multiple_of(64)
+}
 
 pub(super) extern "C" fn ibv_create_qp(
     pd: *mut ibv_pd,
@@ -38,11 +45,9 @@ pub(super) extern "C" fn ibv_create_qp(
         "two peers share a protection domain",
     );
     assert!(init.qp_type == IBV_QPT_RC && init.send_cq == init.recv_cq && init.sq_sig_all == 0);
-    init.cap.max_inline_data = init
-        .cap
-        .max_inline_data
-        .next_multiple_of(16)
-        .min(max_inline);
+    // The grant is whatever the slot has room for, but only what was asked for may be used.
+    let cap = init.cap;
+    init.cap.max_inline_data = (send_slot_bytes(cap) - SEND_OVERHEAD_BYTES).min(max_inline);
     let qp_num = new_handle(&mut world);
     let pair = make(
         identify(pd).0,
@@ -60,7 +65,7 @@ pub(super) extern "C" fn ibv_create_qp(
         card,
         domain,
         queue: identify(init.send_cq).1,
-        cap: init.cap,
+        cap,
         attr: zeroed(),
         route: None,
         receives: VecDeque::new(),
@@ -95,6 +100,10 @@ pub(super) extern "C" fn ibv_modify_qp(
                 "no such active port or partition",
             );
             is_valid.then_some(IBV_QP_PORT | IBV_QP_PKEY_INDEX | IBV_QP_ACCESS_FLAGS)
+        }
+        (IBV_QPS_INIT, IBV_QPS_RTR) if world.cards[card].neighbour_timeouts > 0 => {
+            world.cards[card].neighbour_timeouts -= 1;
+            return ETIMEDOUT;
         }
         (IBV_QPS_INIT, IBV_QPS_RTR) => {
             (attr.ah_attr, attr.path_mtu, attr.dest_qp_num, attr.rq_psn) =
@@ -162,14 +171,17 @@ fn find_route(
         ));
     }
     let (source, kind) = source.ok_or((Rule::GidIndex, "the GID index is a hole"))?;
+    if is_global && here.foreign_gids.contains(&address.grh.sgid_index) {
+        return Err((Rule::GidIndex, "the GID is of another network namespace"));
+    }
     // SAFETY: both views of the union are plain bytes.
     let target = Ipv6Addr::from(unsafe { address.grh.dgid.raw });
-    let mut ports = world.cards.iter().enumerate().flat_map(|(card, spec)| {
+    let ports = world.cards.iter().enumerate().flat_map(|(card, spec)| {
         (1..)
             .zip(&spec.ports)
             .map(move |(number, port)| (card, number, port))
     });
-    let found = ports.find(|(_, _, there)| {
+    let found = ports.filter(|(_, _, there)| {
         let has_gid = there
             .gids
             .iter()
@@ -178,6 +190,8 @@ fn find_route(
             && (here.is_ethernet || there.lid == address.dlid)
             && (!is_global || has_gid)
     });
+    // Each fabric numbers its ports by itself.
+    let found = found.min_by_key(|(_, _, there)| there.switch != here.switch);
     let (card, number, there) = found.ok_or((
         Rule::Addressing,
         "no port of this link layer has the address",

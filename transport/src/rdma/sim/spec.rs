@@ -9,10 +9,15 @@ pub(crate) struct PortSpec {
     pub is_ethernet: bool,
     pub state: ibv_port_state,
     pub lid: u16,
+    pub manager_lid: u16,
+    /// 25, 100, 200 or 400.
+    pub rate_gbps: u32,
     pub mtu: ibv_mtu,
     pub needs_grh: bool,
     /// The filled entries: index, GID and type.
     pub gids: Vec<(u8, Ipv6Addr, ibv_gid_type)>,
+    /// The indices of those whose interfaces are in other network namespaces.
+    pub foreign_gids: Vec<u8>,
     pub pkeys: Vec<u16>,
     /// Packets pass only between ports on the same switch.
     pub switch: u32,
@@ -24,6 +29,7 @@ impl PortSpec {
         Self {
             is_ethernet: false,
             lid,
+            manager_lid: 1,
             gids: vec![(0, gid, IBV_GID_TYPE_IB)],
             ..Self::roce(&[])
         }
@@ -50,12 +56,23 @@ impl PortSpec {
             is_ethernet: true,
             state: IBV_PORT_ACTIVE,
             lid: 0,
+            manager_lid: 0,
+            rate_gbps: 100,
             mtu: IBV_MTU_4096,
             needs_grh: false,
             gids: entries.iter().map(gid).collect(),
+            foreign_gids: Vec::new(),
             pkeys: vec![0xffff],
             switch: 0,
         }
+    }
+
+    pub(super) fn own_gids(&self) -> impl Iterator<Item = Ipv6Addr> {
+        let own = self
+            .gids
+            .iter()
+            .filter(|gid| !self.foreign_gids.contains(&gid.0));
+        own.map(|gid| gid.1)
     }
 
     pub(super) fn gid(&self, index: u8) -> Option<(Ipv6Addr, ibv_gid_type)> {
@@ -73,12 +90,14 @@ pub(crate) struct Card {
     pub max_inline: u32,
     pub max_qp_wr: u32,
     pub max_cqe: u32,
-    pub can_resize: bool,
-    /// Without it, as with an old library, GIDs are read one by one and their types from sysfs.
-    pub has_gid_table: bool,
+    /// An old library takes no optional access flags, and gives GIDs one by one, without their types.
+    pub has_new_library: bool,
+    pub refuses_relaxed_ordering: bool,
     /// On a NUMA node where this process cannot run.
     pub is_far: bool,
     pub refuses_queue_pairs: bool,
+    /// How many more times resolving a neighbour will time out.
+    pub neighbour_timeouts: u32,
 }
 
 impl Card {
@@ -89,10 +108,11 @@ impl Card {
             max_inline: 256,
             max_qp_wr: 16384,
             max_cqe: 1 << 20,
-            can_resize: true,
-            has_gid_table: true,
+            has_new_library: true,
+            refuses_relaxed_ordering: false,
             is_far: false,
             refuses_queue_pairs: false,
+            neighbour_timeouts: 0,
         }
     }
 
@@ -128,8 +148,7 @@ impl Card {
                 max_inline: rng.choice([0, 48, 96, 256, 512]).unwrap(),
                 max_qp_wr: rng.choice([16, 50, 16384, 16384]).unwrap(),
                 max_cqe: rng.choice([300, 1 << 20]).unwrap(),
-                can_resize: rng.bool(),
-                has_gid_table: rng.bool(),
+                has_new_library: rng.bool(),
                 ..Self::new("sim0", ports)
             }
         })

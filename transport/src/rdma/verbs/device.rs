@@ -56,6 +56,10 @@ pub(crate) struct Port {
     pub state: ibv_port_state,
     pub link_layer: LinkLayer,
     pub lid: u16,
+    /// The LID of the subnet manager.
+    pub manager_lid: u16,
+    /// 0 if the driver does not tell.
+    pub rate_mbps: u32,
     pub mtu_bytes: u32,
     pub needs_grh: bool,
     pub gids: Vec<Gid>,
@@ -92,6 +96,7 @@ pub(crate) struct Device {
     /// The descriptors of the context, which a forked child must not keep open.
     descriptors: Vec<CloseOnFork<RawFd>>,
     pub(super) pinned_bytes: AtomicUsize,
+    pub(super) queue_pairs: AtomicUsize,
     sysfs: PathBuf,
     pub name: String,
     pub numa_node: Option<u32>,
@@ -156,6 +161,7 @@ impl Device {
             alarms: Mutex::default(),
             descriptors: Vec::new(),
             pinned_bytes: AtomicUsize::new(0),
+            queue_pairs: AtomicUsize::new(0),
             sysfs,
             name: text(&name),
             numa_node: numa_node.and_then(|node| node.trim().parse().ok()),
@@ -214,6 +220,8 @@ impl Device {
             state: attr.state,
             link_layer,
             lid: attr.lid,
+            manager_lid: attr.sm_lid,
+            rate_mbps: rate_mbps(attr.active_width, attr.active_speed),
             mtu_bytes: 128 << attr.active_mtu.clamp(IBV_MTU_256, IBV_MTU_4096),
             needs_grh: u32::from(attr.flags) & IB_UVERBS_QPF_GRH_REQUIRED != 0,
             gids,
@@ -277,16 +285,25 @@ impl Device {
         })
     }
 
+    /// The partition key at `index` of the port's table, unless that entry is empty.
+    pub fn pkey(&self, port: &Port, index: u16) -> Option<u16> {
+        if index >= port.pkey_count {
+            return None;
+        }
+        let mut entry = 0;
+        // SAFETY: the context is open.
+        let code = unsafe {
+            (self.calls.ibv_query_pkey)(self.raw.get(), port.number, index.into(), &mut entry)
+        };
+        let key = u16::from_be(entry);
+        (code == 0 && key & 0x7fff != 0).then_some(key)
+    }
+
     /// Where `port` keeps the partition `key`. Full membership is preferred to limited.
     pub fn pkey_index(&self, port: &Port, key: u16) -> Option<u16> {
         let members = (0..port.pkey_count).filter_map(|index| {
-            let mut entry = 0;
-            // SAFETY: the context is open.
-            let code = unsafe {
-                (self.calls.ibv_query_pkey)(self.raw.get(), port.number, index.into(), &mut entry)
-            };
-            let entry = u16::from_be(entry);
-            (code == 0 && entry & 0x7fff == key & 0x7fff).then_some((entry & 0x8000 == 0, index))
+            let entry = self.pkey(port, index)?;
+            (entry & 0x7fff == key & 0x7fff).then_some((entry & 0x8000 == 0, index))
         });
         members.min().map(|(_, index)| index)
     }
@@ -346,6 +363,11 @@ impl Device {
         self.pinned_bytes.load(Ordering::Relaxed)
     }
 
+    /// How many queue pairs this process has on the device.
+    pub fn queue_pairs(&self) -> usize {
+        self.queue_pairs.load(Ordering::Relaxed)
+    }
+
     /// Whether this process may run on a core of the device's NUMA node, or nobody knows.
     pub fn is_near(&self) -> bool {
         let cores =
@@ -368,6 +390,19 @@ impl Drop for Device {
         // SAFETY: every object of this context holds the device, so all are gone.
         unsafe { self.raw.destroy(self.calls.ibv_close_device) };
     }
+}
+
+/// Each of the two is one bit, which stands for a number of lanes and for a lane's nominal rate.
+fn rate_mbps(width: u8, speed: u8) -> u32 {
+    const LANES: [u32; 5] = [1, 4, 8, 12, 2];
+    const LANE_MBPS: [u32; 8] = [2500, 5000, 10_000, 10_000, 14_000, 25_000, 50_000, 100_000];
+    let value = |table: &[u32], bit: u8| {
+        table
+            .get(bit.trailing_zeros() as usize)
+            .copied()
+            .unwrap_or(0)
+    };
+    value(&LANES, width) * value(&LANE_MBPS, speed)
 }
 
 fn address(gid: ibv_gid) -> Ipv6Addr {

@@ -59,7 +59,6 @@ calls! {
         ibv_create_comp_channel(*mut ibv_context) -> *mut ibv_comp_channel;
         ibv_destroy_comp_channel(*mut ibv_comp_channel) -> c_int;
         ibv_create_cq(*mut ibv_context, c_int, *mut c_void, *mut ibv_comp_channel, c_int) -> *mut ibv_cq;
-        ibv_resize_cq(*mut ibv_cq, c_int) -> c_int;
         ibv_destroy_cq(*mut ibv_cq) -> c_int;
         ibv_get_cq_event(*mut ibv_comp_channel, *mut *mut ibv_cq, *mut *mut c_void) -> c_int;
         ibv_ack_cq_events(*mut ibv_cq, u32);
@@ -67,10 +66,11 @@ calls! {
         ibv_modify_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
         ibv_destroy_qp(*mut ibv_qp) -> c_int;
     }
-    // Absent before rdma-core 35 and 32.
+    // Absent before rdma-core 35, 32 and 28.
     optional {
         ibv_is_fork_initialized() -> c_int;
         _ibv_query_gid_table(*mut ibv_context, *mut ibv_gid_entry, usize, u32, usize) -> isize;
+        ibv_reg_mr_iova2(*mut ibv_pd, *mut c_void, usize, u64, u32) -> *mut ibv_mr;
     }
 }
 

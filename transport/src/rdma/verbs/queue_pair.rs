@@ -4,12 +4,15 @@ use std::io;
 use std::net::Ipv6Addr;
 use std::ptr::null_mut;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
 
 use super::sys::*;
 use super::{CompletionQueue, Domain, Raw, Region, check, zeroed};
 
 /// Inline sizes to ask for, in turn. No call tells a card's limit, and asking for more fails.
-/// 220 bytes fill the four basic blocks of an mlx5 write request.
+/// 220 bytes fill the four basic blocks of an mlx5 write request. That card then grants 252, which
+/// would take a fifth, so no more is used than was asked for.
 const INLINE_BYTES: [u32; 6] = [220, 128, 96, 48, 16, 0];
 /// Receives posted by one call.
 const RECEIVE_CHAIN: usize = 32;
@@ -20,6 +23,8 @@ const SOFTWARE_RETRY_COUNT: u8 = 6;
 const RNR_RETRY_COUNT: u8 = 6;
 /// 0.64 ms.
 const MIN_RNR_TIMER: u8 = 12;
+/// The mean pause before the kernel is asked again to resolve a neighbour.
+const RESOLVE_PAUSE: Duration = Duration::from_millis(100);
 
 /// How to reach the peer's queue pair.
 #[derive(Clone, Debug, PartialEq)]
@@ -61,7 +66,7 @@ pub(crate) struct QueuePair {
     post_send: unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> i32,
     post_recv: unsafe extern "C" fn(*mut ibv_qp, *mut ibv_recv_wr, *mut *mut ibv_recv_wr) -> i32,
     pub number: u32,
-    /// What the card granted.
+    /// What was both asked for and granted.
     pub inline_bytes: usize,
     domain: Arc<Domain>,
     _completions: Arc<CompletionQueue>,
@@ -94,19 +99,20 @@ impl QueuePair {
             let raw = Raw::new("ibv_create_qp", unsafe {
                 (device.calls.ibv_create_qp)(domain.raw.get(), &mut attr)
             });
-            raw.map(|raw| (raw, attr.cap.max_inline_data))
+            raw.map(|raw| (raw, attr.cap.max_inline_data.min(inline_bytes)))
         };
         let [first, smaller @ ..] = INLINE_BYTES;
-        let (raw, granted) = smaller.into_iter().fold(create(first), |result, size| {
+        let (raw, inline_bytes) = smaller.into_iter().fold(create(first), |result, size| {
             result.or_else(|_| create(size))
         })?;
+        device.queue_pairs.fetch_add(1, Ordering::Relaxed);
         Ok(Self {
             // SAFETY: the queue pair is alive, and the field does not change.
             number: unsafe { (*raw.get()).qp_num },
             raw,
             post_send,
             post_recv,
-            inline_bytes: granted as usize,
+            inline_bytes: inline_bytes as usize,
             domain: domain.clone(),
             _completions: completions.clone(),
         })
@@ -133,7 +139,10 @@ impl QueuePair {
     }
 
     /// Readies the queue pair to receive and to send.
-    pub fn connect(&self, path: &Path) -> io::Result<()> {
+    ///
+    /// On RoCE the kernel first resolves the peer's MAC address, which can time out while a large job
+    /// starts. That leaves the queue pair as it was, and is tried again until `deadline`.
+    pub fn connect(&self, path: &Path, deadline: Instant) -> io::Result<()> {
         let mut attr: ibv_qp_attr = zeroed();
         attr.qp_state = IBV_QPS_RTR;
         attr.path_mtu = (path.mtu_bytes / 128).ilog2();
@@ -151,11 +160,15 @@ impl QueuePair {
             route.grh.hop_limit = u8::MAX;
         }
         let mask = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN;
-        self.modify(
-            "ibv_modify_qp to RTR",
-            &mut attr,
-            mask | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER,
-        )?;
+        let mask = mask | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
+        while let Err(error) = self.modify("ibv_modify_qp to RTR", &mut attr, mask) {
+            // Those that timed out together must not all come back together.
+            let pause = RESOLVE_PAUSE.mul_f64(0.5 + fastrand::f64());
+            if error.kind() != io::ErrorKind::TimedOut || Instant::now() + pause >= deadline {
+                return Err(error);
+            }
+            std::thread::sleep(pause);
+        }
 
         let mut attr: ibv_qp_attr = zeroed();
         (attr.qp_state, attr.sq_psn, attr.timeout) = (IBV_QPS_RTS, path.own_sequence, path.timeout);
@@ -248,5 +261,9 @@ impl Drop for QueuePair {
     fn drop(&mut self) {
         // SAFETY: this is the only handle.
         unsafe { self.raw.destroy(self.domain.device.calls.ibv_destroy_qp) };
+        self.domain
+            .device
+            .queue_pairs
+            .fetch_sub(1, Ordering::Relaxed);
     }
 }
