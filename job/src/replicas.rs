@@ -110,8 +110,12 @@ impl Etcd {
         {
             command.env_remove(name);
         }
-        let spawned = command.env("ETCD_UNSUPPORTED_ARCH", "arm64").spawn();
-        spawned
+        if cfg!(target_arch = "aarch64") {
+            // Before version 3.5, etcd refuses to start there without it.
+            command.env("ETCD_UNSUPPORTED_ARCH", "arm64");
+        }
+        command
+            .spawn()
             .map(Self)
             .map_err(|cause| child::cannot_run(&command, &cause))
     }

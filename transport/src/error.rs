@@ -78,6 +78,16 @@ impl Error {
         }))
     }
 
+    /// A host's answer that nothing listens at an address.
+    pub(crate) fn vacancy(message: String) -> Self {
+        Self(Arc::new(Inner {
+            kind: ErrorKind::Unreachable,
+            message,
+            is_overload: false,
+            is_vacant: true,
+        }))
+    }
+
     /// Wraps an operating-system error that arose while doing `action`, such as "cannot read".
     #[cold]
     pub fn io(action: impl fmt::Display, cause: impl Into<io::Error>) -> Self {
@@ -97,7 +107,7 @@ impl Error {
             kind,
             message: format!("{action}: {cause}"),
             is_overload: false,
-            is_vacant: cause.kind() == Os::ConnectionRefused,
+            is_vacant: false,
         }))
     }
 

@@ -132,7 +132,11 @@ pub(crate) fn first_success(
     for (index, &address) in addresses.iter().enumerate() {
         match attempt(address, addresses.len() - index - 1) {
             Ok(socket) => return Ok(socket),
-            Err(error) => drop(first_error.get_or_insert(error)),
+            // A name is vacant only if all its addresses are.
+            Err(error) if first_error.as_ref().is_none_or(Error::is_vacant) => {
+                first_error = Some(error)
+            }
+            Err(_) => {}
         }
     }
     Err(first_error
@@ -197,6 +201,7 @@ pub(crate) fn connect_unix(address: &SocketAddrUnix, deadline: Instant) -> Resul
 
 fn unreachable(cause: Errno) -> Error {
     let kind = match cause {
+        Errno::CONNREFUSED => return Error::vacancy(cause.to_string()),
         Errno::TIMEDOUT => ErrorKind::TimedOut,
         Errno::ACCESS | Errno::PERM => ErrorKind::Io,
         _ => ErrorKind::Unreachable,
@@ -208,4 +213,21 @@ fn unreachable(cause: Errno) -> Error {
 pub(crate) fn tune(socket: &Fd, limit: Duration) -> rustix::io::Result<()> {
     sockopt::set_tcp_nodelay(socket, true)?;
     liveness::limit_silence(socket, limit)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_is_vacant_only_if_all_its_addresses_are() {
+        let addresses = [1, 2].map(|port| SocketAddr::from(([127, 0, 0, 1], port)));
+        let is_vacant = |causes: [Errno; 2]| {
+            let attempt = |_, others: usize| Err(unreachable(causes[others]));
+            first_success(&addresses, attempt).is_err_and(|error| error.is_vacant())
+        };
+        assert!(is_vacant([Errno::CONNREFUSED, Errno::CONNREFUSED]));
+        assert!(!is_vacant([Errno::CONNREFUSED, Errno::TIMEDOUT]));
+        assert!(!is_vacant([Errno::HOSTUNREACH, Errno::CONNREFUSED]));
+    }
 }

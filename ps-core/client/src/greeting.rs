@@ -101,7 +101,8 @@ pub(crate) fn greet(exchange: &Exchange, dialed: usize) -> Result<Vec<(Welcome, 
                     error = Error::new(ErrorKind::WrongServerList, "it is in the list twice");
                 }
                 // No goodbye is to wait for it.
-                turn.input(|machine| machine.disconnect(server, error.clone()));
+                let end = Error::new(ErrorKind::Disconnected, error.to_string());
+                turn.input(|machine| machine.disconnect(server, end));
                 return Err(turn.machine().blame(server, error));
             }
         }

@@ -7,7 +7,7 @@ use crate::{
 };
 
 /// The protocol's version, checked by [`Control::Hello`].
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 2;
 
 /// A request without rows. Unless a variant names its reply, the reply's body means nothing.
 #[derive(Clone, Debug, Serialize, Deserialize)]

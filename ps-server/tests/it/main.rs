@@ -26,6 +26,7 @@ mod metrics;
 mod proxy;
 mod raw;
 mod reconnect;
+mod replication;
 mod rounds;
 mod sparse;
 mod stage;

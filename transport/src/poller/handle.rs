@@ -105,7 +105,7 @@ impl PollerHandle {
     }
 
     /// Like [`connect`](crate::connect), for a channel that is to be
-    /// [inserted](super::Poller::insert) in this poller and share its completion queue.
+    /// [inserted](super::Poller::insert) in this poller and share its completion queues.
     pub fn connect(&self, addr: &str, config: &Config) -> Result<Channel> {
         self.check_origin()?;
         crate::socket::connect_in(addr, config, &self.0.groups)

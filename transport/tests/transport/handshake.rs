@@ -167,6 +167,7 @@ fn a_silent_server_times_out_and_a_missing_one_is_unreachable() {
         ErrorKind::Unreachable,
         &addr,
     );
+    assert!(connect(&addr, &Config::default()).is_err_and(|error| error.is_vacant()));
     for addr in ["", "localhost", "localhost:http", ":1", "unix:"] {
         assert_fails(
             connect(addr, &hasty),

@@ -92,6 +92,13 @@ pub(super) fn rdma(report: &Report) -> Vec<Check> {
         ),
         _ => Check::ok("rdma devices", names.join(", ")),
     });
+    if !report.followed.is_empty() {
+        let detail = format!(
+            "following {}, since SPARSEWIRE_IB_* does not set them",
+            report.followed.join(", ")
+        );
+        checks.push(Check::ok("rdma settings", detail));
+    }
     for device in &report.devices {
         checks.extend(device.problem.as_ref().map(|problem| {
             let remedy = "Check that this user may open /dev/infiniband/uverbs*.";
@@ -108,6 +115,9 @@ fn port(device: &DeviceReport, port: &PortReport) -> Check {
         "{}, {}, MTU {}",
         port.state, port.link_layer, port.mtu_bytes
     );
+    if port.rate_mbps != 0 {
+        detail += &format!(", {} Gb/s", f64::from(port.rate_mbps) / 1000.0);
+    }
     if port.lid != 0 {
         detail += &format!(", LID {}", port.lid);
     }

@@ -4,6 +4,7 @@ mod coordinator;
 mod launch;
 mod meeting;
 mod nodes;
+mod replication;
 mod torchrun;
 
 use std::fs::{self, File};
@@ -43,9 +44,17 @@ fn this_test(part: &str) -> Vec<String> {
     let program = std::env::current_exe().unwrap().display().to_string();
     let test = std::thread::current().name().unwrap().to_owned();
     let part = format!("TEST_PART={part}");
-    ["env", &part, &program, &test, "--exact", "--nocapture"]
-        .map(Into::into)
-        .into()
+    [
+        "env",
+        &part,
+        &program,
+        &test,
+        "--exact",
+        "--include-ignored",
+        "--nocapture",
+    ]
+    .map(Into::into)
+    .into()
 }
 
 fn words(owned: &[String]) -> Vec<&str> {

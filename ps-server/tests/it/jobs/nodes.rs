@@ -4,11 +4,11 @@
 use super::*;
 
 /// A job's id that no other test has, as the port is derived from it.
-fn job_id() -> String {
+pub fn job_id() -> String {
     format!("{}{}", std::process::id(), free_port())
 }
 
-fn srun(job: &str, task: u32, tasks: u32, mut launch: Command) -> Command {
+pub fn srun(job: &str, task: u32, tasks: u32, mut launch: Command) -> Command {
     launch
         .env("SLURM_JOB_ID", job)
         .env("SLURM_STEP_ID", "0")
