@@ -228,6 +228,32 @@ def jobs() -> Group:
     return group
 
 
+def replication() -> Group:
+    group, tools = (
+        Group("replication", "Replication, from Python"),
+        "sparsewire package python etcd",
+    )
+    listed, one, two = (
+        group.case(f"python/copies/{copies}", tools, Rig.replicas, "speed", copies)
+        for copies in range(3)
+    )
+    for what, call, bound in (("Push", "push_ns", 2.2), ("Mapped pull", "pull_ns", 1.05)):
+        label = f"{what}, 1,024 keys"
+        group.target(f"{label}: two copies / one", f"{two}:{call}", f"{one}:{call}", "<=", bound)
+        group.target(f"{label}: one copy / a list of servers", f"{one}:{call}", f"{listed}:{call}")
+    case = group.case("python/changes", tools, Rig.replicas, "changes")
+    for change, when, bound in (
+        ("kill", "is killed", 1e9),
+        ("freeze", "is frozen", 6e9),
+        ("join", "joins", 1e8),
+        ("drain", "drains", 1e8),
+    ):
+        group.target(
+            f"The longest call when a server {when}", f"{case}:{change}_ns", None, "<=", bound
+        )
+    return group
+
+
 def sharing() -> Group:
     group = Group("sharing", "Sharing a machine")
     small = "--keys 64 --rows 64Ki"
@@ -283,7 +309,8 @@ def queue() -> Group:
 
 
 def groups() -> list[Group]:
-    return [messages(), tables(), python(), dense(), dlrm(), jobs(), sharing(), growth(), queue()]
+    makers = (messages, tables, python, dense, dlrm, jobs, replication, sharing, growth, queue)
+    return [make() for make in makers]
 
 
 def select(words: list[str]) -> list[Group]:

@@ -267,6 +267,12 @@ class Rig(contextlib.ExitStack):
         command = [self.path("python"), BENCHES / "rounds.py", server, workers, seconds, *self.both]
         return json.loads(output_of(command, self.both, {"PYTHONPATH": self.path("package")})[-1])
 
+    def replicas(self, *case: object) -> Figures:
+        programs = [self.path("sparsewire"), self.path("etcd")]
+        command = [self.path("python"), BENCHES / "replicas.py", *programs, self.rows]
+        env = {"PYTHONPATH": self.path("package")}
+        return json.loads(output_of([*command, self.seconds * 3, *case], self.both, env)[-1])
+
     def dlrm_job(self, side: str) -> Figures:
         """The DLRM example, or its twin on TorchRec, as a job of two workers."""
         self.need_isolation("torchrun")

@@ -18,6 +18,7 @@ DEBIAN_PACKAGES = {
     "ucx_perftest": "ucx-utils",
     "sockperf": "sockperf",
     "redis-server": "redis-server",
+    "etcd": "etcd-server",
 }
 TORCH_PACKAGES = [
     "torch==2.14.*",

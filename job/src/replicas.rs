@@ -3,9 +3,9 @@
 //! A server binds its address and prints it. Once all addresses are known, it reads an [`Enrolment`] from stdin.
 
 use std::io::Write;
-use std::net::{SocketAddr, TcpListener};
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::os::unix::net::UnixStream;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
@@ -19,6 +19,8 @@ use crate::{child, failed, invalid, node, spawn_thread};
 
 /// How long etcd may take to start.
 const START_UP: Duration = Duration::from_secs(60);
+/// Where etcd listens, in a directory that only this user can enter.
+const SOCKET: &str = "localhost:0";
 const RESTART_PAUSE: Duration = Duration::from_secs(1);
 
 /// The cluster of one job.
@@ -74,9 +76,10 @@ pub(crate) fn require_etcd() -> Result<()> {
 struct Etcd(Child);
 
 impl Etcd {
-    fn start(directory: &Path, address: SocketAddr) -> Result<Self> {
-        // Its peers' port is a socket in the directory, which only this user can enter.
-        let (url, peer) = (format!("http://{address}"), "unix://peer:0");
+    fn start() -> Result<Self> {
+        let (url, peer) = (format!("unix://{SOCKET}"), "unix://peer:0");
+        // One that was killed has left it.
+        _ = std::fs::remove_file(SOCKET);
         let mut command = Command::new("etcd");
         command
             .args([
@@ -101,7 +104,6 @@ impl Etcd {
             .args(["--heartbeat-interval=20", "--election-timeout=200"])
             // The password is random, so its hash need not be slow.
             .args(["--auto-compaction-retention=10m", "--bcrypt-cost=4"])
-            .current_dir(directory)
             .stdin(Stdio::null())
             .stdout(Stdio::null());
         // They would be settings, or conflict with these.
@@ -132,6 +134,28 @@ impl Drop for Etcd {
     }
 }
 
+/// Joins each connection to etcd. The port is never free, so no other process can take it and be sent the password.
+fn relay(listener: &TcpListener) {
+    let join = |outer: TcpStream| {
+        let inner = UnixStream::connect(SOCKET)?;
+        outer.set_nodelay(true)?;
+        std::thread::scope(|scope| {
+            std::thread::Builder::new().spawn_scoped(scope, || {
+                _ = std::io::copy(&mut &outer, &mut &inner);
+                inner.shutdown(Shutdown::Both)
+            })?;
+            _ = std::io::copy(&mut &inner, &mut &outer);
+            outer.shutdown(Shutdown::Both)
+        })
+    };
+    for connection in listener.incoming() {
+        match connection {
+            Ok(outer) => _ = spawn_thread("sw-relay", move || join(outer)),
+            Err(_) => std::thread::sleep(TICK),
+        }
+    }
+}
+
 /// The process that keeps a launch's etcd running, until its stdin ends. `secure` is given etcd's address and
 /// the password, and says whether etcd has answered and now requires that.
 pub fn serve_etcd(listen: &str, secure: impl Fn(SocketAddr, &str) -> Result<bool>) -> Result<u8> {
@@ -149,22 +173,15 @@ pub fn serve_etcd(listen: &str, secure: impl Fn(SocketAddr, &str) -> Result<bool
         .permissions(std::fs::Permissions::from_mode(0o700))
         .tempdir()
         .map_err(|cause| failed("cannot make a directory for etcd", cause))?;
-    let (start, mut running) = (Instant::now(), None::<(Etcd, SocketAddr)>);
-    let (mut etcd, address) = loop {
-        // Another process may take the port before etcd does.
-        let (mut etcd, address) = match running.take() {
-            Some(running) => running,
-            None => {
-                let free = TcpListener::bind(listen).and_then(|it| it.local_addr());
-                let address = free.map_err(|cause| failed("cannot find a port for etcd", cause))?;
-                (Etcd::start(directory.path(), address)?, address)
-            }
-        };
-        if secure(address, &password)? {
-            break (etcd, address);
-        } else if start.elapsed() >= START_UP
-            || (etcd.has_ended() && start.elapsed() >= 2 * RESTART_PAUSE)
-        {
+    std::env::set_current_dir(&directory)
+        .map_err(|cause| failed("cannot enter etcd's directory", cause))?;
+    let bound = TcpListener::bind(listen).and_then(|it| Ok((it.local_addr()?, it)));
+    let (address, listener) =
+        bound.map_err(|cause| failed("cannot find a port for etcd", cause))?;
+    spawn_thread("sw-relay", move || relay(&listener))?;
+    let (start, mut etcd) = (Instant::now(), Etcd::start()?);
+    while !secure(address, &password)? {
+        if start.elapsed() >= START_UP || etcd.has_ended() {
             return Err(failed(
                 "cannot start etcd",
                 "it does not answer. Version 3.4 or later is needed",
@@ -172,13 +189,12 @@ pub fn serve_etcd(listen: &str, secure: impl Fn(SocketAddr, &str) -> Result<bool
         } else if !goes_on(TICK / 2) {
             return Ok(0);
         }
-        running = (!etcd.has_ended()).then_some((etcd, address));
-    };
+    }
     _ = writeln!(std::io::stdout(), "{}{address}", node::READY);
     while goes_on(RESTART_PAUSE) {
         if etcd.has_ended() {
             tracing::warn!("etcd has ended, and is started again");
-            etcd = Etcd::start(directory.path(), address)?;
+            etcd = Etcd::start()?;
         }
     }
     Ok(0)

@@ -298,8 +298,13 @@ impl Supervisor {
         // One that refuses its settings at its first start would do so again.
         let may_restart =
             |it: &Successor| !is_dismissed && (exit != Exit::Code(1) || !it.times.is_empty());
+        // Nothing depends on these alone.
+        let is_spare = (is_dismissed && process.successor.is_some())
+            || (source == Source::Etcd && process.address.is_some());
         if let Some(successor) = process.successor.take().filter(may_restart) {
             self.restart(source, successor, &format!("{name} {exit}"));
+        } else if is_spare && matches!(exit, Exit::Signal(_)) {
+            _ = io::stderr().write_all(format!("sparsewire: {name} {exit}\n").as_bytes());
         } else if exit != Exit::Code(0) {
             self.fail(exit.status(), format!("{name} {exit}"));
         } else if !is_worker(source) && !is_dismissed {
@@ -339,7 +344,9 @@ impl Supervisor {
         while self.has_workers() {
             self.step(TICK);
         }
-        let since = Instant::now();
+        // Those that were replaced say nothing about the end.
+        let replaced = Vec::from_iter(self.processes.iter().map(|it| !it.is_running));
+        let (since, mut first_end) = (Instant::now(), None);
         while self.running().next().is_some() {
             // The servers use etcd to their end.
             let has_servers = self.running().any(|process| process.source != Source::Etcd);
@@ -350,6 +357,15 @@ impl Supervisor {
                     .take_if(|_| process.source != Source::Etcd || !has_servers);
             }
             self.step(TICK);
+            // A save needs every shard, so none is under way once a cluster's server has ended.
+            if (self.processes.iter().zip(&replaced))
+                .any(|(it, replaced)| !it.is_running && !replaced)
+                && first_end.get_or_insert_with(Instant::now).elapsed() > FAILURE_GRACE
+            {
+                for frozen in self.running().filter(|it| it.successor.is_some()) {
+                    _ = kill_process_group(Pid::from_child(&frozen.child), Signal::KILL);
+                }
+            }
             let limit = self.deadline.map_or(saving, |_| self.grace);
             let late = self.running().next().filter(|_| since.elapsed() > limit);
             if let Some(source) = late.map(|process| process.source) {

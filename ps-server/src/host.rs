@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::task::{Wake, Waker};
 use std::thread::{self, Thread};
-use std::time::{Instant, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use sparsewire::ServerStats;
 use sparsewire_cluster::Dial;
@@ -66,6 +66,11 @@ impl Host for Threads {
 impl sparsewire_cluster::Host for Threads {
     fn now(&self) -> Instant {
         Instant::now()
+    }
+
+    fn longest_stall(&self) -> Duration {
+        let silences = self.serving.iter().filter_map(|it| it.meter.silence());
+        silences.max().unwrap_or_default()
     }
 
     fn dial(&self, dial: Dial) {

@@ -29,6 +29,7 @@ RUN_ELSEWHERE = {
     "scripts/test-python": "a step of scripts/test",
     "pip install": "scripts/test-packages",
     "export SPARSEWIRE_TOKEN=$(openssl": "scripts/test-launchers, on fewer nodes",
+    "sparsewire serve --listen node1:7070 --etcd": "ps-server/tests/it/replication",
     "python examples/dlrm": "test_torch_jobs.py, on fewer samples",
     "sparsewire bench": "ps-server/tests/it/bench.rs, on smaller tables",
     "benches/run": "it takes an idle machine and its peers",
@@ -114,6 +115,8 @@ def test_a_shell_snippet_runs(block, tmp_path):
         (tmp_path / name).write_text("+1 1:1 3:1\n-1 2:1 3:1\n" * 100)
     if "/shared/ckpt/step-100" in block:
         save_a_checkpoint(tmp_path / "ckpt")
+    if "--replicas" in block and not shutil.which("etcd"):
+        pytest.skip("etcd is not installed")
     if block.startswith("sparsewire stats"):
         block = f"sparsewire serve --listen 127.0.0.1:7070\n{block}"
     stand_ins = {"/shared": str(tmp_path), "node1": "127.0.0.1", "node2": "127.0.0.2"}

@@ -2,12 +2,19 @@
 
 import importlib
 import json
+import os
+import shutil
+import signal
+import subprocess
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 
 import pytest
 from support import ROOT, SPARSEWIRE, free_port, run
+
+import sparsewire as sw
 
 DLRM = ROOT / "examples/dlrm"
 Train = Callable[..., dict[str, float]]
@@ -75,6 +82,57 @@ def test_the_dlrm_resumes_with_another_number_of_processes(
     (report,) = reports(second.stdout)
     assert report.pop("samples_per_s") > 0 and expected.pop("samples_per_s") > 0
     assert report == pytest.approx(expected | {"workers": 3}, abs=2e-3)
+
+
+def servers_of(launcher: int) -> list[int]:
+    lists = Path(f"/proc/{launcher}/task").glob("*/children")
+    children = [int(child) for path in lists for child in path.read_text().split()]
+    return [it for it in children if "launch-server" in Path(f"/proc/{it}/cmdline").read_text()]
+
+
+def contents(folder: Path) -> dict[object, bytes]:
+    """Every row of the second epoch with its state, and the dense weights."""
+    found = {"dense": (folder / "dense.pt").read_bytes()}
+    with sw.Server(checkpoint_dir=folder) as server, sw.connect(server.address) as client:
+        client.load("epoch-2")
+        for name in (spec["name"] for spec in client.list_tables()):
+            for batch in client.open_table(name).scan(state=True):
+                for key, row, state in zip(*batch, strict=True):
+                    found[name, int(key)] = row.tobytes() + state.tobytes()
+    assert len(found) > 1000
+    return found
+
+
+@pytest.mark.skipif(not shutil.which("etcd"), reason="needs etcd")
+def test_the_dlrm_ends_with_the_same_checkpoint_after_a_server_is_killed(tmp_path: Path) -> None:
+    def train(folder: Path, kills: bool) -> dict[object, bytes]:
+        launch = [
+            *SPARSEWIRE,
+            "launch",
+            "--replicas",
+            2,
+            "--workers",
+            2,
+            "--checkpoint-dir",
+            folder,
+        ]
+        command = [*launch, "--", sys.executable, "-u", DLRM / "train.py", "--samples", 4096]
+        with subprocess.Popen(
+            [*map(str, command), "--epochs=2"],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        ) as job:
+            next(line for line in job.stdout if '"auc"' in line)
+            if kills:
+                time.sleep(0.1)
+                os.kill(servers_of(job.pid)[0], signal.SIGKILL)
+            output = job.stdout.read()
+        assert job.returncode == 0, output
+        assert ("is started again" in output) == kills
+        return contents(folder)
+
+    assert train(tmp_path / "disturbed", True) == train(tmp_path / "calm", False)
 
 
 def test_the_dlrm_learns_generated_data(train: Train) -> None:

@@ -19,6 +19,11 @@ pub trait Host: sparsewire_engine::Host {
     /// The time, on a clock that goes on while the process is stopped.
     fn now(&self) -> Instant;
 
+    /// The longest that any thread with connections has gone without a tick by now.
+    fn longest_stall(&self) -> Duration {
+        Duration::ZERO
+    }
+
     /// Starts to connect to another server.
     fn dial(&self, dial: Dial);
 

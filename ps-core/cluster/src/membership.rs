@@ -78,9 +78,10 @@ impl Membership {
         }
     }
 
-    /// Returns since when it has been running.
-    pub fn note_tick(&mut self, now: Instant) -> Instant {
-        (self.awake_since, self.ticked_at) = (self.awake_since(now), now);
+    /// Returns since when all its threads have been running, of which one has not ticked for `stall`.
+    pub fn note_tick(&mut self, now: Instant, stall: Duration) -> Instant {
+        let since = self.awake_since(now);
+        (self.awake_since, self.ticked_at) = (if stall >= LAPSE { now } else { since }, now);
         self.awake_since
     }
 
@@ -153,7 +154,7 @@ impl Node {
         for (replica, &is_changing) in replicas.iter().zip(&is_changing) {
             amend_shard(replica, &mut next, suspicion, is_changing);
         }
-        self.restart_lost_shards(&mut next);
+        self.restart_lost_shards(&mut next, &membership.registered);
         let is_gone = |member: &Member| match member.id == context.id() {
             true => membership.is_leaving,
             false => member.health == Health::Dead || membership.unregistered.contains(&member.id),
@@ -218,12 +219,15 @@ impl Node {
     }
 
     /// Starts the shards whose every copy is gone again, empty. Their clients are refused until they load.
-    fn restart_lost_shards(&self, next: &mut ClusterMap) {
+    ///
+    /// A firewall can make a server look dead to one other, so its lease must have ended too.
+    fn restart_lost_shards(&self, next: &mut ClusterMap, registered: &[Member]) {
         let context = &self.0.context;
+        let is_gone = |id| registered.iter().all(|member| member.id != id);
         for shard in ServerId::all(next.shards.len()) {
             let is_lost = next.shards[shard]
                 .holders()
-                .all(|id| next.health(id) == Health::Dead);
+                .all(|id| next.health(id) == Health::Dead && is_gone(id));
             if let Some(primary) = is_lost.then(|| plan::least_loaded(next)).flatten() {
                 restart(next, shard, primary, context.engine.workers);
             }

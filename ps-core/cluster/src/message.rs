@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use sparsewire_engine::Outbox;
 use sparsewire_protocol::{
-    ClusterMap, Error, Header, MemberId, Op, Result, ServerId, from_json, to_json,
+    ClusterMap, Error, ErrorKind, Header, MemberId, Op, Result, ServerId, from_json, to_json,
 };
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -87,8 +87,13 @@ impl<'a> Message<'a> {
                 (Piece::read_from_prefix(body).ok()).map(|(piece, rest)| Self::Piece(piece, rest))
             }
             (Op::Replicate, ACK) => Ack::read_from_bytes(body).ok().map(Self::Ack),
-            // Only a server without a cluster answers so.
-            (Op::Failed, _) => Some(Self::Note(Note::Stranger)),
+            (Op::Failed, _) => match from_json::<Error>(body)? {
+                // Only a server without a cluster answers so.
+                error if error.kind() == ErrorKind::WrongServerList => {
+                    Some(Self::Note(Note::Stranger))
+                }
+                error => return Err(error),
+            },
             _ => None,
         };
         message.ok_or_else(out_of_turn)

@@ -142,7 +142,7 @@ impl Node {
             return;
         }
         context.earn(now - membership.ticked_at);
-        let since = membership.note_tick(now);
+        let since = membership.note_tick(now, context.host.longest_stall());
         let looks_for_all = now - membership.probed_at >= PROBE_INTERVAL;
         if looks_for_all {
             membership.probed_at = now;

@@ -9,8 +9,8 @@ use std::time::Instant;
 
 use sparsewire_protocol::limits::{MAX_CONTROL_BYTES, MAX_IN_FLIGHT};
 use sparsewire_protocol::{
-    ChangeId, Control, Error, Frame, HEADER_BYTES, Header, Op, Result, Sections, Waiting, Welcome,
-    from_json, to_json,
+    ChangeId, Control, Error, ErrorKind, Frame, HEADER_BYTES, Header, Op, Result, Sections,
+    Waiting, Welcome, from_json, to_json,
 };
 
 use crate::journal::{Event, FOLLOWING, Journal};
@@ -271,6 +271,7 @@ impl Peer {
         let state = &self.state;
         let hello = header.op().and_then(|op| match op {
             Op::Control => decode_control(body),
+            Op::Replicate => Err(control::no_cluster().with_kind(ErrorKind::WrongServerList)),
             _ => Err(control::no_hello()),
         });
         match hello.and_then(|hello| control::greet(state, hello)) {

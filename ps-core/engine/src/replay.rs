@@ -5,7 +5,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use sparsewire_protocol::{Change, ChangeId, Error, OperationId, Result, TableId};
+use sparsewire_protocol::{Change, ChangeId, Error, ErrorKind, OperationId, Result, TableId};
 
 use crate::change::{self, Built};
 use crate::journal::{Event, Journal, Tape, take_block, take_json};
@@ -146,6 +146,7 @@ impl Replayer {
                 snapshot::restore(state, payload)?
             }
             Event::Rows(table, range) => {
+                check_headroom(state)?;
                 copy::write(&state.catalog.read().get(table)?.contents, range, payload)?
             }
             Event::Copied => self.is_partial = false,
@@ -162,6 +163,18 @@ impl Replayer {
         }
         Ok(())
     }
+}
+
+/// A new copy gives way before the server's other shards would run out of memory.
+fn check_headroom(state: &State) -> Result<()> {
+    let (used, limit) = (state.pool.used_bytes(), state.pool.limit_bytes());
+    if used > limit / 8 * 7 {
+        let message = format!(
+            "a new copy must leave an eighth of the memory limit free, and {used} of {limit} bytes are in use"
+        );
+        return Err(Error::new(ErrorKind::OutOfMemory, message));
+    }
+    Ok(())
 }
 
 fn hold(

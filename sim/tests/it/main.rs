@@ -1,6 +1,7 @@
 //! Whole clusters in virtual time, where a deadline can be checked to the millisecond.
 
 mod deadlines;
+mod leases;
 mod scale;
 mod seeds;
 mod service;

@@ -16,6 +16,19 @@ fn running(launcher: u32, command: &str) -> Vec<u32> {
     children(launcher).into_iter().filter(has).collect()
 }
 
+/// The TCP port that a process listens on.
+fn port_of(process: u32) -> u16 {
+    let links = fs::read_dir(format!("/proc/{process}/fd")).unwrap();
+    let files = Vec::from_iter(links.flat_map(|link| fs::read_link(link?.path())));
+    let sockets = fs::read_to_string("/proc/net/tcp").unwrap();
+    let mut sockets = sockets
+        .lines()
+        .map(|it| Vec::from_iter(it.split_whitespace()));
+    let own =
+        sockets.find(|it| it[3] == "0A" && files.contains(&format!("socket:[{}]", it[9]).into()));
+    u16::from_str_radix(&own.unwrap()[1][9..], 16).unwrap()
+}
+
 /// Kills each server in turn, and etcd, between pushes.
 fn kill_everything_once() {
     let config = ClientConfig::from_env().unwrap();
@@ -72,12 +85,11 @@ fn the_jobs_own_etcd_lets_no_one_else_in_and_ends_with_a_killed_launcher() {
     );
     let job = Running::start(command.env("TMPDIR", temporary.path()));
     job.expect_lines("started", 1);
-    let etcd = children(running(job.id(), "launch-etcd")[0])[0];
-    let arguments = fs::read_to_string(format!("/proc/{etcd}/cmdline")).unwrap();
-    let url = arguments
-        .split('\0')
-        .find(|it| it.starts_with("http://"))
-        .unwrap();
+    let keeper = running(job.id(), "launch-etcd")[0];
+    let (etcd, url) = (
+        children(keeper)[0],
+        &format!("127.0.0.1:{}", port_of(keeper)),
+    );
     let words = [
         SPARSEWIRE,
         "serve",
@@ -147,4 +159,18 @@ fn replicas_that_cannot_be_had_are_refused() {
             words,
         );
     }
+}
+
+#[test]
+#[ignore = "needs etcd"]
+fn a_frozen_server_does_not_hold_up_the_end_of_a_job() {
+    if part().is_some() {
+        let client = Client::join(&ClientConfig::from_env().unwrap()).unwrap();
+        let servers = running(std::os::unix::process::parent_id(), "launch-server");
+        signal(servers[1], Signal::STOP);
+        train_exactly(&client, 2, 64);
+        return client.close().unwrap();
+    }
+    let mut command = launch("--replicas 2", &words(&this_test("worker")));
+    assert_has(&Running::start(&mut command).expect_exit(0), "1 passed");
 }
