@@ -47,6 +47,7 @@ pub struct Launch {
     memory_limit_bytes: Option<u64>,
     transports: Option<String>,
     checkpoint_dir: Option<PathBuf>,
+    server_variables: Vec<(OsString, OsString)>,
     grace: Duration,
     forwards_signals: bool,
     is_standalone: bool,
@@ -67,6 +68,7 @@ impl Launch {
             memory_limit_bytes: None,
             transports: None,
             checkpoint_dir: None,
+            server_variables: Vec::new(),
             grace: Duration::from_secs(30),
             forwards_signals: false,
             is_standalone: false,
@@ -121,6 +123,16 @@ impl Launch {
     /// Where the servers keep checkpoints, in place of `SPARSEWIRE_CHECKPOINT_DIR`.
     pub fn checkpoint_dir(mut self, dir: impl Into<PathBuf>) -> Self {
         self.checkpoint_dir = Some(dir.into());
+        self
+    }
+
+    /// Sets a variable for the servers alone, such as `SPARSEWIRE_SPILL_DIR`.
+    pub fn server_variable(
+        mut self,
+        name: impl Into<OsString>,
+        value: impl Into<OsString>,
+    ) -> Self {
+        self.server_variables.push((name.into(), value.into()));
         self
     }
 
@@ -401,6 +413,7 @@ impl<'a> Run<'a> {
                 .arg(format!("--memory-limit-bytes={memory_bytes}"))
                 .args(launch.replicas.map(|_| "--replicated"))
                 .args(&launch.etcd)
+                .envs(launch.server_variables.clone())
                 .stdin(Stdio::piped());
             Ok(command)
         })

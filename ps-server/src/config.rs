@@ -1,15 +1,17 @@
 //! How a server is set up.
 
+use std::ffi::OsString;
 use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use sparsewire::Result;
 use sparsewire::optim::Registry;
+use sparsewire::{Error, Result};
 use sparsewire_engine::EngineConfig;
 use sparsewire_transport::Config;
 
 use crate::ClusterConfig;
+use crate::cli::parse_bytes;
 
 /// A server's settings. By default it listens on a free port of the loopback interface.
 ///
@@ -26,6 +28,8 @@ pub struct ServerConfig {
     pub(crate) threads: usize,
     pub(crate) memory_limit_bytes: Option<u64>,
     pub(crate) checkpoint_dir: Option<PathBuf>,
+    pub(crate) spill_dir: Option<PathBuf>,
+    pub(crate) spill_limit_bytes: Option<u64>,
     pub(crate) transport: Config,
     pub(crate) engine: EngineConfig,
     pub(crate) cluster: Option<ClusterConfig>,
@@ -40,6 +44,8 @@ impl Default for ServerConfig {
             threads: sparsewire_job::resources::default_threads(),
             memory_limit_bytes: None,
             checkpoint_dir: None,
+            spill_dir: None,
+            spill_limit_bytes: None,
             transport: Config::default(),
             engine: EngineConfig::default(),
             cluster: None,
@@ -47,13 +53,29 @@ impl Default for ServerConfig {
     }
 }
 
+/// An empty variable counts as unset.
+fn variable(name: &str) -> Option<OsString> {
+    std::env::var_os(name).filter(|value| !value.is_empty())
+}
+
+pub(crate) fn parsed<T, E: fmt::Display>(
+    name: &str,
+    parse: fn(&str) -> Result<T, E>,
+) -> Result<Option<T>> {
+    let value = variable(name).map(|text| parse(text.to_string_lossy().trim()));
+    value
+        .transpose()
+        .map_err(|cause| Error::invalid(format!("{name}: {cause}")))
+}
+
 impl ServerConfig {
-    /// The defaults, changed by `SPARSEWIRE_CHECKPOINT_DIR`, `SPARSEWIRE_METRICS_TOKEN` and the
-    /// transport's variables.
+    /// The defaults, changed by `SPARSEWIRE_CHECKPOINT_DIR`, `_SPILL_DIR`, `_SPILL_LIMIT` and `_METRICS_TOKEN`,
+    /// and by the transport's variables.
     pub fn from_env() -> Result<Self> {
-        let directory = std::env::var_os("SPARSEWIRE_CHECKPOINT_DIR");
         Ok(Self {
-            checkpoint_dir: directory.filter(|path| !path.is_empty()).map(Into::into),
+            checkpoint_dir: variable("SPARSEWIRE_CHECKPOINT_DIR").map(Into::into),
+            spill_dir: variable("SPARSEWIRE_SPILL_DIR").map(Into::into),
+            spill_limit_bytes: parsed("SPARSEWIRE_SPILL_LIMIT", parse_bytes)?,
             metrics_token: crate::metrics::token_from_env()?,
             ..Self::default().transport(Config::from_env()?)
         })
@@ -97,6 +119,19 @@ impl ServerConfig {
     /// must see the same one. Without it, saving and loading are refused.
     pub fn checkpoint_dir(mut self, directory: impl Into<PathBuf>) -> Self {
         self.checkpoint_dir = Some(directory.into());
+        self
+    }
+
+    /// Where sparse tables' cold rows go at the memory limit. It is created if it is missing, and servers may
+    /// share it. Nothing in it outlasts them.
+    pub fn spill_dir(mut self, directory: impl Into<PathBuf>) -> Self {
+        self.spill_dir = Some(directory.into());
+        self
+    }
+
+    /// The space there at which no more rows go to disk. By default they go until the disk is full.
+    pub fn spill_limit_bytes(mut self, bytes: u64) -> Self {
+        self.spill_limit_bytes = Some(bytes);
         self
     }
 
@@ -150,6 +185,7 @@ impl fmt::Debug for ServerConfig {
             .field("workers", &self.engine.workers)
             .field("memory_limit_bytes", &self.memory_limit_bytes)
             .field("checkpoint_dir", &self.checkpoint_dir)
+            .field("spill_dir", &self.spill_dir)
             .field("cluster", &self.cluster)
             .field("transport", &self.transport)
             .finish_non_exhaustive()

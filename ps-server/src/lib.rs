@@ -25,6 +25,7 @@ pub mod job;
 mod metrics;
 mod server;
 mod serving;
+mod spill;
 
 pub use crate::cluster::ClusterConfig;
 pub use crate::config::ServerConfig;

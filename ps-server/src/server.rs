@@ -20,6 +20,7 @@ use crate::cluster::Keeper;
 use crate::host::Threads;
 use crate::metrics::{Endpoint, Monitor};
 use crate::serving::{self, ThreadHandle};
+use crate::spill::Spiller;
 
 const MAX_THREADS: usize = 1024;
 /// How often a wait looks at what it has no signal for.
@@ -39,6 +40,7 @@ pub struct Server {
     threads: Vec<(Arc<ThreadHandle>, JoinHandle<()>)>,
     origin: Origin,
     pub(crate) metrics: Option<Endpoint>,
+    spiller: Option<Spiller>,
 }
 
 impl Server {
@@ -71,6 +73,11 @@ impl Server {
                 config.threads
             );
             return Err(Error::new(ErrorKind::InvalidArgument, message));
+        }
+        if config.spill_dir.is_none() && config.spill_limit_bytes.is_some() {
+            return Err(Error::invalid(
+                "a limit on spilled rows needs a spill directory",
+            ));
         }
         let engine_config = EngineConfig {
             shards: config.threads.next_power_of_two().min(MAX_SHARDS),
@@ -105,6 +112,8 @@ impl Server {
         };
         let pool =
             Pool::new(limit_bytes).map_err(|cause| failed("cannot set up table memory", &cause))?;
+        let start_spiller = |directory| Spiller::start(&pool, directory, config.spill_limit_bytes);
+        let spiller = config.spill_dir.as_deref().map(start_spiller).transpose()?;
         let seed = getrandom::u64().map_err(|cause| failed("cannot get random bytes", &cause))?;
         let (address, alarm) = (listener.local_addr().to_owned(), host.keeper.clone());
         let service = Arc::new(match &config.cluster {
@@ -120,6 +129,7 @@ impl Server {
             service,
             engine_config,
             transport: config.transport.clone(),
+            spiller,
             keeper: None,
             acceptor: None,
             threads: Vec::new(),
@@ -222,7 +232,8 @@ impl Drop for Server {
     fn drop(&mut self) {
         if self.origin.is_inherited() {
             // The threads do not run in a forked child, and their state is not to be touched.
-            return std::mem::forget((std::mem::take(&mut self.threads), self.keeper.take()));
+            let threads = std::mem::take(&mut self.threads);
+            return std::mem::forget((threads, self.keeper.take(), self.spiller.take()));
         }
         sparsewire_transport::goodbye::hasten_for(&self.address);
         // A cluster's other servers take a save up again.

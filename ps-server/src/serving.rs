@@ -134,7 +134,7 @@ struct Connection {
     account: Account,
     /// It is paused until it may receive the rest of a long request.
     is_in_line: bool,
-    /// It is paused until the backups have its writes.
+    /// It is paused until the backups have its writes, or the disk has given the rows for one.
     is_congested: bool,
 }
 

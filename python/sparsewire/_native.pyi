@@ -76,6 +76,8 @@ class Server:
         timeout: float | None = None,
         grace: float | None = None,
         command_handler: Callable[[int, str], str | None] | None = None,
+        spill_dir: str | PathLike[str] | None = None,
+        spill_limit: int | str | None = None,
     ) -> Server: ...
     @property
     def address(self) -> str: ...
@@ -108,6 +110,11 @@ class Client:
         reduce: _Reduce = "mean",
         scheduled: bool = False,
         admit_at: int | None = None,
+        dtype: object = None,
+        grad_dtype: object = None,
+        max_rows: int | None = None,
+        evict: Literal["lru", "lfu"] = "lru",
+        ttl: float | None = None,
     ) -> Table: ...
     def bounded_table(
         self,
@@ -120,6 +127,8 @@ class Client:
         mode: _Mode = "async",
         reduce: _Reduce = "mean",
         scheduled: bool = False,
+        dtype: object = None,
+        grad_dtype: object = None,
     ) -> Table: ...
     def dense_tensor(
         self,

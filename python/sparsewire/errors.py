@@ -40,6 +40,10 @@ class OutOfMemoryError(Error):
     """A server is at its memory limit, and refused `keys`."""
 
 
+class DiskError(Error):
+    """A server cannot read rows that it has moved to disk, or they are damaged."""
+
+
 class LimitExceededError(Error):
     """A call or a definition is larger than the protocol allows."""
 

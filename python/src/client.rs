@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use pyo3::prelude::*;
 use pyo3::types::PyList;
-use sparsewire::{ClientConfig, ErrorKind};
+use sparsewire::{ClientConfig, ErrorKind, Evict};
 use sparsewire_transport::goodbye::Goodbye;
 
 use crate::array::Output;
@@ -174,9 +174,13 @@ impl Client {
     /// `mode="async"` applies each push on arrival. `mode="sync"` takes one push from every worker,
     /// combines them by `reduce` ("mean" or "sum") and makes one step. With `scheduled`, the
     /// schedule scales the learning rate. With `admit_at=n`, a key gets its row at its nth push.
+    ///
+    /// `dtype="bfloat16"` or `"float16"` stores rows in 16 bits, and `grad_dtype="bfloat16"` sends gradients so.
+    /// With `max_rows`, rows are evicted by `evict` ("lru" or "lfu"). With `ttl`, a row goes once it has not
+    /// been written for so many seconds.
     #[pyo3(signature = (
         name, dim, optimizer=None, init=None, *, mode="async", reduce="mean", scheduled=false,
-        admit_at=None,
+        admit_at=None, dtype=None, grad_dtype=None, max_rows=None, evict="lru", ttl=None,
     ))]
     fn sparse_table(
         this: &Bound<'_, Self>,
@@ -188,9 +192,24 @@ impl Client {
         reduce: &str,
         scheduled: bool,
         admit_at: Option<i128>,
+        dtype: Option<&Bound<'_, PyAny>>,
+        grad_dtype: Option<&Bound<'_, PyAny>>,
+        max_rows: Option<i128>,
+        evict: &str,
+        ttl: Option<f64>,
     ) -> Result<Table> {
         let mut options = table_options(optimizer, init, mode, reduce, scheduled)?;
         options.admit_at = admit_at.map(|nth| unsigned("admit_at", nth)).transpose()?;
+        (options.dtype, options.grad_dtype) =
+            (settings::dtype(dtype)?, settings::dtype(grad_dtype)?);
+        options.max_rows = max_rows
+            .map(|rows| unsigned("max_rows", rows))
+            .transpose()?;
+        options.evict =
+            settings::choice("evict", evict, &[("lru", Evict::Lru), ("lfu", Evict::Lfu)])?;
+        if let Some(seconds) = ttl {
+            options = options.ttl(settings::deadline("ttl", seconds)?);
+        }
         let (client, dim) = (&this.get().inner, unsigned("dim", dim)?);
         Ok(Table {
             inner: this
@@ -203,6 +222,7 @@ impl Client {
     /// Creates or opens a table with a row for each id in `range(rows)`; see `sparse_table`.
     #[pyo3(signature = (
         name, rows, dim, optimizer=None, init=None, *, mode="async", reduce="mean", scheduled=false,
+        dtype=None, grad_dtype=None,
     ))]
     fn bounded_table(
         this: &Bound<'_, Self>,
@@ -214,8 +234,12 @@ impl Client {
         mode: &str,
         reduce: &str,
         scheduled: bool,
+        dtype: Option<&Bound<'_, PyAny>>,
+        grad_dtype: Option<&Bound<'_, PyAny>>,
     ) -> Result<Table> {
-        let options = table_options(optimizer, init, mode, reduce, scheduled)?;
+        let options = table_options(optimizer, init, mode, reduce, scheduled)?
+            .dtype(settings::dtype(dtype)?)
+            .grad_dtype(settings::dtype(grad_dtype)?);
         let (client, rows, dim) = (
             &this.get().inner,
             unsigned("rows", rows)?,

@@ -94,6 +94,7 @@ impl From<sparsewire::Error> for Failure {
             ErrorKind::NotFound => "NotFoundError",
             ErrorKind::Conflict => "ConflictError",
             ErrorKind::OutOfMemory => "OutOfMemoryError",
+            ErrorKind::Disk => "DiskError",
             ErrorKind::LimitExceeded => "LimitExceededError",
             ErrorKind::PartlyApplied => "PartlyAppliedError",
             ErrorKind::TimedOut => "TimedOutError",

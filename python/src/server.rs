@@ -22,7 +22,8 @@ use crate::{lifetime, wait};
 /// `listen` is `host:port` or `unix:PATH`; port 0 picks a free one, which `address` then shows.
 /// Other users and hosts need a `token`, or `insecure=True`. Synchronous tables and barriers wait for
 /// `workers` workers. `Client.save` writes under `checkpoint_dir`. `memory_limit` is in bytes, or
-/// text such as "1GiB". `grace` is the seconds that a client whose connection broke has to resume.
+/// text such as "1GiB". Beyond it, sparse tables' cold rows go to `spill_dir`, up to `spill_limit`.
+/// `grace` is the seconds that a client whose connection broke has to resume.
 /// `command_handler(head, body)` answers `KVStore.send_command`. It is a context manager.
 #[pyclass(frozen, weakref, module = "sparsewire")]
 pub struct Server {
@@ -51,6 +52,7 @@ impl Server {
     #[pyo3(signature = (
         listen="127.0.0.1:0", *, workers=None, checkpoint_dir=None, threads=None, memory_limit=None,
         transport=None, token=None, insecure=false, timeout=None, grace=None, command_handler=None,
+        spill_dir=None, spill_limit=None,
     ))]
     #[allow(clippy::too_many_arguments, reason = "they are keyword arguments")]
     fn new<'py>(
@@ -66,6 +68,8 @@ impl Server {
         timeout: Option<f64>,
         grace: Option<f64>,
         command_handler: Option<Bound<'py, PyAny>>,
+        spill_dir: Option<PathBuf>,
+        spill_limit: Option<&Bound<'py, PyAny>>,
     ) -> Result<Bound<'py, Self>> {
         let transport = settings::transport_config(transport, token, timeout)?.insecure(insecure);
         let handler = Handler::new(command_handler)?;
@@ -74,6 +78,12 @@ impl Server {
             .transport(transport);
         if let Some(workers) = workers {
             config = config.workers(unsigned("workers", workers)?);
+        }
+        if let Some(directory) = spill_dir {
+            config = config.spill_dir(directory);
+        }
+        if let Some(limit) = spill_limit {
+            config = config.spill_limit_bytes(size_bytes("spill_limit", limit)?);
         }
         if let Some(seconds) = grace {
             config = config.grace(settings::deadline("grace", seconds)?);

@@ -3,7 +3,7 @@
 use pyo3::prelude::*;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use sparsewire::{CheckpointOptions, Init, Mode, Optimizer, Reduce, Schedule, TableOptions};
+use sparsewire::{CheckpointOptions, Dtype, Init, Mode, Optimizer, Reduce, Schedule, TableOptions};
 use sparsewire_transport::Config;
 
 use crate::error::{Failure, Result};
@@ -106,6 +106,19 @@ pub fn table_options(
         options.init = read(init, "init", "Initializer")?;
     }
     Ok(options)
+}
+
+/// A type by its name, or as NumPy or PyTorch has it. `None` is float32.
+pub fn dtype(given: Option<&Bound<'_, PyAny>>) -> Result<Dtype> {
+    let Some(given) = given else {
+        return Ok(Dtype::Float32);
+    };
+    let name = given
+        .getattr("__name__")
+        .unwrap_or(given.clone())
+        .str()?
+        .to_string();
+    (name.trim_start_matches("torch.").parse()).map_err(Failure::invalid)
 }
 
 pub fn checkpoint_options(

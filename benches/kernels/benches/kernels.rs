@@ -66,9 +66,8 @@ fn rows(criterion: &mut Criterion) {
     for (kind, array_rows) in [("sparse", None), ("bounded", Some(TABLE_ROWS))] {
         let pool = Pool::new(4 << 30).unwrap();
         let layout = Layout {
-            dim: DIM,
-            state_len: rule.state_len(DIM),
             array_rows,
+            ..Layout::sparse(DIM, rule.state_len(DIM))
         };
         let (table, mut reservation) =
             (Rows::new(&pool, layout, 7).unwrap(), Reservation::default());

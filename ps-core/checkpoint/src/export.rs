@@ -55,29 +55,30 @@ impl Checkpoint {
             TableKind::Dense { shape } => (None, shape.clone()),
             _ => (Some(rows), vec![rows as usize, dim]),
         };
-        let values: usize = shape.iter().product();
+        let element = part::type_of(table.definition.options.dtype);
+        let (width, values) = (element.bitsize() / 8, shape.iter().product::<usize>());
         let keys = key_count.map(|rows| ("keys", Dtype::U64, vec![rows as usize]));
-        let header = part::header(keys.into_iter().chain([("weights", Dtype::F32, shape)]))?;
+        let header = part::header(keys.into_iter().chain([("weights", element, shape)]))?;
         write(0, &header)?;
         let keys_at = header.len() as u64;
         let weights_at = keys_at + 8 * key_count.unwrap_or(0);
         // This leaves out the padding of a dense tensor's last piece.
-        let write_weights = |row: u64, weights: &[f32]| {
+        let write_weights = |row: u64, weights: &[u8]| {
             let first = row as usize * dim;
-            let weights = &weights[..weights.len().min(values.saturating_sub(first))];
-            write(weights_at + 4 * first as u64, weights.as_bytes())
+            let weights = &weights[..weights.len().min(width * values.saturating_sub(first))];
+            write(weights_at + (width * first) as u64, weights)
         };
         let mut written = 0;
         self.read(table, RowSet::Rows, tick, &mut |part| {
             if kind.fixed_rows().is_none() {
                 write(keys_at + 8 * written, part.keys.as_bytes())?;
-                write_weights(written, part.weights())?;
+                write_weights(written, part.weights)?;
                 written += part.keys.len() as u64;
                 return Ok(());
             }
-            let mut weights = part.weights();
+            let mut weights = part.weights;
             part.keys.chunk_by(|a, b| a + 1 == *b).try_for_each(|run| {
-                let run_weights = weights.split_off(..run.len() * dim);
+                let run_weights = weights.split_off(..run.len() * dim * width);
                 write_weights(run[0], run_weights.expect("a part has a row for each key"))
             })
         })?;

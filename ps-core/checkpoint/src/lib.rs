@@ -20,7 +20,7 @@ pub use self::disk::{Disk, FileSystem};
 pub use self::loader::Loader;
 pub use self::manifest::{Manifest, PartEntry, TableEntry};
 pub use self::reader::{Checkpoint, fuzz};
-pub use self::writer::{Draft, RowWriter, ShareWriter};
+pub use self::writer::{Draft, Moment, RowWriter, ShareWriter};
 use sparsewire_protocol::{Error, ErrorKind, Result};
 
 /// Told of each stretch of work, in bytes. An error from it ends the work.
@@ -30,7 +30,7 @@ pub type Tick<'a> = &'a mut dyn FnMut(u64) -> Result<()>;
 pub const MANIFEST: &str = "manifest.json";
 
 /// Which of a table's two sets of rows is meant.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum RowSet {
     /// The table proper.
     Rows,

@@ -10,10 +10,12 @@ use crate::{RowSet, failure};
 use sparsewire_protocol::limits::{MAX_SERVERS, MAX_TABLES};
 use sparsewire_protocol::{Placement, ServerId};
 use sparsewire_protocol::{Result, TableSpec};
+use sparsewire_store::Dtype;
 use sparsewire_store::optim::{Optimizer, Schedule};
 
 const FORMAT: &str = "sparsewire-checkpoint";
-const VERSION: u32 = 1;
+/// The latest. A checkpoint is written in the first that can hold it.
+const VERSION: u32 = 2;
 /// Lists more than a million parts, which hold some 20 TiB.
 pub(crate) const MAX_MANIFEST_BYTES: u64 = 256 << 20;
 /// The store's own limit.
@@ -108,7 +110,7 @@ impl Manifest {
         let file = File {
             preamble: Preamble {
                 format: FORMAT.into(),
-                version: VERSION,
+                version: 1 + u32::from(self.tables.iter().any(TableEntry::needs_version_2)),
                 manifest_xxh3: Some(hex(0)),
             },
             manifest: self,
@@ -128,9 +130,9 @@ impl Manifest {
         if preamble.format != FORMAT {
             return Err(failure("it is not a Sparsewire checkpoint's manifest"));
         }
-        if preamble.version != VERSION {
+        if !(1..=VERSION).contains(&preamble.version) {
             return Err(failure(format!(
-                "its format is version {}, and this build reads version {VERSION}. Upgrade Sparsewire",
+                "its format is version {}, and this build reads up to version {VERSION}. Upgrade Sparsewire",
                 preamble.version
             )));
         }
@@ -221,11 +223,31 @@ impl TableEntry {
     }
 
     pub(crate) fn set(&self, set: RowSet) -> (&[PartEntry], Columns) {
-        let (parts, dim, state_len) = match set {
-            RowSet::Rows => (&self.parts, self.definition.kind.row_len(), self.state_len),
-            RowSet::Candidates => (&self.candidates, 1, 0),
+        let options = &self.definition.options;
+        let (parts, dim, state_len, dtype) = match set {
+            RowSet::Rows => (
+                &self.parts,
+                self.definition.kind.row_len(),
+                self.state_len,
+                options.dtype,
+            ),
+            RowSet::Candidates => (&self.candidates, 1, 0, Dtype::Float32),
         };
-        (parts, Columns { dim, state_len })
+        let is_dated = options.evicts();
+        (
+            parts,
+            Columns {
+                dim,
+                state_len,
+                dtype,
+                is_dated,
+            },
+        )
+    }
+
+    fn needs_version_2(&self) -> bool {
+        let options = &self.definition.options;
+        options.evicts() || (options.dtype, options.grad_dtype) != Default::default()
     }
 
     fn validate(&self, servers: usize) -> Result<()> {

@@ -2,14 +2,15 @@
 
 use std::path::Path;
 
-use safetensors::Dtype;
+use memmap2::MmapMut;
+use safetensors::Dtype as Type;
 use safetensors::tensor::{Metadata, TensorInfo};
 use xxhash_rust::xxh3::Xxh3;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::{Disk, cannot, failure};
-use sparsewire_protocol::Result;
-use sparsewire_store::{Counters, Row};
+use sparsewire_protocol::{Error, ErrorKind, Result};
+use sparsewire_store::{Counters, Dtype, Layout, Row};
 
 /// The most bytes of rows in a part, unless one row is larger. A save or a load holds one part in
 /// memory. Readers refuse larger parts, so this is part of the format.
@@ -21,29 +22,84 @@ pub(crate) const MAX_HEADER_BYTES: u64 = 4096;
 pub(crate) struct Columns {
     pub dim: usize,
     pub state_len: usize,
+    pub dtype: Dtype,
+    /// Whether it says for how long each row has not been written.
+    pub is_dated: bool,
 }
 
 /// A tensor's name, type and shape.
-pub(crate) type Tensor = (&'static str, Dtype, Vec<usize>);
+pub(crate) type Tensor = (&'static str, Type, Vec<usize>);
+
+impl From<Layout> for Columns {
+    fn from(layout: Layout) -> Self {
+        let Layout {
+            dim,
+            state_len,
+            dtype,
+            is_dated,
+            ..
+        } = layout;
+        Self {
+            dim,
+            state_len,
+            dtype,
+            is_dated,
+        }
+    }
+}
+
+pub(crate) fn type_of(dtype: Dtype) -> Type {
+    match dtype {
+        Dtype::Float32 => Type::F32,
+        Dtype::BFloat16 => Type::BF16,
+        Dtype::Float16 => Type::F16,
+        Dtype::Int8 => Type::I8,
+    }
+}
 
 impl Columns {
+    /// The bytes of a row in each of [`tensors`](Self::tensors).
+    fn widths(self) -> [usize; 6] {
+        let weights = self.dim * type_of(self.dtype).bitsize() / 8;
+        [
+            8,
+            8 * usize::from(self.is_dated),
+            4 * self.state_len,
+            4,
+            4,
+            weights,
+        ]
+    }
+
     pub fn row_bytes(self) -> u64 {
-        16 + 4 * (self.dim + self.state_len) as u64
+        self.widths().iter().sum::<usize>() as u64
     }
 
     pub fn rows_a_part(self) -> usize {
         (PART_BYTES / self.row_bytes()).max(1) as usize
     }
 
-    fn tensors(self, rows: usize) -> [Tensor; 5] {
+    /// The widest types come first, so that each is aligned.
+    fn tensors(self, rows: usize) -> [Option<Tensor>; 6] {
         [
-            ("keys", Dtype::U64, vec![rows]),
-            ("weights", Dtype::F32, vec![rows, self.dim]),
-            ("state", Dtype::F32, vec![rows, self.state_len]),
-            ("last_step", Dtype::U32, vec![rows]),
-            ("pushes", Dtype::U32, vec![rows]),
+            Some(("keys", Type::U64, vec![rows])),
+            self.is_dated.then(|| ("idle_us", Type::U64, vec![rows])),
+            Some(("state", Type::F32, vec![rows, self.state_len])),
+            Some(("last_step", Type::U32, vec![rows])),
+            Some(("pushes", Type::U32, vec![rows])),
+            Some(("weights", type_of(self.dtype), vec![rows, self.dim])),
         ]
     }
+}
+
+/// Memory for a part. It goes back to the system when it is dropped, which an allocator's need not.
+pub(crate) fn memory(bytes: usize) -> Result<MmapMut> {
+    MmapMut::map_anon(bytes.max(1)).map_err(|cause| {
+        Error::new(
+            ErrorKind::OutOfMemory,
+            format!("no memory for a part of {bytes} bytes: {cause}"),
+        )
+    })
 }
 
 /// What a safetensors file has before its data, if `tensors` follow in this order.
@@ -67,78 +123,78 @@ pub(crate) fn header(tensors: impl IntoIterator<Item = Tensor>) -> Result<Vec<u8
 }
 
 /// The rows of a part that is being filled.
-#[derive(Default)]
 pub(crate) struct PartBuffer {
-    keys: Vec<u64>,
-    weights: Vec<f32>,
-    state: Vec<f32>,
-    last_step: Vec<u32>,
-    pushes: Vec<u32>,
+    pub columns: Columns,
+    /// Each column has room for a whole part.
+    memory: MmapMut,
+    capacity: usize,
+    len: usize,
 }
 
 impl PartBuffer {
-    pub fn with_capacity(columns: Columns, rows: usize) -> Self {
-        Self {
-            keys: Vec::with_capacity(rows),
-            weights: Vec::with_capacity(rows * columns.dim),
-            state: Vec::with_capacity(rows * columns.state_len),
-            last_step: Vec::with_capacity(rows),
-            pushes: Vec::with_capacity(rows),
-        }
+    pub fn new(columns: Columns) -> Result<Self> {
+        Ok(Self {
+            memory: memory(columns.rows_a_part() * columns.row_bytes() as usize)?,
+            capacity: columns.rows_a_part(),
+            columns,
+            len: 0,
+        })
     }
 
     pub fn len(&self) -> usize {
-        self.keys.len()
+        self.len
     }
 
-    pub fn push(&mut self, key: u64, row: Row<'_>) {
-        self.keys.push(key);
-        self.weights.extend_from_slice(row.weights);
-        self.state.extend_from_slice(row.state);
-        self.last_step.push(row.counters.last_step);
-        self.pushes.push(row.counters.pushes);
+    /// Adds a row whose weights are as they are stored.
+    pub fn push(&mut self, key: u64, row: Row<'_>, idle_us: u64) {
+        let Counters {
+            last_step, pushes, ..
+        } = &row.counters;
+        let cells = [
+            key.as_bytes(),
+            idle_us.as_bytes(),
+            row.state.as_bytes(),
+            last_step.as_bytes(),
+            pushes.as_bytes(),
+            row.weights.as_bytes(),
+        ];
+        let mut start = 0;
+        for (cell, width) in cells.into_iter().zip(self.columns.widths()) {
+            self.memory[start + self.len * width..][..width].copy_from_slice(&cell[..width]);
+            start += self.capacity * width;
+        }
+        self.len += 1;
     }
 
     /// Writes the part and empties the buffer. Returns the part's length and checksum.
-    pub fn drain_to(
-        &mut self,
-        columns: Columns,
-        disk: &dyn Disk,
-        path: &Path,
-    ) -> Result<(u64, u64)> {
-        let header = header(columns.tensors(self.len()))?;
-        let (mut bytes, mut hasher) = (0, Xxh3::new());
-        let stretches = [
-            &header,
-            self.keys.as_bytes(),
-            self.weights.as_bytes(),
-            self.state.as_bytes(),
-            self.last_step.as_bytes(),
-            self.pushes.as_bytes(),
-        ];
+    pub fn drain_to(&mut self, disk: &dyn Disk, path: &Path) -> Result<(u64, u64)> {
+        let len = std::mem::take(&mut self.len);
+        let header = header(self.columns.tensors(len).into_iter().flatten())?;
+        let (mut stretches, mut start) = (vec![&header[..]], 0);
+        for width in self.columns.widths() {
+            stretches.push(&self.memory[start..][..len * width]);
+            start += self.capacity * width;
+        }
         disk.write_new(path, &stretches)
             .map_err(cannot("write", path))?;
-        for stretch in stretches {
-            hasher.update(stretch);
-            bytes += stretch.len() as u64;
-        }
-        self.keys.clear();
-        self.weights.clear();
-        self.state.clear();
-        self.last_step.clear();
-        self.pushes.clear();
-        Ok((bytes, hasher.digest()))
+        let mut hasher = Xxh3::new();
+        stretches.iter().for_each(|stretch| hasher.update(stretch));
+        Ok((
+            stretches.iter().map(|it| it.len() as u64).sum(),
+            hasher.digest(),
+        ))
     }
 }
 
 /// The rows of a part that has been read.
 pub(crate) struct Part<'a> {
     pub keys: &'a [u64],
-    weights: &'a [f32],
+    idle_us: Option<&'a [u64]>,
+    pub weights: &'a [u8],
     state: &'a [f32],
     last_step: &'a [u32],
     pushes: &'a [u32],
-    columns: Columns,
+    pub columns: Columns,
 }
 
 impl<'a> Part<'a> {
@@ -151,30 +207,50 @@ impl<'a> Part<'a> {
             .ok_or_else(|| failure("it has no safetensors header"))?;
         let metadata: Metadata = serde_json::from_slice(json)
             .map_err(|error| failure(format!("its safetensors header is invalid: {error}")))?;
-        let [keys, weights, state, last_step, pushes] = columns.tensors(rows);
+        let [keys, idle_us, state, last_step, pushes, weights] = columns.tensors(rows);
+        let there = |tensor: Option<Tensor>| tensor.expect("every part has it");
         Ok(Self {
-            keys: view(&metadata, data, keys)?,
-            weights: view(&metadata, data, weights)?,
-            state: view(&metadata, data, state)?,
-            last_step: view(&metadata, data, last_step)?,
-            pushes: view(&metadata, data, pushes)?,
+            keys: view(&metadata, data, there(keys))?,
+            idle_us: idle_us.map(|it| view(&metadata, data, it)).transpose()?,
+            weights: view(&metadata, data, there(weights))?,
+            state: view(&metadata, data, there(state))?,
+            last_step: view(&metadata, data, there(last_step))?,
+            pushes: view(&metadata, data, there(pushes))?,
             columns,
         })
     }
 
-    pub fn weights(&self) -> &'a [f32] {
-        self.weights
+    /// The weights of row `i`, in the part's type.
+    pub fn weights(&self, i: usize) -> &'a [u8] {
+        let width = self.weights.len() / self.keys.len();
+        &self.weights[i * width..][..width]
     }
 
-    pub fn row(&self, i: usize) -> Row<'a> {
-        let Columns { dim, state_len } = self.columns;
-        Row {
-            weights: &self.weights[i * dim..][..dim],
-            state: &self.state[i * state_len..][..state_len],
-            counters: Counters {
-                last_step: self.last_step[i],
-                pushes: self.pushes[i],
-            },
+    /// Copies them to as many words as a table of that type has for them.
+    pub fn copy_words(&self, i: usize, words: &mut [f32]) {
+        let (bytes, padding) = words.as_mut_bytes().split_at_mut(self.weights(i).len());
+        bytes.copy_from_slice(self.weights(i));
+        padding.fill(0);
+    }
+
+    /// Decodes them to `values`, by way of `words`.
+    pub fn decode(&self, i: usize, words: &mut Vec<f32>, values: &mut [f32]) {
+        let Columns { dim, dtype, .. } = self.columns;
+        words.resize(dtype.words(dim), 0.0);
+        self.copy_words(i, words);
+        dtype.decode(dim, words, None, values);
+    }
+
+    pub fn state(&self, i: usize) -> &'a [f32] {
+        &self.state[i * self.columns.state_len..][..self.columns.state_len]
+    }
+
+    /// Those of row `i`, in a table whose clock shows `now_us`.
+    pub fn counters(&self, i: usize, now_us: u64) -> Counters {
+        Counters {
+            last_step: self.last_step[i],
+            pushes: self.pushes[i],
+            written_us: now_us.saturating_sub(self.idle_us.map_or(0, |it| it[i])),
         }
     }
 }
@@ -193,7 +269,8 @@ fn view<'a, T: FromBytes + Immutable>(
         )));
     }
     let (start, end) = info.data_offsets;
+    let len = shape.iter().product::<usize>() * (dtype.bitsize() / 8) / size_of::<T>();
     (data.get(start..end))
-        .and_then(|bytes| <[T]>::ref_from_bytes_with_elems(bytes, shape.iter().product()).ok())
+        .and_then(|bytes| <[T]>::ref_from_bytes_with_elems(bytes, len).ok())
         .ok_or_else(|| failure(format!("its tensor {name:?} is cut short or misaligned")))
 }

@@ -4,11 +4,11 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use memmap2::MmapMut;
 use xxhash_rust::xxh3::xxh3_64;
-use zerocopy::IntoBytes;
 
 use crate::manifest::{MAX_MANIFEST_BYTES, hex};
-use crate::part::Part;
+use crate::part::{self, Part};
 use crate::{
     Disk, FileSystem, MANIFEST, Manifest, PartEntry, RowSet, TableEntry, Tick, cannot, failure,
 };
@@ -35,13 +35,10 @@ pub(crate) fn read_whole(disk: &dyn Disk, path: &Path) -> Result<Vec<u8>> {
     read.map_err(cannot("read", path))
 }
 
-/// The first `len` bytes of `words`, which grows to hold them.
-fn aligned(words: &mut Vec<u64>, len: usize) -> &mut [u8] {
-    if words.len() * 8 < len {
-        *words = Vec::new();
-        *words = vec![0; len.div_ceil(8)];
-    }
-    &mut words.as_mut_bytes()[..len]
+/// The first `len` bytes of `memory`, which grows to hold them.
+fn aligned(memory: &mut Option<MmapMut>, len: usize) -> Result<&mut [u8]> {
+    let enough = memory.take().filter(|it| it.len() >= len);
+    Ok(&mut memory.insert(enough.map_or_else(|| part::memory(len), Ok)?)[..len])
 }
 
 impl Checkpoint {
@@ -98,10 +95,19 @@ impl Checkpoint {
 
     /// Reads every part of every table, and checks it.
     pub fn verify(&self, tick: Tick<'_>) -> Result<()> {
-        for table in &self.manifest.tables {
-            for set in [RowSet::Rows, RowSet::Candidates] {
-                self.read(table, set, tick, &mut |_| Ok(()))?;
-            }
+        (self.manifest.tables.iter()).try_for_each(|table| self.verify_table(table, None, tick))
+    }
+
+    /// The same for one table's parts, or for those of one server.
+    pub fn verify_table(
+        &self,
+        table: &TableEntry,
+        server: Option<ServerId>,
+        tick: Tick<'_>,
+    ) -> Result<()> {
+        for set in [RowSet::Rows, RowSet::Candidates] {
+            let mut parts = Parts::new(self, table, set, server);
+            while parts.next(tick, &mut |_| Ok(()))? {}
         }
         Ok(())
     }
@@ -147,7 +153,7 @@ pub(crate) struct Parts<'a> {
     entries: std::slice::Iter<'a, PartEntry>,
     server: Option<ServerId>,
     checker: Checker<'a>,
-    words: Vec<u64>,
+    memory: Option<MmapMut>,
 }
 
 impl<'a> Parts<'a> {
@@ -162,7 +168,7 @@ impl<'a> Parts<'a> {
             entries: table.set(set).0.iter(),
             server,
             checker: Checker::new(&checkpoint.manifest, table, set),
-            words: Vec::new(),
+            memory: None,
         }
     }
 
@@ -176,7 +182,7 @@ impl<'a> Parts<'a> {
             return Ok(false);
         };
         let (mut file, path) = self.checkpoint.open_part(entry)?;
-        let bytes = aligned(&mut self.words, entry.bytes as usize);
+        let bytes = aligned(&mut self.memory, entry.bytes as usize)?;
         for stretch in bytes.chunks_mut(1 << 20) {
             file.read_exact(stretch).map_err(cannot("read", &path))?;
             tick(stretch.len() as u64)?;
@@ -247,17 +253,19 @@ pub fn fuzz(input: &[u8]) -> Result<u64> {
     let mut halves = input.splitn(2, |&byte| byte == 0);
     let manifest = Manifest::parse(halves.next().unwrap_or_default())?;
     let mut files = halves.next().unwrap_or_default();
-    let (mut words, mut rows) = (Vec::new(), 0);
+    let (mut memory, mut rows) = (None, 0);
     for table in &manifest.tables {
         for set in [RowSet::Rows, RowSet::Candidates] {
             let mut checker = Checker::new(&manifest, table, set);
             for entry in table.set(set).0 {
                 let file = files.split_off(..entry.bytes as usize);
                 let file = file.ok_or_else(|| failure("a part is cut short"))?;
-                let bytes = aligned(&mut words, file.len());
+                let bytes = aligned(&mut memory, file.len())?;
                 bytes.copy_from_slice(file);
                 let part = checker.parse(entry, bytes)?;
-                (0..part.keys.len()).for_each(|i| _ = std::hint::black_box(part.row(i)));
+                (0..part.keys.len()).for_each(|i| {
+                    _ = std::hint::black_box((part.weights(i), part.state(i), part.counters(i, 0)))
+                });
                 rows += entry.rows;
             }
         }

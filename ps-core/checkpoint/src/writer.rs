@@ -193,40 +193,33 @@ impl ShareWriter {
 
     /// About what [`RowWriter::step`] will report in all.
     pub fn bytes_of(rows: &Rows) -> u64 {
-        rows.len() * columns_of(rows).row_bytes()
+        rows.len() * Columns::from(rows.layout()).row_bytes()
     }
 
-    /// Starts to stream rows to parts, while they may go on training. `step` is the checkpoint's, and
-    /// the rows' stamps are `step_offset` ahead of it.
+    /// Starts to stream rows to parts, while they may go on training.
     pub fn rows<'a>(
         &'a mut self,
         rows: &'a Rows,
         placement: Placement,
-        step: u64,
-        step_offset: u32,
-    ) -> RowWriter<'a> {
-        let columns = columns_of(rows);
-        RowWriter {
+        moment: Moment,
+    ) -> Result<RowWriter<'a>> {
+        Ok(RowWriter {
             share: self,
             rows,
             placement,
-            step: step as u32,
-            step_offset,
-            buffer: PartBuffer::with_capacity(
-                columns,
-                columns.rows_a_part().min(rows.len() as usize),
-            ),
+            moment,
+            buffer: PartBuffer::new(rows.layout().into())?,
             cursor: Some(0),
             parts: Vec::new(),
-        }
+        })
     }
 
-    fn flush(&mut self, buffer: &mut PartBuffer, columns: Columns) -> Result<PartEntry> {
+    fn flush(&mut self, buffer: &mut PartBuffer) -> Result<PartEntry> {
         let (server, rows) = (self.server, buffer.len() as u64);
         let file = format!("{}-{server}-{:05}.safetensors", self.files.id, self.parts);
         self.parts += 1;
         let path = self.files.directory.join(&file);
-        let (bytes, checksum) = buffer.drain_to(columns, &*self.files.disk, &path)?;
+        let (bytes, checksum) = buffer.drain_to(&*self.files.disk, &path)?;
         Ok(PartEntry {
             file,
             server,
@@ -268,13 +261,23 @@ impl Drop for ShareWriter {
     }
 }
 
+/// When a table is saved, as its rows' counters tell time.
+#[derive(Clone, Copy, Debug)]
+pub struct Moment {
+    /// The checkpoint's global step.
+    pub step: u32,
+    /// How far the rows' stamps are ahead of that.
+    pub step_offset: u32,
+    /// The table's own clock.
+    pub now_us: u64,
+}
+
 /// One set of rows on its way to parts.
 pub struct RowWriter<'a> {
     share: &'a mut ShareWriter,
     rows: &'a Rows,
     placement: Placement,
-    step: u32,
-    step_offset: u32,
+    moment: Moment,
     buffer: PartBuffer,
     cursor: Option<u64>,
     parts: Vec<PartEntry>,
@@ -287,43 +290,44 @@ impl RowWriter<'_> {
         let Some(cursor) = self.cursor else {
             return Ok(None);
         };
-        let columns = columns_of(self.rows);
+        let (
+            columns,
+            Moment {
+                step,
+                step_offset,
+                now_us,
+            },
+        ) = (self.buffer.columns, self.moment);
         let (full, row_bytes) = (columns.rows_a_part(), columns.row_bytes());
         let (mut copied, mut result) = (0, Ok(()));
         let stretch = (STRETCH_BYTES / row_bytes) as usize;
-        self.cursor = self.rows.scan(cursor, stretch, |stored, mut row: Row<'_>| {
-            row.counters.last_step = row.counters.last_step.wrapping_sub(self.step_offset);
-            // After a load, a row from the future would look idle for 2^32 steps.
-            if row.counters.last_step.wrapping_sub(self.step) as i32 > 0 {
-                row.counters.last_step = self.step;
-            }
-            self.buffer
-                .push(self.placement.key_of(self.share.server, stored), row);
-            copied += row_bytes;
-            if self.buffer.len() == full && result.is_ok() {
-                result = self
-                    .share
-                    .flush(&mut self.buffer, columns)
-                    .map(|part| self.parts.push(part));
-            }
-        });
+        self.cursor = self
+            .rows
+            .scan_words(cursor, stretch, |stored, mut row: Row<'_>| {
+                row.counters.last_step = row.counters.last_step.wrapping_sub(step_offset);
+                // After a load, a row from the future would look idle for 2^32 steps.
+                if row.counters.last_step.wrapping_sub(step) as i32 > 0 {
+                    row.counters.last_step = step;
+                }
+                let key = self.placement.key_of(self.share.server, stored);
+                self.buffer
+                    .push(key, row, now_us.saturating_sub(row.counters.written_us));
+                copied += row_bytes;
+                if self.buffer.len() == full {
+                    let flushed = self.share.flush(&mut self.buffer);
+                    result = result
+                        .clone()
+                        .and(flushed.map(|part| self.parts.push(part)));
+                }
+            })?;
         result.map(|()| Some(copied))
     }
 
     /// Writes the last part, and lists them all.
     pub fn finish(mut self) -> Result<Vec<PartEntry>> {
         if self.buffer.len() > 0 {
-            self.parts
-                .push(self.share.flush(&mut self.buffer, columns_of(self.rows))?);
+            self.parts.push(self.share.flush(&mut self.buffer)?);
         }
         Ok(self.parts)
-    }
-}
-
-fn columns_of(rows: &Rows) -> Columns {
-    let layout = rows.layout();
-    Columns {
-        dim: layout.dim,
-        state_len: layout.state_len,
     }
 }

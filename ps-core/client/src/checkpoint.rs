@@ -35,8 +35,8 @@ impl CheckpointOptions {
         self
     }
 
-    /// In a load, tables that exist keep their [`mode`](crate::TableOptions::mode) and `reduce`.
-    /// So what a job trained synchronously can go on in one process, and the reverse.
+    /// In a load, tables that exist keep their [`mode`](crate::TableOptions::mode), `reduce`, types and settings
+    /// for eviction. So what a job trained synchronously can go on in one process, or in 16 bits.
     pub fn keep_modes(self, keep_modes: bool) -> Self {
         Self { keep_modes, ..self }
     }

@@ -51,9 +51,10 @@ mod table;
 
 pub use sparsewire_protocol::pooling::{Bags, Pooling};
 pub use sparsewire_protocol::{
-    Error, ErrorKind, Mode, Reduce, RequestStats, Result, ServerStats, TableKind, TableOptions,
-    TableSpec, TableStats, hash_key, limits,
+    Error, ErrorKind, Evict, Mode, Reduce, RequestStats, Result, ServerStats, TableKind,
+    TableOptions, TableSpec, TableStats, hash_key, limits,
 };
+pub use sparsewire_store::Dtype;
 pub use sparsewire_store::optim::{self, Init, Optimizer, Schedule};
 pub use sparsewire_transport as transport;
 

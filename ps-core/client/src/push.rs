@@ -14,10 +14,13 @@ use crate::recycle::{Recycle, Recycled, Shelf};
 use crate::route::{BagShare, Route};
 use crate::{Bags, Error, ErrorKind, Pooling, Result};
 use crate::{Session, Table};
-use sparsewire_protocol::finite::{ORDINARY_FACTOR, ORDINARY_GRADIENT, check_finite, check_within};
+use sparsewire_protocol::finite::{
+    ORDINARY_FACTOR, ORDINARY_GRADIENT, check_finite, check_weights, check_within,
+};
 use sparsewire_protocol::pooling::accumulate;
 use sparsewire_protocol::{Op, Target, array_mut, flag, padded, take_array};
 use sparsewire_store::optim::vector;
+use sparsewire_store::{Dtype, Rounding};
 
 /// A streamed step's requests have about this size, beside which a message's own cost is small.
 const GROUP_BYTES: usize = 128 << 10;
@@ -87,7 +90,10 @@ impl<'a> Push<'a> {
 
     fn target(&self, op: Op) -> Target {
         if op == Op::Push {
-            self.table.state.push_target()
+            Target {
+                element: self.table.spec().options.grad_dtype,
+                ..self.table.state.push_target()
+            }
         } else {
             self.table.state.target()
         }
@@ -168,6 +174,8 @@ struct Encoder {
     starts: Vec<usize>,
     /// Whether each server has keys in the call.
     has_keys: Vec<bool>,
+    /// A row that is being converted.
+    row: Vec<f32>,
 }
 
 impl Recycle for Encoder {
@@ -201,6 +209,7 @@ impl Encoder {
                 // Sums that may be refused are taken here, before any server has a part.
                 (pool_remotely
                     && !table.spec.is_sync()
+                    && push.target(op).element == Dtype::Float32
                     && pooled_len < self.route.keys.len() * dim
                     && vector::all_within(push.values, ORDINARY_FACTOR)
                     && bags
@@ -232,6 +241,7 @@ impl Encoder {
         let flags = flags | push.flags();
         if op != Op::Remove && sent_rows.is_none() {
             self.encode_rows(call, push, op, flags)?;
+            self.narrow(call, push.target(op));
             self.encode_extras(call, push);
             return Ok(());
         }
@@ -250,6 +260,32 @@ impl Encoder {
         }
         self.encode_extras(call, push);
         Ok(())
+    }
+
+    /// Converts the rows that end each frame to the type that their section names.
+    fn narrow(&mut self, call: &mut Call, Target { dim, element, .. }: Target) {
+        for request in call
+            .requests_mut()
+            .iter_mut()
+            .filter(|_| element != Dtype::Float32)
+        {
+            let (start, count, words) = (
+                self.starts[request.server],
+                self.route.of(request.server).len(),
+                element.words(dim),
+            );
+            let values = array_mut::<f32>(&mut request.frame.bytes_mut()[start..]);
+            self.row.resize(dim, 0.0);
+            for i in 0..count {
+                self.row.copy_from_slice(&values[i * dim..][..dim]);
+                element.encode(
+                    &self.row,
+                    &mut values[i * words..][..words],
+                    Rounding::NEAREST,
+                );
+            }
+            request.frame.truncate(start + count * words * 4);
+        }
     }
 
     /// Adds what follows a section's values. Of equal keys, the last one's state counts.
@@ -369,7 +405,8 @@ impl Encoder {
                 false,
             );
         }
-        if are_small {
+        let dtype = table.spec.options.dtype;
+        if are_small && (op == Op::Push || dtype == Dtype::Float32) {
             return Ok(());
         }
         // Checked as sums, which can overflow where their terms do not.
@@ -379,8 +416,15 @@ impl Encoder {
             let mut values =
                 &request.frame.bytes()[self.starts[server]..][..padded(keys.len() * dim * 4)];
             let values = take_array(&mut values, keys.len() * dim)?;
+            // Rounding may add to a gradient.
+            let margin = if push.target(op).element == Dtype::Float32 {
+                1.0
+            } else {
+                0.99
+            };
             match push.table.limit_for(op, values)? {
-                Some(limit) => check_within(&table.spec.name, keys, values, limit),
+                _ if op == Op::Assign => check_weights(&table.spec.name, keys, values, dtype),
+                Some(limit) => check_within(&table.spec.name, keys, values, limit * margin),
                 None => Ok(()),
             }
         })

@@ -7,8 +7,8 @@ use sparsewire_transport::lock::Mutex;
 
 use crate::TableSpec;
 use crate::limits::MAX_STAGED;
-use sparsewire_protocol::{Element, Opened, Placement, Round, ShardMap, TableId, Target};
-use sparsewire_store::Address;
+use sparsewire_protocol::{Opened, Placement, Round, ShardMap, TableId, Target};
+use sparsewire_store::{Address, Dtype};
 
 /// What a mapped reader needs to know of a table on one server.
 #[derive(Clone, Copy)]
@@ -84,7 +84,7 @@ impl TableState {
             table: self.id(),
             epoch: self.epoch,
             dim: self.dim,
-            element: Element::F32,
+            element: Dtype::Float32,
             round: None,
         }
     }

@@ -11,7 +11,7 @@ use crate::{Bags, Error, Optimizer, Result, ServerStats, TableSpec, TableStats};
 use crate::{PendingPull, PendingPush, Pull, Push, Session};
 use sparsewire_protocol::{Change, Control, Op, Opened, ServerId, TableId, take_array};
 
-/// Rows of `f32`, by key. Handles are cheap to clone, and threads may share one.
+/// Rows by key, which are read and written as `f32`. Handles are cheap to clone, and threads may share one.
 ///
 /// Keys may come in any order and more than once. Buffers hold one row after another.
 ///
@@ -117,6 +117,7 @@ impl Table {
         keys.iter()
             .zip(out.chunks_exact_mut(dim))
             .for_each(|(&key, row)| init.fill(key, row));
+        self.spec().options.dtype.round(out);
         Ok(())
     }
 
@@ -285,7 +286,7 @@ impl Table {
         self.change(|table| Change::Clear { table })
     }
 
-    /// Drops idle or rare rows of a sparse table, and returns how many. Their space is reused.
+    /// Drops idle or rare rows of a sparse table, and returns how many. Any table can then use their memory.
     /// Asking for idle rows is an error while the global step has never been advanced.
     pub fn shrink(&self, which: Shrink) -> Result<u64> {
         let Shrink {

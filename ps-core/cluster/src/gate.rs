@@ -137,7 +137,7 @@ impl Client {
     }
 
     pub fn is_congested(&self) -> bool {
-        self.queue.bytes > MAX_HELD_BYTES
+        self.queue.bytes > MAX_HELD_BYTES || self.peer.is_congested()
     }
 
     fn through_gate<O: Outbox>(

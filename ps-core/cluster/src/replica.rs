@@ -210,11 +210,6 @@ impl Replica {
         });
         let (pool, place) = (context.pool.clone(), map.place(shard));
         let engine = Engine::replica(config, pool, recorder, copies.incarnation, place);
-        let one_value = Layout {
-            dim: 1,
-            state_len: 0,
-            array_rows: Some(1),
-        };
         let replica = Arc::new(Self {
             shard,
             incarnation: copies.incarnation,
@@ -223,7 +218,7 @@ impl Replica {
             engine: engine.expect("the number of workers is valid"),
             state,
             transition: Mutex::default(),
-            lease: Rows::new(&context.pool, one_value, 0).ok(),
+            lease: Rows::new(&context.pool, Layout::array(1, 1, 0), 0).ok(),
         });
         if let Err(error) = context.host.spawn(Task::new(worker::run(replica.clone()))) {
             let message = format!("cannot start a thread: {error}");
@@ -358,6 +353,9 @@ impl Replica {
 
     /// Acts on the time, having been awake since `since`. Returns a primary that a follower misses.
     pub fn tick(self: &Arc<Self>, since: Instant, now: Instant) -> Option<MemberId> {
+        if let Some(failure) = self.engine.disk_failure() {
+            self.end(Some(failure));
+        }
         let mut guard = self.state.lock();
         let state = &mut *guard;
         state.wake_worker();

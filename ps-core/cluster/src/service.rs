@@ -114,7 +114,11 @@ impl Connection {
     /// Whether it is to be given no more requests, until a retry has changed that.
     #[inline]
     pub fn is_congested(&self) -> bool {
-        matches!(&self.0, Party::Client(client) if client.is_congested())
+        match &self.0 {
+            Party::Alone(peer, _) => peer.is_congested(),
+            Party::Client(client) => client.is_congested(),
+            _ => false,
+        }
     }
 
     /// Takes a message, which is aligned to 8 bytes and which its sender can no longer change.

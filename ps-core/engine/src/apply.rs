@@ -217,8 +217,16 @@ fn apply(state: &State, catalog: &Catalog, table: &Table, closed: &mut ClosedRou
     let is_shared = shards.len() > 1 && (values >= SHARED_VALUES || sweeps(table, &settings));
     let run = |phase| run(state, table, &shards, phase, is_shared);
     let result = state
-        .fallible(|| run(Phase::Reserve(settings.clone())))
-        .and_then(|()| run(Phase::Step(Update::begin(table, settings, Count::Whole))));
+        .fallible(|| {
+            table
+                .check_present()
+                .and_then(|()| run(Phase::Reserve(settings.clone())))
+        })
+        .and_then(|()| {
+            let update = Update::begin(state, table, settings, Count::Whole);
+            run(Phase::Step(update.clone()))?;
+            update.end(state, table)
+        });
     for (shard, round) in shards.iter().enumerate() {
         let round = &mut *round.lock();
         round.write.cancel();
@@ -325,7 +333,7 @@ impl ShardRound {
     fn reserve(&mut self, table: &Table, settings: &Settings, shard: usize) -> Result<()> {
         let (workers, shares) = (self.shares.len(), &mut self.shares[..]);
         // A dense tensor's pushes all list the same keys.
-        self.is_in_place = shares.iter().all(|share| share.keys == shares[0].keys);
+        self.is_in_place = shares.iter().all(|share| *share.keys == *shares[0].keys);
         let (keys, grads) = if self.is_in_place {
             let (first, rest) = shares.split_first_mut().expect("a round has a push");
             rest.iter()

@@ -1,10 +1,11 @@
 //! The set of tables, and the settings that they share.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use sparsewire_protocol::limits::MAX_TABLES;
 use sparsewire_protocol::{Error, ErrorKind, Result, Section, Sections, TableId, TableSpec};
+use sparsewire_store::Stamp;
 use sparsewire_store::optim::{Optimizer, Registry, Schedule, ScheduleFn, UpdateRule};
 
 use crate::table::Table;
@@ -16,6 +17,8 @@ pub(crate) struct Catalog {
     /// In order of creation.
     order: Vec<TableId>,
     ids: HashMap<String, TableId>,
+    /// The tables that have a `ttl`.
+    expiring: BTreeSet<TableId>,
     registry: Registry,
     /// What tables were created as, where a load has replaced them. Late workers open them so.
     pub before_load: BTreeMap<TableId, TableSpec>,
@@ -41,6 +44,10 @@ impl Catalog {
     /// In order of creation.
     pub fn tables(&self) -> impl ExactSizeIterator<Item = &Table> {
         self.order.iter().map(|id| &self.tables[id])
+    }
+
+    pub fn expiring(&self) -> impl Iterator<Item = &Table> {
+        self.expiring.iter().map(|id| &self.tables[id])
     }
 
     pub fn tables_mut(&mut self) -> impl Iterator<Item = &mut Table> {
@@ -124,6 +131,8 @@ impl Catalog {
             self.before_load.entry(live.id).or_insert(live.as_created());
             table.id = live.id;
             table.succeed(live);
+            self.expiring
+                .extend(table.spec.options.ttl_ms.map(|_| table.id));
             return Ok(Some(std::mem::replace(live, table)));
         }
         if self.tables.contains_key(&table.id) {
@@ -131,6 +140,8 @@ impl Catalog {
         }
         self.ids.insert(table.spec.name.clone(), table.id);
         self.order.push(table.id);
+        self.expiring
+            .extend(table.spec.options.ttl_ms.map(|_| table.id));
         Ok(self.tables.insert(table.id, table))
     }
 
@@ -138,6 +149,7 @@ impl Catalog {
     pub fn remove(&mut self, name: &str) -> Option<Table> {
         let id = self.ids.remove(name)?;
         self.before_load.remove(&id);
+        self.expiring.remove(&id);
         self.order.retain(|&other| other != id);
         self.tables
             .remove(&id)
@@ -152,7 +164,10 @@ impl Catalog {
     /// Those of an update at this global step. `lr` is the learning rate that a push has brought.
     pub fn settings(&self, table: &Table, step: u64, lr: Option<f64>) -> Result<Settings> {
         Ok(Settings {
-            stamp: table.stamp(step),
+            stamp: Stamp {
+                step: table.stamp(step),
+                written_us: 0,
+            },
             rate: if table.spec.options.scheduled {
                 self.rate(step)
             } else {

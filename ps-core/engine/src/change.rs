@@ -52,7 +52,10 @@ pub(crate) async fn build(work: &Work, change: Change) -> Result<Built> {
         Change::Drop { name } => (named(&name), Prepared::Drop(name)),
         Change::Clear { table } => {
             let (spec, old) = contents_of(state, table)?;
-            let fresh = Contents::allocate(state, &spec, old.optimizer).ok();
+            let fresh = match Contents::allocate(state, &spec, old.optimizer.clone()) {
+                Err(_) if !old.is_vacant && old.sets().all(|rows| rows.check().is_ok()) => None,
+                fresh => Some(fresh?),
+            };
             if let Some(fresh) = &fresh {
                 reset(work, &spec, fresh).await?;
             }
@@ -173,6 +176,7 @@ async fn new_table(work: &Work, spec: TableSpec) -> Result<Option<(TableSpec, Co
 /// else a copy of the weights with new state, which follows the table's writes.
 async fn contents_under(work: &Work, id: TableId, optimizer: &Optimizer) -> Result<Contents> {
     let state = &*work.state;
+    state.catalog.read().get(id)?.check_present()?;
     let (spec, old) = contents_of(state, id)?;
     let optimizer = optimizer.after(old.optimizer.as_ref());
     let (rule, layout) = (rule_for(state, &spec, Some(&optimizer))?, old.rows.layout());
@@ -256,7 +260,7 @@ impl Prepared {
         let replaced = self.make(work, catalog, decision)?;
         if work.state.is_replica() {
             // No shard of a cluster lacks a table unless it has lost it, however little the others hold.
-            catalog.tables().for_each(Table::note_use);
+            catalog.tables().for_each(Table::count_as_used);
         }
         for &(id, has_failed) in &decision.restart {
             if let Ok(table) = catalog.get_mut(id) {
@@ -277,7 +281,13 @@ impl Prepared {
             Self::Create(None) | Self::Save(_) => {}
             Self::Create(Some((spec, contents))) => {
                 let id = decision.id_for(&spec.name, work.id);
-                catalog.insert(Table::new(id, spec, place, contents, decision.generation))?;
+                catalog.insert(Table::new(
+                    &work.state,
+                    id,
+                    spec,
+                    contents,
+                    decision.generation,
+                )?)?;
             }
             Self::Drop(name) => replaced.extend(catalog.remove(&name).map(|table| table.contents)),
             Self::Clear(id, fresh) => {

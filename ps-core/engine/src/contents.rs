@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use sparsewire_checkpoint::RowSet;
 use sparsewire_protocol::{Error, Place, Placement, Result, TableSpec};
 use sparsewire_store::optim::{Optimizer, UpdateRule};
 use sparsewire_store::{Counters, Layout, Reservation, Rows, Sharding};
@@ -21,6 +22,8 @@ pub(crate) struct Contents {
     pub rule: Arc<dyn UpdateRule>,
     /// The largest gradient that the rule takes.
     pub max_gradient: f32,
+    /// Its rows are a stand-in, because a load has taken their memory.
+    pub is_vacant: bool,
 }
 
 pub(crate) fn rule_for(
@@ -37,6 +40,13 @@ pub(crate) fn rule_for(
         Some(optimizer) => registry.rule(optimizer).map_err(Error::from),
     };
     rule.map_err(|error| error.context(format_args!("table {:?}", spec.name)))
+}
+
+/// What takes the place of [vacated](Contents::vacated) rows.
+pub(crate) fn stand_in(state: &State) -> Result<Arc<Rows>> {
+    let rows = Rows::new(&state.pool, Layout::array(0, 1, 0), 0)?;
+    rows.retire();
+    Ok(rows.into())
 }
 
 impl Contents {
@@ -56,6 +66,7 @@ impl Contents {
             optimizer,
             rule,
             max_gradient,
+            is_vacant: false,
         }
     }
 
@@ -64,26 +75,50 @@ impl Contents {
         let (place, dim) = (state.place()?, spec.kind.row_len());
         let rule = rule_for(state, spec, optimizer.as_ref())?;
         let sharding = Sharding::new(place.map.servers, state.shards.count());
-        let rows = |layout| match Rows::sharded(&state.pool, layout, state.next_seed(), sharding) {
-            Ok(rows) => Ok(Arc::new(rows)),
-            Err(error) => {
-                Err(Error::from(error).context(format_args!("no room for table {:?}", spec.name)))
-            }
-        };
+        let rows =
+            |layout| match Rows::sharded(&state.pool, layout, state.next_seed(spec), sharding) {
+                Ok(rows) => Ok(Arc::new(rows)),
+                Err(error) => {
+                    Err(Error::from(error)
+                        .context(format_args!("no room for table {:?}", spec.name)))
+                }
+            };
         let array_rows = Placement::new(spec, place.map.servers).rows_on(place.server);
+        let counts = Layout {
+            is_dated: spec.options.evicts(),
+            ..Layout::sparse(1, 0)
+        };
         let weights = rows(Layout {
             dim,
             state_len: rule.state_len(dim),
             array_rows,
+            dtype: spec.options.dtype,
+            ..counts
         })?;
-        let counts = Layout {
-            dim: 1,
-            state_len: 0,
-            array_rows: None,
-        };
         let admits = spec.options.admit_at.is_some_and(|nth| nth > 1);
         let candidates = admits.then(|| rows(counts)).transpose()?;
         Ok(Self::new(weights, candidates, optimizer, rule))
+    }
+
+    /// Its candidates, if it has admission, and then its rows.
+    pub fn sets(&self) -> impl Iterator<Item = &Arc<Rows>> {
+        self.candidates.iter().chain([&self.rows])
+    }
+
+    pub fn set(&self, set: RowSet) -> Option<&Arc<Rows>> {
+        match set {
+            RowSet::Candidates => self.candidates.as_ref(),
+            RowSet::Rows => Some(&self.rows),
+        }
+    }
+
+    /// The same, with no rows. `stand_in` is an empty array.
+    pub fn vacated(&self, stand_in: &Arc<Rows>) -> Self {
+        Self {
+            rows: stand_in.clone(),
+            is_vacant: true,
+            ..self.clone()
+        }
     }
 
     /// Empties a sparse table, or gives every row of an array its initial value. Each item is one step.
@@ -97,15 +132,14 @@ impl Contents {
         } = self.rows.layout();
         let Some(len) = array_rows else {
             let empty = |rows: &'a Arc<Rows>| {
-                std::iter::successors(Some(0), |&at| rows.retain(at, |_, _| false))
+                rows.clear_disk();
+                let pages =
+                    std::iter::successors(Some(0), |&at| rows.retain(at, |_, _| false).ok()?);
+                pages
+                    .map(drop)
+                    .chain(std::iter::from_fn(|| rows.compact().then_some(())))
             };
-            return Box::new(
-                self.candidates
-                    .iter()
-                    .chain([&self.rows])
-                    .flat_map(empty)
-                    .map(drop),
-            );
+            return Box::new(self.sets().flat_map(empty));
         };
         let (placement, init) = (Placement::new(spec, place.map.servers), &spec.options.init);
         let at_once = FILL_VALUES.div_ceil(dim).min(4096);

@@ -246,11 +246,8 @@ fn dispatch(
             cursor,
             state: with_state,
         } => {
-            return Ok(Outcome::Done(read::scan(
-                state.catalog.read().get(table)?,
-                cursor,
-                with_state,
-            )));
+            return read::scan(state.catalog.read().get(table)?, cursor, with_state)
+                .map(Outcome::Done);
         }
         Control::SetUpdates { table, updates } => {
             if updates > i64::MAX as u64 {

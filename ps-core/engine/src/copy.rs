@@ -21,7 +21,8 @@ use crate::{Engine, snapshot};
 /// About the rows of one step, and so the most that a request waits for.
 const STEP_BYTES: usize = 256 << 10;
 
-/// The positions in a scan from `start` on, and before `end` if there is one.
+/// The positions in a scan from `start` on, and before `end` if there is one. A table's rows and candidates have
+/// one seed, so a range has a key's row and its count for admission together.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Range {
     start: u64,
@@ -81,7 +82,14 @@ impl Pass {
                 self.begin()
             };
         }
-        match self.next_range(&state.catalog.read()) {
+        // What cannot be read now is tried again, and may stall the move until it is given up.
+        let Ok(copied) = self
+            .next_range(&state.catalog.read())
+            .inspect_err(|error| tracing::warn!("cannot copy rows: {error}"))
+        else {
+            return Stepped::Blocked;
+        };
+        match copied {
             Some(bytes) => Stepped::Bytes(bytes),
             None if is_blocked => Stepped::Blocked,
             None => {
@@ -107,14 +115,16 @@ impl Pass {
     }
 
     /// Records a range, and returns its bytes, unless none is left.
-    fn next_range(&mut self, catalog: &Catalog) -> Option<u64> {
+    fn next_range(&mut self, catalog: &Catalog) -> Result<Option<u64>> {
         loop {
             if self.pending.is_empty() && self.learner.is_some() {
                 self.pending = catalog.ids_where(|table| {
                     self.progress.get(&table.id) != Some(&(table.contents.rows.address(), None))
                 });
             }
-            let id = *self.pending.last()?;
+            let Some(&id) = self.pending.last() else {
+                return Ok(None);
+            };
             let cursor = catalog.get(id).ok().and_then(|table| {
                 let start = (table.contents.rows.address(), Some(0));
                 let progress = self.progress.entry(id).or_insert(start);
@@ -127,70 +137,84 @@ impl Pass {
                 self.pending.pop();
                 continue;
             };
-            let ends = sets(contents).map(|rows| rows.scan(start, rows_a_step(rows), |_, _| {}));
-            *next = ends.flatten().min();
-            let range = Range { start, end: *next };
+            let ends = contents
+                .sets()
+                .map(|rows| rows.scan_words(start, rows_a_step(rows), |_, _| {}));
+            let end = ends
+                .collect::<Result<Vec<_>, _>>()?
+                .into_iter()
+                .flatten()
+                .min();
+            let range = Range { start, end };
             if self.learner.is_none() {
-                let (digest, bytes) = digest_and_bytes(contents, range);
+                let (digest, bytes) = digest_and_bytes(contents, range)?;
                 self.state
                     .record(|| Event::CheckRows(id, range, digest), &[]);
-                return Some(bytes);
+                *next = end;
+                return Ok(Some(bytes));
             }
-            let rows = read(contents, range);
+            let rows = read(contents, range)?;
             self.state
                 .record_for(self.learner, &Event::Rows(id, range), rows.0.bytes());
-            return Some(rows.0.bytes().len() as u64);
+            *next = end;
+            return Ok(Some(rows.0.bytes().len() as u64));
         }
     }
 }
 
-/// Both have one seed, so a range has a key's row and its count for admission together.
-fn sets(contents: &Contents) -> impl Iterator<Item = &Arc<Rows>> {
-    contents.candidates.iter().chain([&contents.rows])
-}
-
 fn row_len(rows: &Rows) -> usize {
-    rows.layout().dim + rows.layout().state_len
+    rows.layout().words() + rows.layout().state_len
 }
 
 fn rows_a_step(rows: &Rows) -> usize {
     STEP_BYTES / (16 + 4 * row_len(rows))
 }
 
-fn scan(rows: &Rows, range: Range, mut visit: impl FnMut(u64, Row<'_>)) {
+fn scan(rows: &Rows, range: Range, mut visit: impl FnMut(u64, Row<'_>)) -> Result<()> {
     let is_inside = |position| range.end.is_none_or(|end| position < end);
     let mut cursor = Some(range.start);
     while let Some(at) = cursor.filter(|&at| is_inside(at)) {
-        cursor = rows.scan(at, rows_a_step(rows), |key, row| {
+        cursor = rows.scan_words(at, rows_a_step(rows), |key, row| {
             if is_inside(rows.position_of(key)) {
                 visit(key, row);
             }
-        });
+        })?;
     }
+    Ok(())
 }
 
-fn read(contents: &Contents, range: Range) -> Blocks {
+fn counter_words(
+    Counters {
+        last_step,
+        pushes,
+        written_us,
+    }: Counters,
+) -> [u64; 2] {
+    [u64::from(pushes) << 32 | u64::from(last_step), written_us]
+}
+
+fn read(contents: &Contents, range: Range) -> Result<Blocks> {
     let mut blocks = Blocks::default();
-    for rows in sets(contents) {
+    for rows in contents.sets() {
         let (mut keys, mut counters, mut values) = (Vec::new(), Vec::new(), Vec::new());
         scan(rows, range, |key, row| {
             keys.push(key);
-            counters.push([row.counters.last_step, row.counters.pushes]);
+            counters.push(counter_words(row.counters));
             values.extend_from_slice(row.weights);
             values.extend_from_slice(row.state);
-        });
+        })?;
         blocks.put(&keys);
         blocks.put(&counters);
         blocks.put(&values);
     }
-    blocks
+    Ok(blocks)
 }
 
 /// Makes a range of a new copy what the leader has [`read`].
 pub(crate) fn write(contents: &Contents, range: Range, mut bytes: &[u8]) -> Result<()> {
-    for rows in sets(contents) {
+    for rows in contents.sets() {
         let keys: &[u64] = take_block(&mut bytes)?;
-        let counters: &[[u32; 2]] = take_block(&mut bytes)?;
+        let counters: &[[u64; 2]] = take_block(&mut bytes)?;
         let (values, len): (&[f32], _) = (take_block(&mut bytes)?, row_len(rows));
         if counters.len() != keys.len() || values.len() != keys.len() * len {
             return Err(Error::protocol("the primary's rows have another length"));
@@ -199,33 +223,37 @@ pub(crate) fn write(contents: &Contents, range: Range, mut bytes: &[u8]) -> Resu
             let (kept, mut extra) = (HashSet::<&u64>::from_iter(keys), Vec::new());
             scan(rows, range, |key, _| {
                 extra.extend((!kept.contains(&key)).then_some(key))
-            });
+            })?;
             rows.remove(&extra);
         }
         let mut reservation = Reservation::default();
         rows.reserve(keys, &mut reservation)?;
-        rows.update(keys, &mut reservation, |i, row| {
+        rows.update_words(keys, &mut reservation, &mut |i, row| {
             let (weights, state) = values[i * len..][..len].split_at(row.weights.len());
             row.weights.copy_from_slice(weights);
             row.state.copy_from_slice(state);
-            let [last_step, pushes] = counters[i];
-            *row.counters = Counters { last_step, pushes };
+            let [counts, written_us] = counters[i];
+            *row.counters = Counters {
+                last_step: counts as u32,
+                pushes: (counts >> 32) as u32,
+                written_us,
+            };
         });
     }
     Ok(())
 }
 
 /// A hash of a range's bits, whatever the order of its rows.
-pub(crate) fn digest(contents: &Contents, range: Range) -> u64 {
-    digest_and_bytes(contents, range).0
+pub(crate) fn digest(contents: &Contents, range: Range) -> Result<u64> {
+    Ok(digest_and_bytes(contents, range)?.0)
 }
 
-fn digest_and_bytes(contents: &Contents, range: Range) -> (u64, u64) {
+fn digest_and_bytes(contents: &Contents, range: Range) -> Result<(u64, u64)> {
     let (mut digest, mut bytes) = (0u64, 0);
-    for rows in sets(contents) {
+    for rows in contents.sets() {
         digest = digest.rotate_left(1);
         scan(rows, range, |key, row| {
-            let counters = [row.counters.last_step, row.counters.pushes];
+            let counters = counter_words(row.counters);
             let parts = [
                 counters.as_bytes(),
                 row.weights.as_bytes(),
@@ -234,7 +262,7 @@ fn digest_and_bytes(contents: &Contents, range: Range) -> (u64, u64) {
             let hash = parts.iter().fold(key, |seed, part| hash_key(part, seed));
             digest = digest.wrapping_add(hash);
             bytes += 16 + 4 * row_len(rows) as u64;
-        });
+        })?;
     }
-    (digest, bytes)
+    Ok((digest, bytes))
 }

@@ -275,7 +275,7 @@ fn rows(op: Op, flags: u16, keys: &[u64], bags: Option<WireBags<'_>>) -> Vec<u8>
         table: table(),
         epoch: ShardMap::FIXED_EPOCH,
         dim: 2,
-        element: Element::F32,
+        element: sparsewire_store::Dtype::Float32,
         round,
     };
     frame.append_section(target, flags, keys, bags);

@@ -12,6 +12,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use parking_lot::{Mutex, MutexGuard};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use sparsewire_checkpoint::RowSet;
 use sparsewire_protocol::{
     Change, ChangeId, ClientId, Decision, Error, ErrorKind, Frame, OperationId, Rank, Result,
     TableId, from_json, take_array, to_json,
@@ -45,8 +46,8 @@ pub(crate) enum Event {
     Commit(ChangeId, Box<Decision>, OperationId),
     /// It is given up, and may be known to abort.
     GiveUp(ChangeId, bool),
-    /// Followed by the keys that a shrink has dropped: of candidates, or else of rows.
-    Shrunk(TableId, bool, OperationId),
+    /// Followed by the keys that a shrink has dropped, or without one that have expired.
+    Shrunk(TableId, RowSet, Option<OperationId>),
     /// For a new copy. Followed by all of the state but the rows.
     Snapshot,
     /// For a new copy. Followed by the range's rows.
@@ -62,6 +63,7 @@ pub(crate) enum Event {
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Tape {
     outcomes: Vec<(u32, Result<u64>)>,
+    lists: Vec<(u32, Vec<u64>)>,
     #[serde(skip)]
     position: u32,
     /// What the leader could do, and this copy could not.
@@ -193,6 +195,20 @@ impl State {
                 tape.outcomes.push((position, Ok(count)));
                 count
             }
+        }
+    }
+
+    /// Has a leader `choose`, and a copy that follows do as it has chosen, unless that was nothing.
+    pub fn agreed_list(&self, choose: impl FnOnce() -> Vec<u64>, follow: impl FnOnce(&[u64])) {
+        let Some(journal) = &self.journal else {
+            return drop(choose());
+        };
+        let tape = &mut *journal.tape.lock();
+        let position = tape.next().0;
+        if self.term() != FOLLOWING {
+            (tape.lists).extend(Some((position, choose())).filter(|it| !it.1.is_empty()));
+        } else if let Some((_, list)) = tape.lists.iter().find(|it| it.0 == position) {
+            follow(list);
         }
     }
 }

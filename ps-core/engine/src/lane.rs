@@ -6,15 +6,15 @@ use std::task::Waker;
 
 use serde::{Deserialize, Serialize};
 use sparsewire_protocol::{Result, Round};
-use sparsewire_store::{Charge, Pool};
+use sparsewire_store::{Buffer, Pool};
 
 use crate::shard::ShardKeys;
 
 /// One shard's distinct keys of a push, and their gradients.
 #[derive(Default)]
 pub(crate) struct Share {
-    pub keys: Vec<u64>,
-    pub grads: Vec<f32>,
+    pub keys: Buffer<u64>,
+    pub grads: Buffer<f32>,
 }
 
 /// A staged push.
@@ -35,11 +35,6 @@ pub(crate) struct Push {
     pub round: Option<u64>,
     /// The last key so far of a push that comes in pieces.
     pub last_key: Option<u64>,
-    #[serde(skip)]
-    bytes: u64,
-    /// Its largest size so far, which counts against the memory limit.
-    #[serde(skip)]
-    charge: Option<Charge>,
 }
 
 impl Push {
@@ -49,8 +44,7 @@ impl Push {
             share.keys.clear();
             share.grads.clear();
         }
-        (self.bytes, self.last_key, self.round) = (0, None, None);
-        self.unconfirmed = None;
+        (self.last_key, self.round, self.unconfirmed) = (None, None, None);
     }
 
     /// Adds a piece, whose keys `shards` gives for each shard in turn.
@@ -61,21 +55,19 @@ impl Push {
         dim: usize,
         pool: &Arc<Pool>,
     ) -> Result<()> {
-        self.bytes += (grads.len() / dim * 8 + grads.len() * 4) as u64;
-        if self.bytes > self.charge.as_ref().map_or(0, Charge::bytes) {
-            self.charge = None;
-            self.charge = Some(pool.charge(self.bytes)?);
-        }
         self.shares.resize_with(shards.len(), Share::default);
         for (share, batch) in self.shares.iter_mut().zip(shards) {
-            share.keys.try_reserve(batch.keys.len())?;
-            share.grads.try_reserve(batch.keys.len() * dim)?;
-            share.keys.extend_from_slice(batch.keys);
-            if batch.keys.len() * dim == grads.len() {
-                share.grads.extend_from_slice(grads);
+            share
+                .keys
+                .append(pool, batch.keys.len())?
+                .copy_from_slice(batch.keys);
+            let rows = share.grads.append(pool, batch.keys.len() * dim)?;
+            if rows.len() == grads.len() {
+                rows.copy_from_slice(grads);
             } else {
-                (0..batch.keys.len())
-                    .for_each(|i| share.grads.extend_from_slice(batch.row(i, grads, dim)));
+                for (i, row) in rows.chunks_exact_mut(dim).enumerate() {
+                    row.copy_from_slice(batch.row(i, grads, dim));
+                }
             }
         }
         Ok(())

@@ -16,6 +16,7 @@ mod config;
 mod contents;
 mod control;
 mod copy;
+mod evict;
 pub mod fuzz;
 mod journal;
 mod lane;
@@ -39,12 +40,13 @@ mod sum;
 mod table;
 mod task;
 mod update;
+mod warm;
 mod write;
 
 use std::sync::Arc;
 use std::time::Instant;
 
-use sparsewire_protocol::{ChangeId, Place, Result, ServerStats};
+use sparsewire_protocol::{ChangeId, Error, Place, Result, ServerStats};
 use sparsewire_store::Pool;
 
 pub use self::config::{CommandHandler, EngineConfig, Host};
@@ -123,6 +125,16 @@ impl Engine {
         self.0.changes.is_begun()
     }
 
+    /// Why a table is of no further use here, if the disk has failed it. Another copy may be whole.
+    pub fn disk_failure(&self) -> Option<Error> {
+        let catalog = self
+            .0
+            .catalog
+            .try_read()
+            .filter(|_| self.0.pool.is_spilling())?;
+        catalog.tables().find_map(|table| table.check_disk().err())
+    }
+
     /// The settings that it was made with.
     pub fn config(&self) -> &EngineConfig {
         &self.0.config
@@ -133,8 +145,9 @@ impl Engine {
         self.0.place.get().copied()
     }
 
-    /// Gives up the clients whose grace period is over, and a change whose lease is. Returns when it
-    /// next has to be called, unless a connection ends or a change begins before that.
+    /// Gives up the clients whose grace period is over, and a change whose lease is, and starts to drop rows
+    /// that have expired. Returns when it next has to be called, unless a connection ends or a change is made
+    /// before that.
     pub fn expire(&self, now: Instant) -> Option<Instant> {
         // A replica's long request must not keep the caller from its other deadlines.
         if self.0.journal.as_ref().is_some_and(|it| it.is_busy()) {
@@ -151,7 +164,11 @@ impl Engine {
                 self.0.record(|| Event::Died(session.client), &[]);
             }
         }
-        next.into_iter().chain(lock::expire(&self.0, now)).min()
+        let others = [
+            lock::expire(&self.0, now),
+            evict::start_expiry(&self.0, now),
+        ];
+        next.into_iter().chain(others.into_iter().flatten()).min()
     }
 
     /// Works on a round that another thread is applying, after [`Host::ask_for_help`].

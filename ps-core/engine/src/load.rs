@@ -1,17 +1,23 @@
 //! A load's part on one server: builds a checkpoint's tables beside the live ones, and puts them in place.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use sparsewire_checkpoint::{Checkpoint, Loader, RowSet, TableEntry, failure};
-use sparsewire_protocol::{Decision, Error, ErrorKind, Result, TableId};
+use sparsewire_protocol::{Decision, ErrorKind, Result, TableId};
+use sparsewire_store::Rows;
 use sparsewire_store::optim::{Schedule, ScheduleFn};
 
 use crate::catalog::Catalog;
-use crate::contents::Contents;
+use crate::contents::{Contents, stand_in};
+use crate::evict::CLOCK_START_US;
 use crate::lock::Work;
 use crate::save::take_turn;
 use crate::state::State;
 use crate::table::{Claim, Table};
+
+const HINT: &str =
+    "a load needs room beside the tables that it replaces, unless they are cleared first";
 
 /// A server's share of a checkpoint, verified and ready.
 pub(crate) struct Load {
@@ -64,20 +70,22 @@ impl Load {
         for entry in &entries {
             checkpoint.check_present(entry, source, &mut |units| work.tick(units))?;
         }
-        let mut tables = Vec::new();
-        for entry in entries {
-            let contents = allocate(state, &entry).map_err(blame).map_err(hint)?;
-            for (set, rows) in [
-                (RowSet::Candidates, contents.candidates.as_ref()),
-                (RowSet::Rows, Some(&contents.rows)),
-            ] {
-                let Some(rows) = rows else { continue };
-                let mut loader = Loader::new(&checkpoint, &entry, set, place, rows);
-                while loader.step(&mut |units| work.tick(units)).map_err(hint)? {
-                    work.pause(0).await?;
+        let (mut tables, mut stand_in) = (Vec::new(), stand_in(state).ok());
+        for entry in &entries {
+            let contents = loop {
+                match build(work, &checkpoint, entry).await {
+                    Err(error) if error.kind() == ErrorKind::OutOfMemory => {
+                        let made_room = stand_in
+                            .take()
+                            .map(|rows| vacate(work, &checkpoint, &entries, &rows));
+                        if !made_room.transpose()?.unwrap_or(false) {
+                            return Err(error.context(HINT));
+                        }
+                    }
+                    built => break built?,
                 }
-            }
-            tables.push((entry, contents));
+            };
+            tables.push((entry.clone(), contents));
         }
         Ok(Self {
             checkpoint,
@@ -135,13 +143,7 @@ impl Load {
         };
         for (entry, contents) in self.tables {
             let id = decision.id_for(entry.name(), work.id);
-            let mut table = Table::new(
-                id,
-                entry.definition,
-                state.place()?,
-                contents,
-                decision.generation,
-            );
+            let mut table = Table::new(state, id, entry.definition, contents, decision.generation)?;
             (table.created_with, table.step_offset, table.updates) =
                 (entry.created_with, step_offset, entry.updates.into());
             table.note_use();
@@ -166,13 +168,61 @@ fn allocate(state: &State, entry: &TableEntry) -> Result<Contents> {
     }
 }
 
-fn hint(error: Error) -> Error {
-    match error.kind() {
-        ErrorKind::OutOfMemory => error.context(
-            "a load needs room beside the tables that it replaces, unless they are cleared first",
-        ),
-        _ => error,
+async fn build(work: &Work, checkpoint: &Checkpoint, entry: &TableEntry) -> Result<Contents> {
+    let saved = checkpoint.table(entry.name())?;
+    let contents = allocate(&work.state, entry).map_err(|error| checkpoint.blame(error))?;
+    for set in [RowSet::Candidates, RowSet::Rows] {
+        let Some(rows) = contents.set(set) else {
+            continue;
+        };
+        let mut loader = Loader::new(
+            checkpoint,
+            saved,
+            set,
+            work.state.place()?,
+            rows,
+            CLOCK_START_US,
+        );
+        while loader.step(&mut |units| work.tick(units))? {
+            work.pause(0).await?;
+        }
     }
+    Ok(contents)
+}
+
+/// Takes the memory of the arrays that are to be replaced and hold only their initial values, once the
+/// checkpoint is known to be sound. Says whether there were any.
+fn vacate(
+    work: &Work,
+    checkpoint: &Checkpoint,
+    entries: &[TableEntry],
+    stand_in: &Arc<Rows>,
+) -> Result<bool> {
+    let state = &*work.state;
+    let spare = |catalog: &Catalog| {
+        let live = entries
+            .iter()
+            .filter_map(|entry| catalog.named(entry.name()));
+        let arrays =
+            live.filter(|it| it.spec.kind.fixed_rows().is_some() && !it.contents.is_vacant);
+        Vec::from_iter(arrays.filter(|it| it.is_pristine()).map(|it| it.id))
+    };
+    if spare(&state.catalog.read()).is_empty() {
+        return Ok(false);
+    }
+    let source = checkpoint.source_for(state.place()?);
+    for entry in entries {
+        checkpoint.verify_table(checkpoint.table(entry.name())?, source, &mut |_| {
+            work.tick(1)
+        })?;
+    }
+    let mut catalog = state.catalog.write();
+    work.check()?;
+    for id in spare(&catalog) {
+        let table = catalog.get_mut(id)?;
+        table.replace_contents(table.contents.vacated(stand_in));
+    }
+    Ok(true)
 }
 
 /// Refuses tables that clients' handles to the live ones could not use.
@@ -184,12 +234,19 @@ fn fit(catalog: &Catalog, entries: &mut [TableEntry], keep_modes: bool) -> Resul
             continue;
         };
         if keep_modes {
-            (saved.options.mode, saved.options.reduce) = (live.options.mode, live.options.reduce);
+            saved.options.adopt_modes(&live.options);
         }
         if let Err(problem) = saved.can_replace(live) {
+            let mut kept = saved.clone();
+            kept.options.adopt_modes(&live.options);
             return Err(failure(format!(
-                "table {:?} has {problem}: it was saved as ({saved}), and exists as ({live}). Drop the table, and the load will create it",
-                saved.name
+                "table {:?} has {problem}: it was saved as ({saved}), and exists as ({live}). Drop the table, and the load will create it{}",
+                saved.name,
+                if kept.can_replace(live).is_ok() {
+                    ", or load with keep_modes"
+                } else {
+                    ""
+                }
             )));
         }
     }

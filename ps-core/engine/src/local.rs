@@ -97,8 +97,7 @@ impl LocalEngine {
         let catalog = self.state.catalog.read();
         let table = catalog.get(table)?;
         table.placement.check_range(&table.spec.name, keys)?;
-        table.read(keys, false, out, &mut Vec::new());
-        Ok(())
+        table.read(keys, false, out, &mut Vec::new())
     }
 
     /// Takes one optimizer step. Without an optimizer, the sums replace the rows.
@@ -112,7 +111,7 @@ impl LocalEngine {
         table.check_gradients(keys, grads)?;
         self.write
             .reserve_push(table, &settings, keys, writing.shard)?;
-        let update = Update::begin(table, settings, Count::Whole);
+        let update = Update::begin(&self.state, table, settings, Count::Whole);
         self.write
             .push(table, ShardKeys::whole(keys), grads, &update, &writing);
         Ok(())
@@ -125,8 +124,14 @@ impl LocalEngine {
         table.placement.check_range(&table.spec.name, keys)?;
         check_finite(&table.spec.name, keys, values)?;
         self.write.reserve_rows(table, keys)?;
-        self.write
-            .assign(table, ShardKeys::whole(keys), values, None, 0, &writing);
+        self.write.assign(
+            table,
+            ShardKeys::whole(keys),
+            values,
+            None,
+            Default::default(),
+            &writing,
+        );
         Ok(())
     }
 }

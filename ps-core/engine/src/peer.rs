@@ -19,6 +19,7 @@ use crate::request::{Outbox, Outcome, Request, Run, send, send_error};
 use crate::sessions::{Attachment, Session};
 use crate::state::State;
 use crate::task::unless_it_panics;
+use crate::warm::Warmer;
 use crate::write::{self, Origin, Writer};
 use crate::{Engine, control};
 
@@ -47,11 +48,16 @@ pub struct Peer {
     waker: Waker,
     attachment: Option<Attachment>,
     parked: VecDeque<Parked>,
+    warmer: Warmer,
 }
 
 /// A request that has to wait. It counts in its engine's parked bytes until it is dropped.
 struct Parked {
     frame: Frame,
+    /// The read from disk that it waits for, if it has not been tried yet.
+    after_read: Option<u64>,
+    /// Whether later requests may go ahead of that.
+    is_pull: bool,
     bytes: usize,
     total: Arc<AtomicUsize>,
 }
@@ -113,6 +119,7 @@ impl Peer {
             waker,
             attachment: None,
             parked: VecDeque::new(),
+            warmer: Warmer::default(),
         }
     }
 
@@ -124,6 +131,29 @@ impl Peer {
     /// Whether any of its requests waits.
     pub fn has_parked(&self) -> bool {
         !self.parked.is_empty()
+    }
+
+    /// Whether it is to be given no more requests until a retry has changed that, because a write waits for the disk.
+    #[inline]
+    pub fn is_congested(&self) -> bool {
+        (self.parked.back()).is_some_and(|last| last.after_read.is_some() && !last.is_pull)
+    }
+
+    /// Parks a request that needs rows from disk, or that would overtake one which does. Only pulls pass each other.
+    #[cold]
+    fn defer(&self, header: &Header, frame: &[u8]) -> Option<Parked> {
+        let is_pull = header.op().is_ok_and(|op| op == Op::Pull);
+        let is_behind = !is_pull && self.parked.iter().any(|it| it.after_read.is_some());
+        if !self
+            .warmer
+            .start(&self.state, header, &frame[HEADER_BYTES..], &self.waker)
+            && !is_behind
+        {
+            return None;
+        }
+        let mut parked = self.park(frame, Frame::default()).ok()?;
+        (parked.after_read, parked.is_pull) = (Some(self.warmer.progress().0), is_pull);
+        Some(parked)
     }
 
     #[inline]
@@ -167,6 +197,13 @@ impl Peer {
             }
         }
         let explain = header.flags & Header::BULK != 0;
+        if self.state.pool.is_spilling()
+            && session.joined
+            && let Some(parked) = self.defer(&header, frame)
+        {
+            self.parked.push_back(parked);
+            return Flow::Continue;
+        }
         let request = Request {
             id: header.id,
             session: &mut session,
@@ -194,6 +231,8 @@ impl Peer {
         let total = state.parked_bytes.fetch_add(bytes, Relaxed) + bytes;
         let mut parked = Parked {
             frame: buffer,
+            after_read: None,
+            is_pull: false,
             bytes,
             total: state.parked_bytes.clone(),
         };
@@ -219,26 +258,45 @@ impl Peer {
         let Some(mut session) = attachment.and_then(Attachment::lock) else {
             return Flow::Close;
         };
-        self.parked.retain_mut(|Parked { frame, .. }| {
-            let (header, _) = Header::split(frame.bytes()).expect("a parked request has a header");
-            let is_full = outbox.is_full();
-            let request = Request {
-                id: header.id,
-                session: &mut session,
-                outbox: &mut *outbox,
-                waker: &self.waker,
-                explain,
-                run: Run::Idle,
-            };
-            if is_full || !attempt(&self.state, &header, frame.bytes(), workspace, request) {
-                return true;
-            }
-            if workspace.spare.len() < SPARE_BUFFERS && frame.capacity_bytes() <= SPARE_BUFFER_BYTES
-            {
-                workspace.spare.push(std::mem::take(frame));
-            }
-            false
-        });
+        let (mut is_full, (total, done)) = (false, self.warmer.progress());
+        self.parked.retain_mut(
+            |Parked {
+                 frame, after_read, ..
+             }| {
+                let (header, _) =
+                    Header::split(frame.bytes()).expect("a parked request has a header");
+                is_full = is_full || outbox.is_full();
+                after_read.take_if(|read| *read <= done && !is_full);
+                if after_read.is_some() {
+                    if explain && !is_full {
+                        send(
+                            outbox,
+                            Op::Waiting,
+                            header.id,
+                            &to_json(&Waiting::Work { done, total }),
+                        );
+                    }
+                    return true;
+                }
+                let request = Request {
+                    id: header.id,
+                    session: &mut session,
+                    outbox: &mut *outbox,
+                    waker: &self.waker,
+                    explain,
+                    run: Run::Idle,
+                };
+                if is_full || !attempt(&self.state, &header, frame.bytes(), workspace, request) {
+                    return true;
+                }
+                if workspace.spare.len() < SPARE_BUFFERS
+                    && frame.capacity_bytes() <= SPARE_BUFFER_BYTES
+                {
+                    workspace.spare.push(std::mem::take(frame));
+                }
+                false
+            },
+        );
         Flow::Continue
     }
 

@@ -3,9 +3,10 @@
 use sparsewire_protocol::limits::{MAX_REPLY_BYTES, MAX_STAGED};
 use sparsewire_protocol::pooling::Pooling;
 use sparsewire_protocol::{
-    Error, HEADER_BYTES, Header, Op, Result, Section, Sections, WireBags, array_mut, flag, padded,
-    take_array,
+    Error, Frame, HEADER_BYTES, Header, Op, Result, Section, Sections, WireBags, array_mut, flag,
+    padded, take_array,
 };
+use sparsewire_store::Dtype;
 use zerocopy::IntoBytes;
 
 use crate::catalog::Catalog;
@@ -24,22 +25,51 @@ pub(crate) struct Reader {
     stored: Vec<u64>,
     keys: Vec<u64>,
     rows: Vec<f32>,
+    /// A reply that may yet fail.
+    reply: Frame,
 }
 
 impl Reader {
-    fn read(&mut self, table: &Table, section: &Section<'_>, out: &mut [f32]) {
+    fn read(&mut self, table: &Table, section: &Section<'_>, out: &mut [f32]) -> Result<()> {
+        let (keys, zeros) = (section.keys, section.has(flag::ZEROS));
         match section.bags {
-            None => table.read(
-                section.keys,
-                section.has(flag::ZEROS),
-                out,
-                &mut self.stored,
-            ),
             Some(bags) => self.pool(table, section, bags, out),
+            None if section.target.element == Dtype::Float32 => {
+                table.read(keys, zeros, out, &mut self.stored)
+            }
+            None => table.read_words(keys, zeros, out, &mut self.stored),
         }
     }
 
-    fn pool(&mut self, table: &Table, section: &Section<'_>, bags: WireBags<'_>, out: &mut [f32]) {
+    /// Fills the reply to a pull.
+    fn fill(
+        &mut self,
+        catalog: &Catalog,
+        sections: Sections<'_>,
+        id: u64,
+        frame: &mut [u8],
+    ) -> Result<()> {
+        let (header, mut rest) = frame.split_at_mut(HEADER_BYTES);
+        header.copy_from_slice(Header::new(Op::Done, id).as_bytes());
+        for (table, section) in catalog.with_tables(sections) {
+            let bytes = section.values_len() * 4;
+            let (out, padding) = rest
+                .split_off_mut(..padded(bytes))
+                .expect("it was measured")
+                .split_at_mut(bytes);
+            padding.fill(0);
+            self.read(table, &section, array_mut(out))?;
+        }
+        Ok(())
+    }
+
+    fn pool(
+        &mut self,
+        table: &Table,
+        section: &Section<'_>,
+        bags: WireBags<'_>,
+        out: &mut [f32],
+    ) -> Result<()> {
         let pooling = if section.has(flag::MAX) {
             Pooling::Max
         } else {
@@ -52,7 +82,7 @@ impl Reader {
             let keys = positions.iter().map(|&at| section.keys[at as usize]);
             self.keys.extend(keys);
             let rows = room(&mut self.rows, positions.len() * dim);
-            table.read(&self.keys, section.has(flag::ZEROS), rows, &mut self.stored);
+            table.read(&self.keys, section.has(flag::ZEROS), rows, &mut self.stored)?;
             for row in rows.chunks_exact(dim) {
                 while bags.ends[bag] as usize <= entry {
                     bag += 1;
@@ -62,6 +92,7 @@ impl Reader {
                 entry += 1;
             }
         }
+        Ok(())
     }
 }
 
@@ -87,19 +118,20 @@ impl Reader {
             return Ok(parked);
         }
         let len = HEADER_BYTES + reply_bytes(sections);
-        request.outbox.send_with(len, |frame| {
-            let (header, mut rest) = frame.split_at_mut(HEADER_BYTES);
-            header.copy_from_slice(Header::new(Op::Done, request.id).as_bytes());
-            for (table, section) in catalog.with_tables(sections) {
-                let bytes = section.values_len() * 4;
-                let (out, padding) = rest
-                    .split_off_mut(..padded(bytes))
-                    .expect("it was measured")
-                    .split_at_mut(bytes);
-                padding.fill(0);
-                self.read(table, &section, array_mut(out));
-            }
-        });
+        if state.pool.spill().is_none() {
+            let mut fill = |frame: &mut [u8]| self.fill(&catalog, sections, request.id, frame);
+            request.outbox.send_with(len, |frame| {
+                fill(frame).expect("only a disk can fail a read")
+            });
+            return Ok(Outcome::Sent);
+        }
+        let mut reply = std::mem::take(&mut self.reply);
+        reply.truncate(0);
+        self.fill(&catalog, sections, request.id, reply.append(len))?;
+        request
+            .outbox
+            .send_with(len, |frame| frame.copy_from_slice(reply.bytes()));
+        self.reply = reply;
         Ok(Outcome::Sent)
     }
 
@@ -125,7 +157,7 @@ impl Reader {
             }
             let row = room(&mut self.rows, table.dim);
             for &key in section.keys {
-                table.read(&[key], false, row, &mut self.stored);
+                table.read(&[key], false, row, &mut self.stored)?;
                 request
                     .outbox
                     .write(token, key as usize * table.dim * 4, row.as_bytes())?;
@@ -152,6 +184,9 @@ fn admit_pull<O>(
     }
     for section in sections {
         let table = catalog.table_of(&section)?;
+        if ![Dtype::Float32, table.spec.options.dtype].contains(&section.target.element) {
+            return Err(table.blame(Error::protocol("its rows are asked for in another type")));
+        }
         let Some(mut rounds) = table.rounds() else {
             continue;
         };
@@ -173,8 +208,14 @@ fn admit_pull<O>(
     Ok(None)
 }
 
+pub(crate) fn rows_a_scan(table: &Table, with_state: bool) -> usize {
+    let state_len = table.contents.rows.layout().state_len * usize::from(with_state);
+    SCAN_BYTES / (8 + (table.dim + state_len) * 4)
+}
+
 /// The body of the reply to a scan.
-pub(crate) fn scan(table: &Table, cursor: u64, with_state: bool) -> Vec<u8> {
+pub(crate) fn scan(table: &Table, cursor: u64, with_state: bool) -> Result<Vec<u8>> {
+    table.check_present()?;
     let stored = &table.contents.rows;
     let state_len = if with_state {
         stored.layout().state_len
@@ -182,12 +223,12 @@ pub(crate) fn scan(table: &Table, cursor: u64, with_state: bool) -> Vec<u8> {
         0
     };
     let (mut keys, mut rows, mut state) = (Vec::new(), Vec::new(), Vec::new());
-    let most = SCAN_BYTES / (8 + (table.dim + state_len) * 4);
-    let next = stored.scan(cursor, most, |stored, row| {
+    let next = stored.scan(cursor, rows_a_scan(table, with_state), |stored, row| {
         keys.push(table.placement.key_of(table.place.server, stored));
         rows.extend_from_slice(row.weights);
         state.extend_from_slice(&row.state[..state_len]);
     });
+    let next = next.map_err(|error| table.blame(error))?;
     rows.resize(rows.len().next_multiple_of(2), 0.0);
     state.resize(state.len().next_multiple_of(2), 0.0);
     let head = [
@@ -196,11 +237,11 @@ pub(crate) fn scan(table: &Table, cursor: u64, with_state: bool) -> Vec<u8> {
         keys.len() as u64,
         state_len as u64,
     ];
-    [
+    Ok([
         head.as_bytes(),
         keys.as_bytes(),
         rows.as_bytes(),
         state.as_bytes(),
     ]
-    .concat()
+    .concat())
 }

@@ -138,8 +138,8 @@ impl Replayer {
                 note_commit(state, operation);
             }
             Event::GiveUp(id, abort) => drop(lock::give_up(state, id, abort)),
-            Event::Shrunk(table, of_candidates, operation) => {
-                shrink::follow(state, table, of_candidates, operation, payload)?
+            Event::Shrunk(table, set, operation) => {
+                shrink::follow(state, table, set, operation, payload)?
             }
             Event::Snapshot => {
                 self.is_partial = true;
@@ -156,7 +156,7 @@ impl Replayer {
             Event::CheckRows(table, range, digest) => {
                 let catalog = state.catalog.read();
                 let table = catalog.get(table)?;
-                if copy::digest(&table.contents, range) != digest {
+                if copy::digest(&table.contents, range)? != digest {
                     return Err(astray(&format!("the rows of table {:?}", table.spec.name)));
                 }
             }
@@ -168,7 +168,7 @@ impl Replayer {
 /// A new copy gives way before the server's other shards would run out of memory.
 fn check_headroom(state: &State) -> Result<()> {
     let (used, limit) = (state.pool.used_bytes(), state.pool.limit_bytes());
-    if used > limit / 8 * 7 {
+    if used > limit / 8 * 7 && state.pool.spill().is_none() {
         let message = format!(
             "a new copy must leave an eighth of the memory limit free, and {used} of {limit} bytes are in use"
         );

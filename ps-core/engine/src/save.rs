@@ -8,7 +8,7 @@ use std::task::{Poll, Waker};
 
 use parking_lot::Mutex;
 use sparsewire_checkpoint::{
-    Directory, Draft, Manifest, PartEntry, ShareWriter, TableEntry, failure,
+    Directory, Draft, Manifest, Moment, PartEntry, ShareWriter, TableEntry, failure,
 };
 use sparsewire_protocol::{ClientId, Decision, Error, ErrorKind, Placement, Result, TableId};
 use sparsewire_store::Rows;
@@ -126,7 +126,7 @@ struct Source {
     rows: Arc<Rows>,
     candidates: Option<Arc<Rows>>,
     placement: Placement,
-    step_offset: u32,
+    moment: Moment,
 }
 
 impl Save {
@@ -181,10 +181,9 @@ impl Save {
         for (entry, source) in list.tables.iter_mut().zip(&sources) {
             // In this order, a key that is admitted meanwhile is in both sets rather than neither.
             if let Some(candidates) = &source.candidates {
-                entry.candidates =
-                    write_rows(work, writer, candidates, source, decision.step).await?;
+                entry.candidates = write_rows(work, writer, candidates, source).await?;
             }
-            entry.parts = write_rows(work, writer, &source.rows, source, decision.step).await?;
+            entry.parts = write_rows(work, writer, &source.rows, source).await?;
         }
         // Tables that were let go may have moved on while they were written.
         work.check()?;
@@ -227,6 +226,7 @@ fn list(work: &Work, decision: &Decision, id: &str) -> Result<(Manifest, Vec<Sou
         .iter()
         .map(|&id| catalog.get(id))
         .collect::<Result<Vec<_>>>()?;
+    tables.iter().try_for_each(|table| table.check_present())?;
     let partial_updates = HashMap::<_, _>::from_iter(decision.partial_updates.iter().copied());
     let entry = |table: &&Table| TableEntry {
         definition: table.spec.clone(),
@@ -257,7 +257,11 @@ fn list(work: &Work, decision: &Decision, id: &str) -> Result<(Manifest, Vec<Sou
         rows: table.contents.rows.clone(),
         candidates: table.contents.candidates.clone(),
         placement: table.placement,
-        step_offset: table.step_offset,
+        moment: Moment {
+            step: decision.step as u32,
+            step_offset: table.step_offset,
+            now_us: table.now_us(&work.state),
+        },
     };
     Ok((list, tables.iter().map(source).collect()))
 }
@@ -267,9 +271,8 @@ async fn write_rows(
     writer: &mut ShareWriter,
     rows: &Rows,
     source: &Source,
-    step: u64,
 ) -> Result<Vec<PartEntry>> {
-    let mut rows = writer.rows(rows, source.placement, step, source.step_offset);
+    let mut rows = writer.rows(rows, source.placement, source.moment)?;
     while let Some(bytes) = rows.step()? {
         work.pause(bytes.max(1)).await?;
     }

@@ -1,9 +1,10 @@
-//! Drops a table's idle or rare rows, a page of its index at a time.
+//! Drops a table's idle, rare or expired rows, a page of its index at a time.
 
 use std::sync::Arc;
 
+use sparsewire_checkpoint::RowSet;
 use sparsewire_protocol::{Error, OperationId, Result, TableId, take_array};
-use sparsewire_store::{Counters, Rows};
+use sparsewire_store::Counters;
 use zerocopy::IntoBytes;
 
 use crate::journal::Event;
@@ -11,7 +12,7 @@ use crate::state::State;
 use crate::table::Table;
 use crate::task::{Progress, pause};
 
-/// Which rows go: those that meet either condition.
+/// Which rows go: those that meet either condition, or without any those that are past the table's `ttl`.
 #[derive(Clone, Copy)]
 pub(crate) struct Shrink {
     pub table: TableId,
@@ -20,11 +21,21 @@ pub(crate) struct Shrink {
 }
 
 impl Shrink {
-    /// Returns how many rows it dropped.
+    /// Returns how many rows it dropped, once other tables can have their memory.
     pub async fn run(self, state: Arc<State>, progress: Arc<Progress>) -> Result<u64> {
         self.check(&state)?;
-        self.sweep(&state, &progress, true).await?;
-        self.sweep(&state, &progress, false).await
+        let operation = Some(progress.operation);
+        self.sweep(&state, &progress, RowSet::Candidates, operation)
+            .await?;
+        let dropped = self
+            .sweep(&state, &progress, RowSet::Rows, operation)
+            .await?;
+        let contents = state.catalog.read().get(self.table)?.contents.clone();
+        while contents.sets().any(|rows| rows.compact()) {
+            progress.advance(1);
+            pause().await;
+        }
+        Ok(dropped)
     }
 
     fn check(self, state: &State) -> Result<()> {
@@ -43,15 +54,22 @@ impl Shrink {
         Ok(())
     }
 
-    /// Returns the rows that the request has dropped so far, on this copy or on earlier leaders.
-    async fn sweep(self, state: &State, progress: &Progress, of_candidates: bool) -> Result<u64> {
+    /// Without an operation, it drops what has expired. Returns the rows that the operation has dropped so far, on
+    /// this copy or on earlier leaders.
+    pub async fn sweep(
+        self,
+        state: &State,
+        progress: &Progress,
+        set: RowSet,
+        operation: Option<OperationId>,
+    ) -> Result<u64> {
         let (mut address, mut cursor, mut dropped) = (None, Some(0), 0);
         while let Some(mut at) = cursor {
             {
                 let (_turn, mut keys) = (state.turn_in(progress.term)?, Vec::new());
                 let catalog = state.catalog.read();
                 let table = catalog.get(self.table)?;
-                let Some(rows) = set_of(table, of_candidates) else {
+                let Some(rows) = table.contents.set(set) else {
                     break;
                 };
                 // Rows that have replaced the table's lie in another order.
@@ -59,20 +77,27 @@ impl Shrink {
                     at = 0;
                 }
                 let writing = state.shards.lock(rows.shard_at(at));
-                let now = table.stamp(state.step());
-                cursor = rows.retain(at, |key, counters| {
-                    let keeps = self.keeps(counters, now);
+                let (step, oldest_us) = (table.stamp(state.step()), table.expired_before_us(state));
+                cursor = rows.list(at, u64::MAX, |key, counters| {
+                    let keeps = match operation {
+                        Some(_) => self.keeps(counters, step),
+                        None => counters.written_us >= oldest_us,
+                    };
                     keys.extend((!keeps).then_some(key));
-                    keeps
-                });
-                note_dropped(table, of_candidates, &keys, writing.shard);
+                })?;
+                table.remove(set, &keys, &writing);
                 drop(writing);
+                table.note_evicted(set, if operation.is_none() { keys.len() } else { 0 });
+                let checked = table.check_disk();
                 drop(catalog);
-                dropped = count(state, progress.operation, of_candidates, &keys);
+                dropped = count(state, operation, set, &keys);
                 if !keys.is_empty() {
-                    let event = || Event::Shrunk(self.table, of_candidates, progress.operation);
-                    state.record(event, keys.as_bytes());
+                    state.record(
+                        || Event::Shrunk(self.table, set, operation),
+                        keys.as_bytes(),
+                    );
                 }
+                checked?;
             }
             progress.advance(1);
             pause().await;
@@ -89,42 +114,31 @@ impl Shrink {
     }
 }
 
-fn set_of(table: &Table, of_candidates: bool) -> Option<&Arc<Rows>> {
-    if of_candidates {
-        table.contents.candidates.as_ref()
+fn count(state: &State, operation: Option<OperationId>, set: RowSet, keys: &[u64]) -> u64 {
+    let rows = if set == RowSet::Rows {
+        keys.len() as u64
     } else {
-        Some(&table.contents.rows)
-    }
-}
-
-fn note_dropped(table: &Table, of_candidates: bool, keys: &[u64], shard: usize) {
-    table.note_write(shard);
-    // A key that was admitted during a save can be a candidate and a row at once.
-    if let Some(successor) = table.successor.as_ref().filter(|_| !of_candidates) {
-        successor.rows.remove(keys);
-    }
-}
-
-fn count(state: &State, operation: OperationId, of_candidates: bool, keys: &[u64]) -> u64 {
-    let rows = if of_candidates { 0 } else { keys.len() as u64 };
-    let session = state.sessions.get(operation.client);
-    session.map_or(0, |it| it.lock().add_shrunk(operation.number, rows))
+        0
+    };
+    let session = operation.and_then(|it| Some((state.sessions.get(it.client)?, it.number)));
+    session.map_or(0, |(session, number)| {
+        session.lock().add_shrunk(number, rows)
+    })
 }
 
 /// Drops the keys that the leader has.
 pub(crate) fn follow(
     state: &State,
     table: TableId,
-    of_candidates: bool,
-    operation: OperationId,
+    set: RowSet,
+    operation: Option<OperationId>,
     mut keys: &[u8],
 ) -> Result<()> {
     let len = keys.len() / 8;
     let keys = take_array(&mut keys, len)?;
-    count(state, operation, of_candidates, keys);
+    count(state, operation, set, keys);
     let catalog = state.catalog.read();
-    let (table, writing) = (catalog.get(table)?, state.shards.lock(0));
-    set_of(table, of_candidates).inspect(|rows| _ = rows.remove(keys));
-    note_dropped(table, of_candidates, keys, writing.shard);
-    Ok(())
+    let table: &Table = catalog.get(table)?;
+    table.remove(set, keys, &state.shards.lock(0));
+    table.check_disk()
 }

@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 use sparsewire_protocol::{ClientId, Error, Result, TableId, TableSpec, hash_key};
 use sparsewire_store::optim::{Optimizer, Schedule};
 
-use crate::contents::Contents;
+use crate::contents::{Contents, stand_in};
+use crate::evict::Clock;
 use crate::journal::{Blocks, take_block, take_json};
 use crate::rounds::Rounds;
 use crate::sessions::Session;
@@ -37,6 +38,8 @@ struct TableHead {
     updates: u64,
     partial_updates: u64,
     step_offset: u32,
+    eviction: Option<(Clock, [u64; 2])>,
+    is_vacant: bool,
 }
 
 /// What is the same on every copy, at the same entry.
@@ -70,6 +73,8 @@ fn put_table(table: &Table, blocks: &mut Blocks) {
         updates: table.updates.load(SeqCst),
         partial_updates: table.partial_updates.load(SeqCst),
         step_offset: table.step_offset,
+        eviction: (table.eviction.as_ref()).map(|it| (*it.clock.lock(), *it.hands.lock())),
+        is_vacant: table.contents.is_vacant,
     });
     blocks.put_json(&*table.claim.lock());
     if let Some(mut rounds) = table.rounds() {
@@ -129,8 +134,14 @@ pub(crate) fn restore(state: &State, mut bytes: &[u8]) -> Result<()> {
 fn take_table(state: &State, bytes: &mut &[u8]) -> Result<Table> {
     let head: TableHead = take_json(bytes)?;
     head.spec.validate()?;
-    let contents = Contents::allocate(state, &head.spec, head.optimizer)?;
-    let mut table = Table::new(head.id, head.spec, state.place()?, contents, 0);
+    let mut contents = Contents::allocate(state, &head.spec, head.optimizer)?;
+    if head.is_vacant {
+        contents = contents.vacated(&stand_in(state)?);
+    }
+    let mut table = Table::new(state, head.id, head.spec, contents, 0)?;
+    if let (Some(own), Some(theirs)) = (&mut table.eviction, head.eviction) {
+        (*own.clock.get_mut(), *own.hands.get_mut()) = theirs;
+    }
     (table.created_with, table.step_offset) = (head.created_with, head.step_offset);
     (table.updates, table.partial_updates) = (head.updates.into(), head.partial_updates.into());
     *table.claim.get_mut() = take_json(bytes)?;

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::RwLock;
-use sparsewire_protocol::{Error, Place, Result, ServerStats, hash_key};
+use sparsewire_protocol::{Error, Place, Result, ServerStats, TableSpec, hash_key};
 use sparsewire_store::Pool;
 
 use crate::apply::Helpers;
@@ -90,7 +90,11 @@ impl State {
     }
 
     /// A seed for an index's hash. A replica has only one, so that scans have one order on all copies.
-    pub fn next_seed(&self) -> u64 {
+    /// A table that evicts by number has its own, so that a job evicts the same rows each time that it runs.
+    pub fn next_seed(&self, spec: &TableSpec) -> u64 {
+        if spec.options.max_rows.is_some() {
+            return hash_key(&spec.name, 1);
+        }
         let step = u64::from(!self.is_replica());
         hash_key("index", self.seeds.fetch_add(step, SeqCst))
     }
@@ -119,6 +123,7 @@ impl State {
         stats.allocated_bytes = self.pool.allocated_bytes();
         stats.huge_page_bytes = self.pool.huge_page_bytes();
         stats.limit_bytes = self.pool.limit_bytes();
+        stats.disk_bytes = self.pool.spill().map_or(0, |spill| spill.bytes());
         stats.clients = self.sessions.len();
         stats.shard_writes = (0..self.shards.count())
             .map(|shard| self.shards.writes(shard))

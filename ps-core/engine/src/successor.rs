@@ -3,7 +3,7 @@
 //! Every copy of a row is made by the writer of its shard, so the last copy has its last value.
 
 use sparsewire_protocol::Result;
-use sparsewire_store::{Counters, Reservation, RowMut};
+use sparsewire_store::{Counters, Reservation, Rounding, RowMut};
 
 use crate::contents::Contents;
 use crate::shard::{Shards, Writing};
@@ -44,7 +44,7 @@ pub(crate) fn fill(
         keys.push(key);
         weights.extend_from_slice(row.weights);
         counters.push(row.counters);
-    });
+    })?;
     let mut reservation = Reservation::default();
     successor.rows.reserve(&keys, &mut reservation)?;
     successor.rows.update(&keys, &mut reservation, |i, row| {
@@ -70,8 +70,13 @@ pub(crate) fn follow(table: &Table, stored: &[u64], reservation: &mut Reservatio
 /// Copies again a shard's rows that the successor has, after a step that moved all of them.
 pub(crate) fn follow_all(table: &Table, writing: &Writing<'_>) {
     if let Some(successor) = &table.successor {
+        let mut result = Ok(());
         successor.rows.for_each_mut(writing.shard, |key, row| {
-            table.contents.rows.read(&[key], row.weights, |_, _| {});
+            result = result
+                .clone()
+                .and(table.contents.rows.peek(key, row.weights));
+            Rounding::NEAREST
         });
+        result.unwrap_or_else(|error| successor.rows.fail(error));
     }
 }

@@ -2,7 +2,7 @@
 
 use sparsewire_protocol::pooling::{accumulate, ranges_of};
 use sparsewire_protocol::{Result, Section};
-use sparsewire_store::{Distinct, make_room};
+use sparsewire_store::{Distinct, Dtype, make_room};
 
 #[derive(Default)]
 pub(crate) struct Sum {
@@ -10,6 +10,8 @@ pub(crate) struct Sum {
     /// Kept at its greatest length; the first `dim` values for each key are in use.
     grads: Vec<f32>,
     dim: usize,
+    /// One gradient that has come in another type.
+    decoded: Vec<f32>,
 }
 
 impl Sum {
@@ -41,6 +43,21 @@ impl Sum {
     /// Becomes the sum of a push's section, with each bag's gradient spread over its keys.
     pub fn set(&mut self, section: &Section<'_>) -> Result<()> {
         self.reset(section.keys.len(), section.target.dim)?;
+        let (dim, element) = (self.dim, section.target.element);
+        if element != Dtype::Float32 {
+            let mut grad = std::mem::take(&mut self.decoded);
+            grad.resize(dim, 0.0);
+            for (&key, words) in section
+                .keys
+                .iter()
+                .zip(section.values.chunks_exact(element.words(dim)))
+            {
+                element.decode(dim, words, None, &mut grad);
+                self.add(key, &grad, None);
+            }
+            self.decoded = grad;
+            return Ok(());
+        }
         let Some(bags) = section.bags else {
             self.add_rows(section.keys, section.values);
             return Ok(());

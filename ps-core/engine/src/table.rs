@@ -6,16 +6,21 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed, Ordering::SeqC
 
 use parking_lot::{Mutex, MutexGuard, RwLock};
 use serde::{Deserialize, Serialize};
+use sparsewire_checkpoint::RowSet;
 use sparsewire_protocol::finite::check_within;
 use sparsewire_protocol::{
     ClientId, Error, ErrorKind, HeldTable, Opened, Place, Placement, Rank, Result, Section,
     TableId, TableSpec, TableStats,
 };
 use sparsewire_store::optim::Optimizer;
+use sparsewire_store::{Rounding, TierStats};
 
 use crate::contents::Contents;
+use crate::evict::Eviction;
 use crate::roster::Roster;
 use crate::rounds::Rounds;
+use crate::shard::Writing;
+use crate::state::State;
 use crate::task::Waiters;
 
 /// The mark that sends mapped readers of a failed table to the server, which says why.
@@ -65,7 +70,10 @@ pub(crate) struct Table {
     /// global step, and must make no row look more or less idle than it is.
     pub step_offset: u32,
     pub claim: Mutex<Claim>,
+    pub eviction: Option<Box<Eviction>>,
     used: AtomicBool,
+    /// Whether all its rows have their initial values.
+    is_pristine: AtomicBool,
     /// With admission, the writes that have ended, by shard.
     writes: Box<[AtomicU64]>,
     rounds: Option<Mutex<Rounds>>,
@@ -102,18 +110,20 @@ impl Drop for RoundsGuard<'_> {
 impl Table {
     /// A table whose rounds, if it has any, start in `generation`.
     pub fn new(
+        state: &State,
         id: TableId,
         spec: TableSpec,
-        place: Place,
         contents: Contents,
         generation: u64,
-    ) -> Self {
+    ) -> Result<Self> {
+        let place = state.place()?;
+        let eviction = || Box::new(Eviction::new(state.agreed(state.host.date_ms())));
         let rounds = || Mutex::new(Rounds::new(&spec.name, place.map.servers == 1, generation));
         let counted = contents
             .candidates
             .as_ref()
             .map_or(0, |candidates| candidates.shards());
-        Self {
+        Ok(Self {
             id,
             writes: (0..counted).map(|_| AtomicU64::new(0)).collect(),
             created_with: spec.options.optimizer.clone(),
@@ -127,9 +137,11 @@ impl Table {
             step_offset: 0,
             claim: Mutex::default(),
             used: AtomicBool::new(false),
+            is_pristine: AtomicBool::new(true),
+            eviction: spec.options.evicts().then(eviction),
             rounds: spec.is_sync().then(rounds),
             spec,
-        }
+        })
     }
 
     pub fn is_sync(&self) -> bool {
@@ -156,10 +168,59 @@ impl Table {
         self.used.load(Relaxed)
     }
 
+    pub fn is_pristine(&self) -> bool {
+        self.is_pristine.load(Relaxed)
+    }
+
     pub fn note_use(&self) {
-        if !self.is_used() {
-            self.used.store(true, Relaxed);
+        if self.is_pristine() {
+            self.count_as_used();
+            self.is_pristine.store(false, Relaxed);
         }
+    }
+
+    /// Makes a server that lacks the table one that has lost it.
+    pub fn count_as_used(&self) {
+        self.used.store(true, Relaxed);
+    }
+
+    /// Removes keys of the shard that is held.
+    pub fn remove(&self, set: RowSet, keys: &[u64], writing: &Writing<'_>) -> u64 {
+        // A key that was admitted during a save can be a candidate and a row at once.
+        if let (Some(successor), RowSet::Rows) = (&self.successor, set) {
+            successor.rows.remove(keys);
+        }
+        let removed = self.contents.set(set).map_or(0, |rows| rows.remove(keys));
+        self.note_write(writing.shard);
+        removed
+    }
+
+    /// Puts its name before an error of its rows.
+    pub fn blame(&self, error: impl Into<Error>) -> Error {
+        error
+            .into()
+            .context(format_args!("table {:?}", self.spec.name))
+    }
+
+    /// Fails if the disk has left a write half done.
+    #[inline]
+    pub fn check_disk(&self) -> Result<()> {
+        let mut sets = self
+            .contents
+            .sets()
+            .chain(self.successor.iter().map(|it| &it.rows));
+        sets.try_for_each(|rows| rows.check())
+            .map_err(|error| self.blame(error))
+    }
+
+    /// Fails if it has no rows to serve.
+    #[inline]
+    pub fn check_present(&self) -> Result<()> {
+        if self.contents.is_vacant {
+            let message = "its memory has gone to a load that has not succeeded yet. If that has failed, load or clear it";
+            return Err(self.blame(Error::new(ErrorKind::Conflict, message)));
+        }
+        Ok(())
     }
 
     /// Changes whenever a shard's counts for admission may have.
@@ -178,6 +239,7 @@ impl Table {
     /// Forgets that it was written to or initialised.
     pub fn forget_use(&mut self) {
         (self.updates, self.partial_updates, self.used, self.claim) = Default::default();
+        self.is_pristine = true.into();
     }
 
     /// What a client is told of the table.
@@ -279,6 +341,7 @@ impl Table {
                 self.dim, target.dim
             )));
         }
+        self.check_present()?;
         self.placement.check_range(name, section.keys)?;
         let is_foreign = |&&key: &&u64| self.placement.server_of(key) != self.place.server;
         if self.placement.servers() > 1
@@ -302,17 +365,52 @@ impl Table {
         }
     }
 
-    pub fn read(&self, keys: &[u64], zeros: bool, out: &mut [f32], scratch: &mut Vec<u64>) {
-        let init = &self.spec.options.init;
+    /// Writes a row of `out` for each key.
+    pub fn read(
+        &self,
+        keys: &[u64],
+        zeros: bool,
+        out: &mut [f32],
+        scratch: &mut Vec<u64>,
+    ) -> Result<()> {
+        let (init, stored) = (
+            &self.spec.options.init,
+            self.placement.stored(keys, scratch),
+        );
+        let fill = |i: usize, row: &mut [f32]| {
+            if zeros {
+                row.fill(0.0)
+            } else {
+                init.fill(keys[i], row)
+            }
+        };
         self.contents
             .rows
-            .read(self.placement.stored(keys, scratch), out, |i, row| {
-                if zeros {
-                    row.fill(0.0)
-                } else {
-                    init.fill(keys[i], row)
-                }
-            });
+            .read(stored, out, fill)
+            .map_err(|error| self.blame(error))
+    }
+
+    /// The same, in the table's own type.
+    pub fn read_words(
+        &self,
+        keys: &[u64],
+        zeros: bool,
+        out: &mut [f32],
+        scratch: &mut Vec<u64>,
+    ) -> Result<()> {
+        let (options, mut values) = (&self.spec.options, Vec::new());
+        let fill = |i: usize, words: &mut [f32]| {
+            values.resize(self.dim, 0.0);
+            if !zeros {
+                options.init.fill(keys[i], &mut values);
+            }
+            options.dtype.encode(&values, words, Rounding::NEAREST);
+        };
+        let stored = self.placement.stored(keys, scratch);
+        self.contents
+            .rows
+            .read_words(stored, out, fill)
+            .map_err(|error| self.blame(error))
     }
 
     pub fn stats(&self, roster: &RwLock<Roster>) -> TableStats {
@@ -327,11 +425,27 @@ impl Table {
             stats.candidates = candidates.len();
             stats.bytes += candidates.bytes();
         }
+        stats.disk_rows = rows.tier_stats().rows;
+        stats.disk_bytes = self.contents.sets().map(|it| it.tier_stats().bytes).sum();
+        let TierStats {
+            lookups,
+            reads,
+            writes,
+            ..
+        } = rows.tier_stats();
+        (stats.lookups, stats.disk_reads, stats.disk_writes) = (lookups, reads, writes);
+        stats.evictions = self
+            .eviction
+            .as_ref()
+            .map_or(0, |it| it.evicted.load(Relaxed));
         stats.partial_updates = self.partial_updates.load(Relaxed);
         stats.updates = self.updates.load(Relaxed) + stats.partial_updates;
         if let Some(rounds) = self.rounds() {
             stats.waiting_for = rounds.lacks(&roster.read()).map(|rank| rank.0).collect();
             stats.failure = rounds.failure().map(Error::to_string);
+        }
+        if let Err(error) = self.check_disk().and(self.check_present()) {
+            stats.failure = Some(error.to_string());
         }
         stats
     }

@@ -6,14 +6,18 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use sparsewire_protocol::{Error, Result};
+use sparsewire_checkpoint::RowSet;
+use sparsewire_protocol::{Error, ErrorKind, Result};
 use sparsewire_store::optim::{Step, UpdateRule};
-use sparsewire_store::{Distinct, Gradients, Reservation, RowMut, Rows, make_room};
+use sparsewire_store::{
+    Distinct, Gradients, Reservation, Rounding, RowMut, Rows, Stamp, make_room,
+};
 
 use crate::contents::Contents;
 use crate::shard::{ShardKeys, Writing};
-use crate::successor;
+use crate::state::State;
 use crate::table::Table;
+use crate::{evict, successor};
 
 /// With fewer keys than this in each shard, their cache misses overlap only if all are fetched together.
 const FEW_KEYS: usize = 32;
@@ -22,7 +26,7 @@ const FEW_KEYS: usize = 32;
 #[derive(Clone)]
 pub(crate) struct Settings {
     /// For the rows that it writes.
-    pub stamp: u32,
+    pub stamp: Stamp,
     /// The learning rate's multiplier.
     pub rate: f64,
     /// The table's rule at another learning rate, if the push has brought one.
@@ -47,6 +51,7 @@ pub(crate) enum Count {
 }
 
 /// One optimizer step, which all shards take alike.
+#[derive(Clone)]
 pub(crate) struct Update {
     settings: Settings,
     step: Step,
@@ -54,7 +59,8 @@ pub(crate) struct Update {
 
 impl Update {
     /// Counts a step that nothing can refuse any more.
-    pub fn begin(table: &Table, settings: Settings, count: Count) -> Self {
+    pub fn begin(state: &State, table: &Table, mut settings: Settings, count: Count) -> Self {
+        settings.stamp.written_us = table.tick(state);
         table.note_use();
         let before = match count {
             Count::Whole => table.updates.fetch_add(1, Relaxed),
@@ -72,7 +78,14 @@ impl Update {
 
     /// Stamps the rows that it writes from now on with this.
     pub fn restamp(&mut self, stamp: u32) {
-        self.settings.stamp = stamp;
+        self.settings.stamp.step = stamp;
+    }
+
+    /// Ends it, once all shards have taken it and none is held.
+    #[inline]
+    pub fn end(&self, state: &State, table: &Table) -> Result<()> {
+        evict::after_write(state, table, self.settings.stamp.written_us);
+        table.check_disk()
     }
 
     pub fn sweeps(&self, table: &Table) -> bool {
@@ -104,10 +117,13 @@ struct Reserved {
 }
 
 fn no_room(table: &Table, error: impl Into<Error>) -> Error {
-    error.into().context(format_args!(
-        "no room for new rows of table {:?}",
-        table.spec.name
-    ))
+    match error.into() {
+        error if error.kind() != ErrorKind::OutOfMemory => table.blame(error),
+        error => error.context(format_args!(
+            "no room for new rows of table {:?}",
+            table.spec.name
+        )),
+    }
 }
 
 /// Does what is better done for a whole batch than shard by shard, before its rows are reserved.
@@ -150,7 +166,7 @@ impl Reserved {
     fn step(
         &mut self,
         table: &Table,
-        stored: &[u64],
+        (stored, keys): (&[u64], &[u64]),
         gradients: Gradients<'_>,
         Update { settings, step }: &Update,
         create: &mut dyn FnMut(usize, RowMut<'_>),
@@ -159,14 +175,20 @@ impl Reserved {
         if !table.spec.kind.is_dense() {
             rule.update_rows(
                 step,
-                rows.steps(stored, &mut self.rows, gradients, settings.stamp, create),
+                rows.steps(
+                    (stored, keys),
+                    &mut self.rows,
+                    gradients,
+                    settings.stamp,
+                    create,
+                ),
             );
             return successor::follow(table, stored, &mut self.successor);
         }
         // A large tensor's push arrives in pieces, so each piece counts its own steps.
         self.update(table, stored, |i, row| {
             row.counters.pushes = row.counters.pushes.saturating_add(1);
-            row.counters.last_step = settings.stamp;
+            settings.stamp.put(row.counters);
             let step = rule.begin(row.counters.pushes.into(), settings.rate);
             rule.update(&step, row.weights, row.state, gradients.row(i, table.dim));
         });
@@ -217,12 +239,15 @@ impl Admission {
         make_room(&mut self.positions, keys.len())?;
         self.counted.make_room(keys.len())?;
         counts.resize(keys.len(), 0.0);
-        candidates.read(keys, counts, |_, count| count[0] = 0.0);
+        let refusal = |error| no_room(table, error);
+        candidates
+            .read(keys, counts, |_, count| count[0] = 0.0)
+            .map_err(refusal)?;
         admitted.clear();
         origins.clear();
         waiting.clear();
         for (i, (&key, &count)) in keys.iter().zip(&*counts).enumerate() {
-            if admits(i, count as u32) || table.contents.rows.contains(key) {
+            if admits(i, count as u32) || table.contents.rows.contains(key).map_err(refusal)? {
                 admitted.push(key);
                 origins.push((i, count as u32));
             } else {
@@ -231,7 +256,7 @@ impl Admission {
         }
         candidates
             .reserve(waiting, &mut self.counted)
-            .map_err(|error| no_room(table, error))?;
+            .map_err(refusal)?;
         self.reserved.reserve(table, admitted)
     }
 
@@ -273,6 +298,7 @@ impl ShardWrite {
     ) -> Result<()> {
         if sweeps(table, settings) {
             self.touched.get_or_insert_default().make_room(keys.len())?;
+            (table.contents.rows.check_disk_room()).map_err(|error| table.blame(error))?;
         }
         let Some(candidates) = &table.contents.candidates else {
             return self.reserve_rows(table, keys);
@@ -289,7 +315,7 @@ impl ShardWrite {
         batch: ShardKeys<'_>,
         values: &[f32],
         state: Option<&[f32]>,
-        stamp: u32,
+        stamp: Stamp,
         writing: &Writing<'_>,
     ) {
         let stored = table.placement.stored(batch.keys, &mut self.stored);
@@ -301,12 +327,13 @@ impl ShardWrite {
                 table.contents.rule.init_state(row.state);
             }
             row.weights.copy_from_slice(batch.row(i, values, table.dim));
-            row.counters.last_step = stamp;
+            stamp.put(row.counters);
         });
         if let Some(candidates) = &table.contents.candidates {
             candidates.remove(batch.keys);
         }
         table.note_write(writing.shard);
+        self.cancel();
     }
 
     /// Takes the shard's part of an optimizer step.
@@ -342,12 +369,16 @@ impl ShardWrite {
                     values: grads,
                     positions: Some(positions),
                 };
-                reserved.step(table, admitted, gradients, update, &mut |i, row| {
-                    create(admitted[i], origins[i].1, row)
-                });
+                reserved.step(
+                    table,
+                    (admitted, admitted),
+                    gradients,
+                    update,
+                    &mut |i, row| create(admitted[i], origins[i].1, row),
+                );
                 candidates.update(waiting, counted, |_, row| {
                     row.counters.pushes += 1;
-                    row.counters.last_step = settings.stamp;
+                    settings.stamp.put(row.counters);
                     row.weights[0] = row.counters.pushes as f32;
                 });
                 candidates.remove(admitted);
@@ -359,10 +390,13 @@ impl ShardWrite {
                     values: grads,
                     positions: batch.positions,
                 };
-                self.reserved
-                    .step(table, stored, gradients, update, &mut |i, row| {
-                        create(batch.keys[i], 0, row)
-                    });
+                self.reserved.step(
+                    table,
+                    (stored, batch.keys),
+                    gradients,
+                    update,
+                    &mut |i, row| create(batch.keys[i], 0, row),
+                );
                 stored
             }
         };
@@ -374,6 +408,11 @@ impl ShardWrite {
                 if !stepped.contains(key) {
                     rule.update(step, row.weights, row.state, &zeros);
                 }
+                // The row's own count stands still, and the table's is the same on every server.
+                Rounding::stochastic(
+                    table.placement.key_of(table.place.server, key),
+                    !step.count(),
+                )
             });
             successor::follow_all(table, writing);
         }
@@ -411,11 +450,6 @@ fn current<'a>(
 
 /// Removes rows, and returns how many there were.
 pub(crate) fn remove(table: &Table, keys: &[u64], writing: &Writing<'_>) -> u64 {
-    let successor = table.successor.iter().map(|it| &it.rows);
-    for rows in table.contents.candidates.iter().chain(successor) {
-        rows.remove(keys);
-    }
-    let removed = table.contents.rows.remove(keys);
-    table.note_write(writing.shard);
-    removed
+    table.remove(RowSet::Candidates, keys, writing);
+    table.remove(RowSet::Rows, keys, writing)
 }

@@ -1,15 +1,16 @@
 //! The requests that write rows: push, assign and remove. Each takes all its sections, or none.
 
 use smallvec::SmallVec;
-use sparsewire_protocol::finite::check_finite;
+use sparsewire_protocol::finite::{check_finite, check_weights};
 use sparsewire_protocol::limits::MAX_FRAME_BYTES;
 use sparsewire_protocol::{
     Error, Header, OperationId, Rank, Result, Section, Sections, TableId, flag, take_array,
 };
-use sparsewire_store::Distinct;
+use sparsewire_store::{Distinct, Dtype, Stamp};
 
 use crate::apply::advance;
 use crate::catalog::Catalog;
+use crate::evict;
 use crate::shard::{ShardSet, Split};
 use crate::state::State;
 use crate::sum::Sum;
@@ -51,10 +52,14 @@ struct Batch {
     /// For a push that is applied at once: before it is counted, and after.
     settings: Option<Settings>,
     update: Option<Update>,
+    /// The date of an assign.
+    written_us: u64,
 }
 
 fn is_summed(section: &Section<'_>) -> bool {
-    section.has(flag::DISTINCT) && section.bags.is_none()
+    section.has(flag::DISTINCT)
+        && section.bags.is_none()
+        && section.target.element == Dtype::Float32
 }
 
 /// A push's distinct keys and their gradients.
@@ -189,7 +194,7 @@ impl Writer {
             batch.update = batch
                 .settings
                 .take()
-                .map(|settings| Update::begin(table, settings, count));
+                .map(|settings| Update::begin(state, table, settings, count));
         }
         state
             .shards
@@ -206,7 +211,13 @@ impl Writer {
                     }
                 }
             });
-        Ok(reply)
+        let mut ended = Ok(reply);
+        for ((table, _), batch) in tables.zip(&*batches) {
+            if let Some(Err(error)) = batch.update.as_ref().map(|it| it.end(state, table)) {
+                ended = Err(error);
+            }
+        }
+        ended
     }
 
     pub fn assign(
@@ -221,7 +232,15 @@ impl Writer {
                 .zip(&mut *batches)
                 .try_for_each(|(section, batch)| {
                     let table = catalog.table_of(&section)?;
-                    check_finite(&table.spec.name, section.keys, section.values)?;
+                    if section.target.element != Dtype::Float32 {
+                        return Err(Error::protocol("rows are assigned as float32"));
+                    }
+                    check_weights(
+                        &table.spec.name,
+                        section.keys,
+                        section.values,
+                        table.spec.options.dtype,
+                    )?;
                     check_state(table, &section)?;
                     update::look_ahead(table, section.keys)?;
                     batch.shards = split(&mut batch.split, table, section.keys)?;
@@ -233,9 +252,10 @@ impl Writer {
                 })
         });
         reserved.inspect_err(|_| cancel(batches))?;
-        catalog
-            .with_tables(sections)
-            .for_each(|(table, _)| table.note_use());
+        for ((table, _), batch) in catalog.with_tables(sections).zip(&mut *batches) {
+            table.note_use();
+            batch.written_us = table.tick(state);
+        }
         state
             .shards
             .write(origin.operation, all_shards(batches), |writing| {
@@ -243,7 +263,10 @@ impl Writer {
                     if batch.shards.contains(writing.shard) {
                         let (keys, stamp) = (
                             batch.split.of(section.keys, writing.shard),
-                            table.stamp(state.step()),
+                            Stamp {
+                                step: table.stamp(state.step()),
+                                written_us: batch.written_us,
+                            },
                         );
                         let row_state = section.state.map(|(_, state)| state);
                         batch.writes[writing.shard].assign(
@@ -257,7 +280,10 @@ impl Writer {
                     }
                 }
             });
-        Ok(Vec::new())
+        for ((table, _), batch) in catalog.with_tables(sections).zip(&*batches) {
+            evict::after_write(state, table, batch.written_us);
+        }
+        check_disks(&catalog, sections).map(|()| Vec::new())
     }
 
     pub fn remove(
@@ -284,8 +310,13 @@ impl Writer {
                     );
                 }
             });
-        Ok(state.agreed(removed).to_le_bytes().into())
+        let removed = state.agreed(removed);
+        check_disks(&catalog, sections).map(|()| removed.to_le_bytes().into())
     }
+}
+
+fn check_disks(catalog: &Catalog, sections: Sections<'_>) -> Result<()> {
+    (catalog.with_tables(sections)).try_for_each(|(table, _)| table.check_disk())
 }
 
 /// Whether this client may push to the table at all.

@@ -46,8 +46,8 @@ pub enum Change {
         tables: Option<Vec<String>>,
         is_last: bool,
     },
-    /// Loads these tables, or all. With `keep_modes`, those that exist keep their mode and their way
-    /// of reducing.
+    /// Loads these tables, or all. With `keep_modes`, those that exist keep their mode, their way of
+    /// reducing, their types and their settings for eviction.
     Load {
         name: String,
         tables: Option<Vec<String>>,

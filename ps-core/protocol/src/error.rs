@@ -3,6 +3,7 @@
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
+use sparsewire_store::RowsError;
 use sparsewire_transport as transport;
 
 use crate::Rank;
@@ -29,6 +30,8 @@ pub enum ErrorKind {
     Conflict,
     /// A server is at its memory limit. [`Error::keys`] were refused.
     OutOfMemory,
+    /// A server cannot read rows that it has moved to disk, or they are damaged.
+    Disk,
     /// One of the [`limits`](crate::limits) was passed.
     LimitExceeded,
     /// Some servers applied a write and others did not. [`Error::keys`] were not acknowledged.
@@ -237,12 +240,28 @@ impl From<sparsewire_store::OutOfMemory> for Error {
                 "the system refuses shared memory: {refusal}. Check the server's `ulimit -n`, `ulimit -f` and free memory"
             ),
             None => format!(
-                "the memory limit is {} bytes. Raise --memory-limit, add servers or shrink a table",
+                "the memory limit is {} bytes. Raise --memory-limit, add servers or shrink a table. With --spill-dir, a sparse table's rows go to disk",
                 error.limit_bytes
             ),
         };
         let message = format!("{} more bytes are needed, and {cause}", error.needed_bytes);
         Self::new(ErrorKind::OutOfMemory, message)
+    }
+}
+
+impl From<RowsError> for Error {
+    fn from(error: RowsError) -> Self {
+        match error {
+            RowsError::OutOfMemory(error) => error.into(),
+            RowsError::DiskFull(error, cause) => {
+                let message = format!(
+                    "the memory limit of {} bytes is reached, and no row can go to disk: {cause}",
+                    error.limit_bytes
+                );
+                Self::new(ErrorKind::OutOfMemory, message)
+            }
+            RowsError::Disk(message) => Self::new(ErrorKind::Disk, message),
+        }
     }
 }
 

@@ -1,6 +1,7 @@
 //! Refuses values that would leave a NaN or an infinity in a table.
 
 use crate::{Error, ErrorKind, Result};
+use sparsewire_store::Dtype;
 use sparsewire_store::optim::vector;
 
 /// No built-in rule refuses a gradient up to this size, unless it rescales it or has an absurd rate.
@@ -33,6 +34,21 @@ pub fn check_within(table: &str, keys: &[u64], values: &[f32], limit: f32) -> Re
     let key = keys[at / (values.len() / keys.len())];
     let place = format!("for key {key} of table {table:?}");
     Err(refusal(values[at], limit, &place).with_keys(vec![key]))
+}
+
+/// Like [`check_finite`], and also refuses a weight that `dtype` cannot hold.
+pub fn check_weights(table: &str, keys: &[u64], values: &[f32], dtype: Dtype) -> Result<()> {
+    let Some(at) = first_beyond(values, dtype.max()) else {
+        return Ok(());
+    };
+    check_finite(table, keys, values)?;
+    let key = keys[at / (values.len() / keys.len())];
+    let message = format!(
+        "{:e} for key {key} is more than table {table:?} can hold, which is {:e} in {dtype}; nothing was changed",
+        values[at],
+        dtype.max()
+    );
+    Err(Error::new(ErrorKind::NotFinite, message).with_keys(vec![key]))
 }
 
 /// The error for a value that [`first_beyond`] has found at `place`.

@@ -166,6 +166,12 @@ impl Frame {
         &mut self.words.as_mut_bytes()[start..self.len]
     }
 
+    /// Shortens it to `bytes`, and adds zeros up to the next multiple of 8.
+    pub fn truncate(&mut self, bytes: usize) {
+        self.len = bytes.min(self.len);
+        self.append(padded(self.len) - self.len).fill(0);
+    }
+
     /// Adds an array of unspecified content, and zeros up to the next multiple of 8 bytes.
     pub fn append_array<T: FromBytes + IntoBytes + Immutable>(&mut self, len: usize) -> &mut [T] {
         let (array, padding) = self

@@ -25,7 +25,7 @@ pub use frame::*;
 pub use ids::*;
 pub use placement::{Place, Placement, ShardMap};
 pub use section::*;
-pub use spec::{Mode, Reduce, TableKind, TableOptions, TableSpec};
+pub use spec::{Evict, Mode, Reduce, TableKind, TableOptions, TableSpec};
 pub use stats::{RequestStats, ServerStats, StatsSource, TableStats};
 
 #[cfg(target_endian = "big")]

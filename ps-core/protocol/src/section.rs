@@ -1,5 +1,6 @@
 //! A data request's sections: one table's keys, bags and values each.
 
+use sparsewire_store::Dtype;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::limits::{MAX_DIM, MAX_KEYS};
@@ -13,7 +14,7 @@ use crate::{Frame, Header, Op, take_array};
 ///   keys: u64[keys]
 ///   if POOLED:   bags: u32, entries: u32, ends: u32[bags], rows: u32[entries]
 ///   if WEIGHTED: weights: f32[entries]
-///   in a push or an assign: values: f32[dim * (bags if POOLED, else keys)]
+///   in a push or an assign: values: element[dim * (bags if POOLED, else keys)]
 ///   if RATE:     lr: f64
 ///   if STATE:    state_len: u32, state: f32[state_len * keys]
 /// ```
@@ -29,14 +30,6 @@ struct SectionHeader {
     zero: u8,
 }
 
-/// The type of the values that a section carries, or asks for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(u8)]
-pub enum Element {
-    /// IEEE 754 single precision.
-    F32 = 1,
-}
-
 /// The rows that a section is about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Target {
@@ -46,8 +39,8 @@ pub struct Target {
     pub epoch: u32,
     /// Values in a row.
     pub dim: usize,
-    /// Their type.
-    pub element: Element,
+    /// The type of those that it carries, or asks for. Each row is padded to 32 bits.
+    pub element: Dtype,
     /// In a synchronous push, the first round that it may join.
     pub round: Option<Round>,
 }
@@ -119,9 +112,10 @@ impl Section<'_> {
         self.flags & flag != 0
     }
 
-    /// Values in a push, or in the reply to a pull.
+    /// The 32-bit words of the values in a push, or in the reply to a pull.
     pub fn values_len(&self) -> usize {
-        self.bags.map_or(self.keys.len(), |bags| bags.ends.len()) * self.target.dim
+        let Target { dim, element, .. } = self.target;
+        self.bags.map_or(self.keys.len(), |bags| bags.ends.len()) * element.words(dim)
     }
 }
 
@@ -188,14 +182,17 @@ impl<'a> Sections<'a> {
         if !(1..=MAX_DIM).contains(&(dim as usize)) {
             return Err(Error::protocol(format!("a section has dimension {dim}")));
         }
-        if element != Element::F32 as u8 {
-            return Err(Error::protocol(format!("unknown element type {element}")));
-        }
+        let is_allowed = |it: &Dtype| *it == Dtype::Float32 || flags & flag::POOLED == 0;
+        let Some(element) = Dtype::from_code(element).filter(is_allowed) else {
+            return Err(Error::protocol(format!(
+                "a section cannot have element type {element}"
+            )));
+        };
         let mut target = Target {
             table: TableId(table),
             epoch,
             dim: dim as usize,
-            element: Element::F32,
+            element,
             round: None,
         };
         if flags & flag::ROUND != 0 {

@@ -1,11 +1,13 @@
 //! What defines a table.
 
 use std::fmt;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use crate::limits::{MAX_DIM, MAX_NAME_BYTES};
 use crate::{Error, Result};
+use sparsewire_store::Dtype;
 use sparsewire_store::optim::{Init, Optimizer};
 
 /// The most values in one piece of a dense tensor. A piece is stored, updated and read as a row.
@@ -37,6 +39,18 @@ pub enum Reduce {
     Mean,
     /// The sum.
     Sum,
+}
+
+/// Which rows go first from a table that has [too many](TableOptions::max_rows).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Evict {
+    /// Those that were written longest ago.
+    #[default]
+    Lru,
+    /// Those with the fewest pushes, and of those the oldest.
+    Lfu,
 }
 
 /// What a table holds.
@@ -124,6 +138,16 @@ pub struct TableOptions {
     pub scheduled: bool,
     /// A sparse table's key gets a row at this push; earlier ones are only counted.
     pub admit_at: Option<u32>,
+    /// The type that weights are stored, sent and saved in.
+    pub dtype: Dtype,
+    /// The type that gradients are sent in.
+    pub grad_dtype: Dtype,
+    /// The most rows of a sparse table, over all servers. As many keys may await admission.
+    pub max_rows: Option<u64>,
+    /// Which rows go to keep within that.
+    pub evict: Evict,
+    /// A sparse table's row goes once it has not been written for so long.
+    pub ttl_ms: Option<u64>,
 }
 
 impl TableOptions {
@@ -161,6 +185,48 @@ impl TableOptions {
             admit_at: Some(nth),
             ..self
         }
+    }
+
+    /// Stores the weights in 16 bits. They are updated in `f32`, and rounded stochastically.
+    pub fn dtype(self, dtype: Dtype) -> Self {
+        Self { dtype, ..self }
+    }
+
+    /// Sends gradients as [`Dtype::BFloat16`], after those of equal keys are summed.
+    pub fn grad_dtype(self, grad_dtype: Dtype) -> Self {
+        Self { grad_dtype, ..self }
+    }
+
+    /// Evicts rows to stay within `rows`. An evicted key starts afresh.
+    pub fn max_rows(self, rows: u64, evict: Evict) -> Self {
+        Self {
+            max_rows: Some(rows),
+            evict,
+            ..self
+        }
+    }
+
+    /// Evicts the rows that have not been written for `ttl`.
+    pub fn ttl(self, ttl: Duration) -> Self {
+        let ttl_ms = Some(
+            ttl.as_nanos()
+                .div_ceil(1_000_000)
+                .try_into()
+                .unwrap_or(u64::MAX),
+        );
+        Self { ttl_ms, ..self }
+    }
+
+    /// Whether rows are evicted, by number or by age.
+    pub fn evicts(&self) -> bool {
+        self.max_rows.is_some() || self.ttl_ms.is_some()
+    }
+
+    /// Takes from `other` how rows are kept and pushes are combined, which is not part of what is learned.
+    pub fn adopt_modes(&mut self, other: &Self) {
+        (self.mode, self.reduce) = (other.mode, other.reduce);
+        (self.dtype, self.grad_dtype) = (other.dtype, other.grad_dtype);
+        (self.max_rows, self.evict, self.ttl_ms) = (other.max_rows, other.evict, other.ttl_ms);
     }
 }
 
@@ -220,10 +286,17 @@ impl TableSpec {
                 .filter(|seed| !self.implied_seeds().contains(seed));
             init.clone().with_seed(explicit)
         };
+        let (ours, theirs) = (&self.options, &live.options);
         if self.kind != live.kind {
             Err("the wrong shape")
         } else if self.options.mode != live.options.mode {
             Err("another mode")
+        } else if (ours.dtype, ours.grad_dtype) != (theirs.dtype, theirs.grad_dtype) {
+            Err("another dtype")
+        } else if (ours.max_rows, ours.evict, ours.ttl_ms)
+            != (theirs.max_rows, theirs.evict, theirs.ttl_ms)
+        {
+            Err("other settings for eviction")
         } else if self.kind.fixed_rows().is_none()
             && general(&self.options.init) != general(&live.options.init)
         {
@@ -271,6 +344,7 @@ impl TableSpec {
             .optimizer
             .as_ref()
             .map_or(Ok(()), Optimizer::validate)?;
+        self.validate_storage().map_err(Error::invalid)?;
         match self.options.admit_at {
             Some(_) if self.kind.fixed_rows().is_some() => {
                 Err(Error::invalid("only a sparse table can have admission"))
@@ -279,6 +353,26 @@ impl TableSpec {
                 "admit_at must be from 1 to {MAX_ADMIT_AT}, not {nth}"
             ))),
             _ => Ok(self.options.init.validate()?),
+        }
+    }
+
+    fn validate_storage(&self) -> Result<(), &'static str> {
+        let options = &self.options;
+        if options.dtype == Dtype::Int8 {
+            Err("int8 rows cannot be trained. Use bfloat16 or float16")
+        } else if !matches!(options.grad_dtype, Dtype::Float32 | Dtype::BFloat16) {
+            Err("grad_dtype must be float32 or bfloat16")
+        } else if self.kind.is_dense() && (options.dtype, options.grad_dtype) != Default::default()
+        {
+            Err("a dense tensor is always float32")
+        } else if self.kind.fixed_rows().is_some() && options.evicts() {
+            Err("only a sparse table can have max_rows or ttl")
+        } else if options.max_rows == Some(0) || options.ttl_ms == Some(0) {
+            Err("max_rows and ttl must be above 0")
+        } else if options.max_rows.is_none() && options.evict != Evict::default() {
+            Err("evict needs max_rows")
+        } else {
+            Ok(())
         }
     }
 }
@@ -304,6 +398,23 @@ impl fmt::Display for TableSpec {
         write!(f, ", init {}, {mode}, reduce {reduce}", options.init)?;
         if options.scheduled {
             f.write_str(", scheduled")?;
+        }
+        if options.dtype != Dtype::Float32 {
+            write!(f, ", {}", options.dtype)?;
+        }
+        if options.grad_dtype != Dtype::Float32 {
+            write!(f, ", gradients in {}", options.grad_dtype)?;
+        }
+        if let Some(rows) = options.max_rows {
+            let evict = if options.evict == Evict::Lru {
+                "lru"
+            } else {
+                "lfu"
+            };
+            write!(f, ", at most {rows} rows by {evict}")?;
+        }
+        if let Some(ms) = options.ttl_ms {
+            write!(f, ", ttl {:?}", Duration::from_millis(ms))?;
         }
         options
             .admit_at

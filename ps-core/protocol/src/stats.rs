@@ -21,6 +21,8 @@ pub struct ServerStats {
     pub huge_page_bytes: u64,
     /// The memory limit.
     pub limit_bytes: u64,
+    /// The space that it takes in its spill directory.
+    pub disk_bytes: u64,
     /// Clients that are connected, or within their grace period.
     pub clients: usize,
     /// Open connections, by transport.
@@ -103,8 +105,20 @@ pub struct TableStats {
     pub rows: u64,
     /// Keys that have been pushed but not yet admitted.
     pub candidates: u64,
-    /// Bytes of rows, optimizer state and index.
+    /// Bytes of rows, optimizer state and index in memory.
     pub bytes: u64,
+    /// How many of the rows are on disk, and not in memory.
+    pub disk_rows: u64,
+    /// The space that it takes there.
+    pub disk_bytes: u64,
+    /// The keys that the server has read or written since its memory first filled.
+    pub lookups: u64,
+    /// The rows that it has read from disk for those.
+    pub disk_reads: u64,
+    /// The rows that it has moved to disk.
+    pub disk_writes: u64,
+    /// The rows that have gone by `max_rows` or `ttl`.
+    pub evictions: u64,
     /// Values of optimizer state in a row.
     pub state_len: usize,
     /// Pushes, or rounds, applied: the optimizer's step count.
@@ -114,19 +128,34 @@ pub struct TableStats {
     pub partial_updates: u64,
     /// The ranks that the open round is waiting for.
     pub waiting_for: Vec<u32>,
-    /// Why a synchronous table has failed, if it has.
+    /// Why the table has failed, if it has.
     pub failure: Option<String>,
 }
 
 impl TableStats {
+    /// The share of lookups that needed no read from disk, if there have been any.
+    pub fn hit_rate(&self) -> Option<f64> {
+        (self.lookups > 0).then(|| 1.0 - (self.disk_reads as f64 / self.lookups as f64).min(1.0))
+    }
+
     fn add_shard(&mut self, shard: Self) {
         let whole = |it: &Self| it.updates.saturating_sub(it.partial_updates);
         let whole = whole(self).max(whole(&shard));
         self.partial_updates = self.partial_updates.saturating_add(shard.partial_updates);
         self.updates = whole.saturating_add(self.partial_updates);
-        self.rows = self.rows.saturating_add(shard.rows);
-        self.candidates = self.candidates.saturating_add(shard.candidates);
-        self.bytes = self.bytes.saturating_add(shard.bytes);
+        for (own, other) in [
+            (&mut self.rows, shard.rows),
+            (&mut self.candidates, shard.candidates),
+            (&mut self.bytes, shard.bytes),
+            (&mut self.disk_rows, shard.disk_rows),
+            (&mut self.disk_bytes, shard.disk_bytes),
+            (&mut self.lookups, shard.lookups),
+            (&mut self.disk_reads, shard.disk_reads),
+            (&mut self.disk_writes, shard.disk_writes),
+            (&mut self.evictions, shard.evictions),
+        ] {
+            *own = own.saturating_add(other);
+        }
         self.failure = self.failure.take().or(shard.failure);
         unite(&mut self.waiting_for, shard.waiting_for);
     }

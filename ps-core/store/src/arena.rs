@@ -1,6 +1,7 @@
-//! The memory of one table. None of it goes back to the pool before the table is retired, so a
-//! reader whose generation still holds has seen only this table's memory, each block in one role.
+//! The memory of one table. Each block keeps one role, so a reader whose generation and form still hold has
+//! seen only this table's index. Rows are vouched for by their versions.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
@@ -15,7 +16,7 @@ use crate::{Address, OutOfMemory};
 pub(crate) struct Arena {
     pub(crate) pool: Arc<Pool>,
     pub(crate) address: Address,
-    blocks: Mutex<Vec<Block>>,
+    blocks: Mutex<HashMap<u64, Block>>,
     bytes: AtomicU64,
 }
 
@@ -61,9 +62,20 @@ impl Arena {
         Ok(block.offset)
     }
 
+    /// Gives a block back to the pool.
+    pub(crate) fn free(&self, offset: u64) {
+        let block = self
+            .blocks
+            .lock()
+            .remove(&offset)
+            .expect("it is the table's");
+        self.bytes.fetch_sub(block.len_bytes, Relaxed);
+        self.pool.free(block);
+    }
+
     fn adopt(&self, len_bytes: u64) -> Result<Block, OutOfMemory> {
         let block = self.pool.allocate(len_bytes)?;
-        self.blocks.lock().push(block);
+        self.blocks.lock().insert(block.offset, block);
         self.bytes.fetch_add(block.len_bytes, Relaxed);
         Ok(block)
     }
@@ -75,7 +87,7 @@ impl Drop for Arena {
             return;
         }
         self.header().retire();
-        for block in self.blocks.get_mut().drain(..) {
+        for (_, block) in self.blocks.get_mut().drain() {
             self.pool.free(block);
         }
         self.pool.free_header(self.address.offset);

@@ -34,16 +34,14 @@ impl Array {
         arena
             .header()
             .set_index(BlockRef::new(offset, versions.ilog2()));
-        let mut chunks = ChunkList::new(&arena).map_err(as_a_whole)?;
+        let mut chunks = ChunkList::new(&arena, &geometry).map_err(as_a_whole)?;
         for first in (0..len).step_by(geometry.chunk_rows() as usize) {
             let rows = geometry.chunk_rows().min(len - first);
             chunks
                 .push(&arena, &geometry, rows, Arena::allocate_zeroed)
                 .map_err(as_a_whole)?;
         }
-        arena
-            .header()
-            .open(arena.address.generation, &geometry, 0, Some(len));
+        arena.header().open(arena.address.generation, &geometry, 0);
         Ok(Self {
             arena,
             geometry,
@@ -75,16 +73,14 @@ impl Array {
         own(chunks.weights(key, out.len())).copy_to(out);
     }
 
-    /// Lends out the rows `key(0)` to `key(count - 1)` in turn, and calls `unlocked` after each.
+    /// Lends out the rows `key(0)` to `key(count - 1)` in turn.
     #[inline(always)]
-    pub(crate) fn visit<T>(
+    pub(crate) fn visit(
         &self,
         shaped: impl Shaped,
         count: usize,
         key: impl Fn(usize) -> u64,
-        context: &mut T,
-        mut locked: impl FnMut(&mut T, usize, RowMut<'_>),
-        mut unlocked: impl FnMut(&mut T, usize),
+        mut locked: impl FnMut(usize, RowMut<'_>),
     ) {
         let (chunks, versions) = self.parts();
         visit_records(
@@ -109,7 +105,6 @@ impl Array {
                     |weights, state, stored| {
                         let mut counters = load_counters(stored);
                         locked(
-                            context,
                             i,
                             RowMut {
                                 weights,
@@ -121,8 +116,6 @@ impl Array {
                         store_counters(stored, counters);
                     },
                 );
-                drop(guard);
-                unlocked(context, i);
             },
         );
     }

@@ -37,6 +37,20 @@ impl Entry {
         is_live: false,
         payload: 0,
     };
+
+    /// Those of a live one.
+    pub(crate) fn counters(self) -> Counters {
+        counters_in(self.payload)
+    }
+}
+
+#[inline(always)]
+fn counters_in(payload: u64) -> Counters {
+    Counters {
+        last_step: payload as u32,
+        pushes: (payload >> 32) as u32,
+        written_us: 0,
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -155,15 +169,16 @@ pub(crate) struct StoredCounters<'a>(&'a AtomicU64);
 impl StoredCounters<'_> {
     #[inline(always)]
     pub(crate) fn load(self) -> Counters {
-        let payload = self.0.load(Relaxed);
-        Counters {
-            last_step: payload as u32,
-            pushes: (payload >> 32) as u32,
-        }
+        counters_in(self.0.load(Relaxed))
     }
 
     #[inline(always)]
-    pub(crate) fn store(self, Counters { last_step, pushes }: Counters) {
+    pub(crate) fn store(
+        self,
+        Counters {
+            last_step, pushes, ..
+        }: Counters,
+    ) {
         self.0
             .store(u64::from(last_step) | u64::from(pushes) << 32, Relaxed);
     }
@@ -185,6 +200,11 @@ impl<'a> Slot<'a> {
     #[inline(always)]
     pub(crate) fn row(&self) -> u32 {
         self.bucket.row(self.slot)
+    }
+
+    /// Gives it another row, which has been filled.
+    pub(crate) fn set_row(&mut self, row: u32) {
+        self.bucket.0.words().u32(1 + self.slot).store(row, Relaxed);
     }
 
     /// `None` if the slot is hidden.

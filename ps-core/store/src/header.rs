@@ -1,8 +1,8 @@
 //! A table's shared header, from which a reader finds everything else.
 //!
 //! ```text
-//! 0            8     16       24      32       40      48     56   64     72     128
-//! | generation | dim | stride | shift | chunks | index | seed | rows | mark | ... |
+//! 0            8      16       24      32       40      48     56     64     72     80    128
+//! | generation | form | stride | shift | chunks | index | seed | rows | mark | tags | ... |
 //! ```
 //!
 //! `shift` has the sharding above its lowest byte. The mark has a line of its own, since it changes often
@@ -13,6 +13,7 @@ use crate::Sharding;
 use crate::chunks::Geometry;
 use crate::space::{Space, Span};
 use crate::sync::{Acquire, AtomicU64, Relaxed, Release, acquire, fence};
+use crate::{Dtype, Layout};
 
 pub(crate) const HEADER_BYTES: u64 = 128;
 
@@ -24,7 +25,7 @@ const SPARSE: u64 = u64::MAX;
 #[derive(Clone, Copy)]
 enum Field {
     Generation,
-    Dim,
+    Form,
     StrideBytes,
     ChunkShift,
     Chunks,
@@ -32,6 +33,45 @@ enum Field {
     Seed,
     ArrayRows,
     Mark,
+    Tags,
+}
+
+/// How rows are to be read. A read counts only if this was the same before and after it.
+///
+/// ```text
+/// 63                     32        28       24      0
+/// | count of compactions | spills? | dtype  | dim   |
+/// ```
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Form(u64);
+
+impl Form {
+    const SPILLS: u64 = 1 << 28;
+
+    #[inline]
+    pub(crate) fn dim(self) -> usize {
+        self.0 as usize & 0xff_ffff
+    }
+
+    #[inline]
+    pub(crate) fn dtype(self) -> Option<Dtype> {
+        Dtype::from_code((self.0 >> 24) as u8 & 0xf)
+    }
+
+    /// Whether a key that is not in memory may be on disk.
+    #[inline]
+    pub(crate) fn spills(self) -> bool {
+        self.0 & Self::SPILLS != 0
+    }
+
+    pub(crate) fn spilling(self) -> Self {
+        Self(self.0 | Self::SPILLS)
+    }
+
+    /// What it must be before a page of the index goes back to the pool.
+    pub(crate) fn compacted(self) -> Self {
+        Self(self.0.wrapping_add(1 << 32))
+    }
 }
 
 /// A block of `2^log2` items in one word: its offset, with `log2` in the bits that alignment frees.
@@ -42,11 +82,6 @@ impl BlockRef {
     pub(crate) fn new(offset: u64, log2: u32) -> Self {
         debug_assert!(offset.is_multiple_of(64) && log2 < 32);
         Self(offset | u64::from(log2))
-    }
-
-    #[inline(always)]
-    pub(crate) fn offset(self) -> u64 {
-        self.0 & !63
     }
 
     #[inline(always)]
@@ -80,9 +115,15 @@ impl<'a> Header<'a> {
     }
 
     /// Opens the table to readers. Its chunks and index are set already.
-    pub(crate) fn open(self, generation: u64, geometry: &Geometry, seed: u64, rows: Option<u64>) {
-        self.field(Field::Dim)
-            .store(geometry.shape.dim as u64, Relaxed);
+    pub(crate) fn open(self, generation: u64, geometry: &Geometry, seed: u64) {
+        let Layout {
+            dim,
+            dtype,
+            array_rows: rows,
+            ..
+        } = geometry.layout;
+        self.field(Field::Form)
+            .store((dtype as u64) << 24 | dim as u64, Relaxed);
         self.field(Field::StrideBytes)
             .store(geometry.shape.stride_bytes(), Relaxed);
         self.field(Field::ChunkShift).store(
@@ -113,8 +154,15 @@ impl<'a> Header<'a> {
     }
 
     #[inline]
-    pub(crate) fn dim(self) -> u64 {
-        self.field(Field::Dim).load(Relaxed)
+    pub(crate) fn form(self) -> Form {
+        Form(acquire(self.field(Field::Form)))
+    }
+
+    /// One thread at a time calls this. Whoever sees a later write sees the new form too.
+    pub(crate) fn change_form(self, change: fn(Form) -> Form) {
+        self.field(Field::Form)
+            .store(change(self.form()).0, Release);
+        fence(Release);
     }
 
     #[inline]
@@ -150,6 +198,16 @@ impl<'a> Header<'a> {
 
     pub(crate) fn set_chunks(self, chunks: BlockRef) {
         self.field(Field::Chunks).store(chunks.0, Release);
+    }
+
+    /// The list of the chunks' tags, which only the server reads.
+    #[inline]
+    pub(crate) fn tags(self) -> BlockRef {
+        BlockRef(acquire(self.field(Field::Tags)))
+    }
+
+    pub(crate) fn set_tags(self, tags: BlockRef) {
+        self.field(Field::Tags).store(tags.0, Release);
     }
 
     /// An array's versions, or a sparse table's directory. With several shards it is the list of their

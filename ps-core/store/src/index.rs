@@ -17,6 +17,37 @@ pub(crate) const PAGE_LOG2: u32 = if MODELLED { 1 } else { 10 };
 /// How often a reader tries one key. It outlasts a split, but not a writer that lost its core.
 pub(crate) const TRIES: u32 = if MODELLED { 1 } else { 1 << 12 };
 
+/// A page in one word: its offset, and above that its number of buckets less one.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct PageRef(pub(crate) u64);
+
+impl PageRef {
+    pub(crate) fn new(offset: u64, len: usize) -> Self {
+        Self(offset | (len as u64 - 1) << 48)
+    }
+
+    #[inline(always)]
+    pub(crate) fn offset(self) -> u64 {
+        self.0 & ((1 << 48) - 1)
+    }
+
+    #[inline(always)]
+    pub(crate) fn len(self) -> usize {
+        (self.0 >> 48) as usize + 1
+    }
+
+    /// The first bucket to look in.
+    #[inline(always)]
+    pub(crate) fn home(self, hash: u64) -> usize {
+        (hash as u32 as usize * self.len()) >> 32
+    }
+
+    #[inline(always)]
+    pub(crate) fn buckets(self, space: &Space) -> Result<Span<'_>, ReadError> {
+        space.span(self.offset(), self.len() * LINE_BYTES)
+    }
+}
+
 /// The hash of the index.
 #[inline(always)]
 pub(crate) fn hash(seed: u64, key: u64) -> u64 {
@@ -67,19 +98,19 @@ impl<'a> Located<'a> {
 /// A position in a page.
 #[derive(Clone, Copy)]
 pub(crate) struct Probe<'a> {
-    page: BlockRef,
+    page: PageRef,
     buckets: Span<'a>,
     at: usize,
 }
 
 impl<'a> Probe<'a> {
     #[inline(always)]
-    pub(crate) fn home(space: &'a Space, page: BlockRef, hash: u64) -> Result<Self, ReadError> {
-        let buckets = page.span(space, LINE_BYTES)?;
+    pub(crate) fn home(space: &'a Space, page: PageRef, hash: u64) -> Result<Self, ReadError> {
+        let buckets = page.buckets(space)?;
         Ok(Self {
             page,
             buckets,
-            at: hash as usize & (buckets.len_bytes() / LINE_BYTES - 1),
+            at: page.home(hash),
         })
     }
 
@@ -97,7 +128,11 @@ impl<'a> Probe<'a> {
     #[inline(always)]
     pub(crate) fn next(self) -> Self {
         Self {
-            at: (self.at + 1) & (self.buckets.len_bytes() / LINE_BYTES - 1),
+            at: if self.at + 1 == self.page.len() {
+                0
+            } else {
+                self.at + 1
+            },
             ..self
         }
     }
@@ -180,8 +215,8 @@ impl<'a> Directory<'a> {
     }
 
     #[inline(always)]
-    pub(crate) fn page(self, hash: u64) -> BlockRef {
-        BlockRef(acquire(self.entries.u64(prefix(hash, self.depth))))
+    pub(crate) fn page(self, hash: u64) -> PageRef {
+        PageRef(acquire(self.entries.u64(prefix(hash, self.depth))))
     }
 }
 
@@ -219,7 +254,7 @@ impl<'a> Index<'a> {
 
     /// The page that holds `key`, which has this hash, now.
     #[inline(always)]
-    fn page(&self, key: u64, hash: u64) -> Result<BlockRef, ReadError> {
+    fn page(&self, key: u64, hash: u64) -> Result<PageRef, ReadError> {
         let shard = if self.sharding.count() == 1 {
             0
         } else {
@@ -237,7 +272,10 @@ impl<'a> Index<'a> {
         step: usize,
     ) -> Result<Located<'a>, Unknown> {
         let page = directory.page(hash);
-        let at = (hash as usize).wrapping_add(step) & (page.len() - 1);
+        let mut at = page.home(hash) + step;
+        if step > 0 && at >= page.len() {
+            at %= page.len();
+        }
         let offset = page.offset().wrapping_add((at * LINE_BYTES) as u64);
         let bucket = Bucket(self.space.known_line(offset)?);
         Ok(Located { bucket, offset })
@@ -265,7 +303,7 @@ impl<'a> Index<'a> {
                 }
                 // Keys move only while every bucket of their page is locked, and the directory
                 // changes before any is unlocked. So the home bucket vouches for the whole page.
-                Err(true) if before.holds() && self.page(key, hash)? == page => return Ok(None),
+                Err(true) if self.page(key, hash)? == page && before.holds() => return Ok(None),
                 _ => spin_loop(),
             }
         }

@@ -9,7 +9,7 @@
 //! use sparsewire_store::{Layout, Reservation, Pool, PoolView, Rows};
 //!
 //! let pool = Pool::new(1 << 30)?;
-//! let rows = Rows::new(&pool, Layout { dim: 2, state_len: 0, array_rows: None }, 7)?;
+//! let rows = Rows::new(&pool, Layout::sparse(2, 0), 7)?;
 //! let mut reservation = Reservation::default();
 //! rows.reserve(&[42], &mut reservation)?;
 //! rows.update(&[42], &mut reservation, |_, row| row.weights.fill(1.0));
@@ -27,8 +27,10 @@
 mod arena;
 mod array;
 mod bucket;
+mod buffer;
 mod chunks;
 mod distinct;
+mod dtype;
 mod extents;
 mod growth;
 mod header;
@@ -39,9 +41,11 @@ mod mapping;
 #[cfg(all(loom, test))]
 mod models;
 pub mod optim;
+mod pins;
 mod pool;
 mod prefetch;
 mod read;
+mod reclaim;
 mod records;
 mod reservation;
 mod rows;
@@ -50,18 +54,22 @@ mod sharding;
 mod simd;
 mod space;
 mod sparse;
+mod spill;
 mod steps;
 mod sync;
 mod version;
 mod view;
 
+pub use buffer::Buffer;
 pub use distinct::Distinct;
+pub use dtype::{Dtype, Rounding};
 pub use pool::{Charge, Pool};
 pub use reservation::{Reservation, make_room};
 pub use rows::Rows;
 pub use segments::{KernelFeatures, SegmentFd};
 pub use sharding::{MAX_SHARDS, SLOT_BITS, Sharding, slot_of};
-pub use steps::{Gradients, RowSteps};
+pub use spill::{Shelf, ShelfKey, Spill, TierStats};
+pub use steps::{Gradients, RowSteps, Stamp};
 pub use view::PoolView;
 
 /// One shared file of a pool.
@@ -91,6 +99,37 @@ pub struct Layout {
     pub state_len: usize,
     /// `None` for a sparse table of any keys; `Some(n)` for a zero-filled array of keys `0..n`.
     pub array_rows: Option<u64>,
+    /// The type that weights are stored in.
+    pub dtype: Dtype,
+    /// Whether a sparse table's rows keep [`Counters::written_us`].
+    pub is_dated: bool,
+}
+
+impl Layout {
+    /// A sparse table of `f32`.
+    pub const fn sparse(dim: usize, state_len: usize) -> Self {
+        Self {
+            dim,
+            state_len,
+            array_rows: None,
+            dtype: Dtype::Float32,
+            is_dated: false,
+        }
+    }
+
+    /// An array of `f32`.
+    pub const fn array(rows: u64, dim: usize, state_len: usize) -> Self {
+        Self {
+            array_rows: Some(rows),
+            ..Self::sparse(dim, state_len)
+        }
+    }
+
+    /// The 32-bit words of a row's weights.
+    #[inline]
+    pub const fn words(&self) -> usize {
+        self.dtype.words(self.dim)
+    }
 }
 
 /// What a row remembers of its training.
@@ -100,6 +139,8 @@ pub struct Counters {
     pub last_step: u32,
     /// How often it was pushed.
     pub pushes: u32,
+    /// When it was last written, on its table's own clock. It is 0 unless the table [is dated](Layout::is_dated).
+    pub written_us: u64,
 }
 
 /// A locked row. Readers see all of a change to it, or none.
@@ -138,6 +179,20 @@ pub struct OutOfMemory {
     pub errno: Option<i32>,
 }
 
+/// Why rows could not be read or added.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum RowsError {
+    /// Memory is full.
+    #[error(transparent)]
+    OutOfMemory(#[from] OutOfMemory),
+    /// So is the disk that rows would move to, or it cannot be written.
+    #[error("{0}, and no row can move to disk: {1}")]
+    DiskFull(OutOfMemory, String),
+    /// Rows on disk cannot be read, or are damaged.
+    #[error("{0}")]
+    Disk(String),
+}
+
 /// Why a mapped read gave up. Its output is then unspecified.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ReadError {
@@ -147,8 +202,8 @@ pub enum ReadError {
     /// The table was retired or dropped.
     #[error("the table is no longer at this address")]
     Stale,
-    /// A bounded number of tries found a row being written. Ask the server.
-    #[error("a row is being written")]
+    /// A bounded number of tries found a row being written, or a row may be on disk. Ask the server.
+    #[error("a row is being written, or is on disk")]
     Busy,
     /// The server is gone, or the view was inherited through `fork`.
     #[error("the server is gone")]

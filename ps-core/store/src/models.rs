@@ -1,6 +1,6 @@
 //! Loom models of whole tables: the real server and client code, over memory that loom watches.
 //!
-//! `RUSTFLAGS="--cfg loom" cargo test -p sparsewire --lib loom --target-dir target/loom`
+//! `RUSTFLAGS="--cfg loom" cargo test -p sparsewire-store --lib loom --target-dir target/loom`
 //!
 //! They allow one preemption, beside every stale load; `LOOM_MAX_PREEMPTIONS` allows more.
 //! In this build a table's third key moves its page to a larger one, and its sixth splits that.
@@ -78,15 +78,8 @@ pub(crate) mod shadow {
     }
 }
 
-const SPARSE: Layout = Layout {
-    dim: 2,
-    state_len: 0,
-    array_rows: None,
-};
-const ARRAY: Layout = Layout {
-    array_rows: Some(2),
-    ..SPARSE
-};
+const SPARSE: Layout = Layout::sparse(2, 0);
+const ARRAY: Layout = Layout::array(2, 2, 0);
 const ABSENT: f32 = -1.0;
 /// The positions with which one key is read alone, and as a block.
 const BOTH_PATHS: [Option<&[u32]>; 2] = [None, Some(&[0])];
@@ -107,6 +100,7 @@ fn model(test: impl Fn(Arc<Pool>, Arc<PoolView>) + Copy + Send + Sync + 'static)
     let used = pool.clone();
     loom::model(move || {
         shadow::reset();
+        let _second_header = table(&used, ARRAY, &[]);
         table(
             &used,
             Layout {
@@ -174,7 +168,8 @@ fn expect(
 
 fn value(rows: &Rows, key: u64) -> f32 {
     let mut out = [0.0; 2];
-    rows.read(&[key], &mut out, |_, row| row.fill(ABSENT));
+    rows.read(&[key], &mut out, |_, row| row.fill(ABSENT))
+        .unwrap();
     assert_eq!(out[0], out[1]);
     out[0]
 }
@@ -257,7 +252,7 @@ fn loom_a_split_causes_no_false_miss_and_no_wrong_row() {
 fn loom_a_sweep_causes_no_false_miss_of_a_displaced_key() {
     // All five have the first bucket for their home, so the last two are in the second. Sweeping
     // one of those away moves the other to a slot whose old flag says that it is hidden.
-    const KEYS: [u64; 5] = [2, 4, 7, 13, 14];
+    const KEYS: [u64; 5] = [2, 6, 7, 11, 13];
     for positions in BOTH_PATHS {
         model(move |pool, view| {
             let rows = table(&pool, SPARSE, &KEYS);
@@ -268,6 +263,22 @@ fn loom_a_sweep_causes_no_false_miss_of_a_displaced_key() {
             reader.join().unwrap();
         });
     }
+}
+
+#[test]
+fn loom_compaction_causes_no_false_miss_and_no_row_of_another_table() {
+    // Key 3 is in the page that is merged away, and has the last row.
+    model(|pool, view| {
+        let rows = table(&pool, SPARSE, &[1, 2, 4, 5, 6, 3]);
+        rows.remove(&[1, 2, 4, 5, 6]);
+        let (address, bytes) = (rows.address(), rows.bytes());
+        let reader = spawn(move || expect(&view, address, &[(3, &[3.0])], None, ReadError::Busy));
+        while rows.compact() {}
+        assert!(rows.bytes() < bytes);
+        let other = table(&pool, SPARSE, &[]);
+        add(&other, 3, 7.0);
+        reader.join().unwrap();
+    });
 }
 
 #[test]

@@ -13,6 +13,7 @@ use sparsewire_transport::fork::Origin;
 use crate::extents::Extents;
 use crate::header::HEADER_BYTES;
 use crate::mapping::FRAME_BYTES;
+use crate::reclaim::Tenants;
 use crate::segments::{HugePages, KernelFeatures, SegmentFd, SegmentFile};
 use crate::space::{Control, MAX_SEGMENTS, SEGMENT_SHIFT, Space, own};
 use crate::sync::{MODELLED, fence};
@@ -35,6 +36,7 @@ pub struct Pool {
     shared: Arc<Shared>,
     allocator: Option<JoinHandle<()>>,
     origin: Origin,
+    pub(crate) tenants: Tenants,
 }
 
 struct Shared {
@@ -122,6 +124,7 @@ impl Pool {
             shared: Arc::new(shared),
             allocator: None,
             origin: Origin::current(),
+            tenants: Tenants::default(),
         })
     }
 

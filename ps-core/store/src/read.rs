@@ -1,8 +1,9 @@
 //! Copies a batch of rows out of a table. The server and its mapped clients both run this code.
 
+use std::cell::Cell;
+
 use arrayvec::ArrayVec;
 
-use crate::ReadError;
 use crate::chunks::Chunks;
 use crate::header::Header;
 use crate::index::{Index, TRIES};
@@ -12,6 +13,9 @@ use crate::simd::tuned;
 use crate::space::{Floats, Space, Span, Unknown};
 use crate::sync::{MODELLED, spin_loop};
 use crate::version::Version;
+use crate::{Dtype, ReadError};
+
+const DECODED_WORDS: usize = 16 << 10;
 
 /// Reads a key whose tries are used up, and says whether it is present.
 pub(crate) type Fallback<'a> = &'a dyn Fn(u64, &mut [f32]) -> Result<bool, ReadError>;
@@ -97,8 +101,14 @@ impl<'a> Out<'a> {
 }
 
 impl Batch<'_> {
-    /// Reads the batch. An array's key that is out of range gives `Stale`.
-    pub(crate) fn read(self, space: &Space, header: Header<'_>) -> Result<(), ReadError> {
+    /// Reads the batch, whose rows are stored as `dtype`. An array's key that is out of range gives `Stale`.
+    #[inline]
+    pub(crate) fn read(
+        self,
+        space: &Space,
+        header: Header<'_>,
+        dtype: Dtype,
+    ) -> Result<(), ReadError> {
         match self.positions {
             Some(positions) => assert_eq!(positions.len(), self.keys.len(), "a position a key"),
             None => assert_eq!(
@@ -107,6 +117,45 @@ impl Batch<'_> {
                 "a row of output a key"
             ),
         }
+        match dtype {
+            Dtype::Float32 => self.read_words(space, header),
+            _ => self.decode(space, header, dtype),
+        }
+    }
+
+    /// Copies a block of rows at a time, and decodes them while they are in cache.
+    #[inline(never)]
+    fn decode(self, space: &Space, header: Header<'_>, dtype: Dtype) -> Result<(), ReadError> {
+        thread_local!(static WORDS: Cell<Vec<f32>> = const { Cell::new(Vec::new()) });
+        let (dim, len, mut words) = (self.dim, dtype.words(self.dim), WORDS.take());
+        let at_once = (DECODED_WORDS / len).clamp(1, BLOCK);
+        words.resize(words.len().max(at_once * len), 0.0);
+        for (start, keys) in (0..).step_by(at_once).zip(self.keys.chunks(at_once)) {
+            let (words, mut absent) = (&mut words[..keys.len() * len], Unsure::new());
+            let batch = Batch {
+                dim: len,
+                keys,
+                positions: None,
+                out: words,
+                missing: &mut |i, _| absent.push(i),
+                fallback: self.fallback,
+            };
+            batch.read_words(space, header)?;
+            match self.positions {
+                Some(positions) => dtype.decode(dim, words, Some(&positions[start..]), self.out),
+                None => dtype.decode(dim, words, None, &mut self.out[start * dim..]),
+            }
+            let mut out = Out::new(self.out, self.positions, dim);
+            for i in absent {
+                (self.missing)(start + i, out.row(start + i));
+                dtype.round(out.row(start + i));
+            }
+        }
+        WORDS.set(words);
+        Ok(())
+    }
+
+    fn read_words(self, space: &Space, header: Header<'_>) -> Result<(), ReadError> {
         // Models take one key through the blocks by giving it a position. Two keys take too long.
         if let [key] = *self.keys
             && !(MODELLED && self.positions.is_some())

@@ -178,6 +178,7 @@ pub(crate) fn load_counters(stored: &[f32]) -> Counters {
     Counters {
         last_step: stored[0].to_bits(),
         pushes: stored[1].to_bits(),
+        written_us: 0,
     }
 }
 

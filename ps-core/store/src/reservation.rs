@@ -11,6 +11,7 @@ use std::sync::Arc;
 use sparsewire_transport::fork::Origin;
 
 use crate::index::Hint;
+use crate::pins::Pin;
 use crate::sync::Mutex;
 
 /// The tickets of one shard of a table. Its lock is taken last of all.
@@ -42,6 +43,11 @@ impl Tickets {
         state.open.first().copied().unwrap_or(state.newest + 1)
     }
 
+    /// No ticket that is open now is later.
+    pub(crate) fn newest(&self) -> u64 {
+        self.state.lock().newest
+    }
+
     /// Notes a removal, and returns the newest ticket whose reservation may have seen the key live. The
     /// caller has locked the key's bucket, so a later reservation will find it locked or hidden.
     pub(crate) fn abandon(&self, key: u64) -> u64 {
@@ -68,6 +74,8 @@ pub struct Reservation {
     pub(crate) absent: Vec<usize>,
     /// The keys whose slots would stay hidden if the reservation were given up.
     pub(crate) claimed: Vec<u64>,
+    /// Keeps its keys' rows from going to disk. It outlasts the update, until the reservation is cancelled.
+    pub(crate) pin: Option<Pin>,
 }
 
 /// Lets `vector` hold `len` items in all. Unlike its own growth, this does not abort the process if
@@ -87,6 +95,11 @@ impl Reservation {
 
     /// Gives the reservation back, if there is one.
     pub fn cancel(&mut self) {
+        self.pin = None;
+        self.close();
+    }
+
+    fn close(&mut self) {
         if let (Some(tickets), Some(ticket)) = (&self.tickets, self.ticket.take())
             && !tickets.origin.is_inherited()
         {
@@ -124,7 +137,7 @@ impl Reservation {
     /// Ends a reservation whose every key was written.
     pub(crate) fn complete(&mut self) {
         self.claimed.clear();
-        self.cancel();
+        self.close();
     }
 }
 

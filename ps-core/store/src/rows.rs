@@ -1,5 +1,6 @@
 //! One table's share of a server: the safe face of sparse tables and arrays.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 
@@ -12,12 +13,14 @@ use crate::prefetch::BLOCK;
 use crate::read::Batch;
 use crate::records::{Edit, Shaped};
 use crate::space::own;
-use crate::sparse::Sparse;
+use crate::sparse::{Copies, Sparse};
 use crate::{
-    Address, Counters, Gradients, Layout, OutOfMemory, Pool, Reservation, Row, RowMut, RowSteps,
-    Sharding,
+    Address, Counters, Dtype, Layout, OutOfMemory, Pool, Reservation, Rounding, Row, RowMut,
+    RowsError, Sharding, TierStats,
 };
 
+/// A scan copies about so many words before it shows them.
+const SCAN_WORDS: usize = 1 << 18;
 const MAX_DIM: usize = 1 << 16;
 const MAX_STATE_LEN: usize = 1 << 28;
 
@@ -26,6 +29,9 @@ const MAX_STATE_LEN: usize = 1 << 28;
 /// A write takes keys of one [shard](Self::shard_of), and writes to different shards share no lock. A
 /// closure that is lent a [`RowMut`] runs under a lock that covers a few other rows too. It should be
 /// quick, and must not call this table.
+///
+/// Weights are lent as `f32`, whatever they are stored as. In a pool with a disk, a sparse table's rows move there
+/// and back by themselves. A write that cannot be refused and meets a disk's error [fails](Self::check) the table.
 ///
 /// Dropping it retires it, and gives its memory back to the pool.
 ///
@@ -39,7 +45,7 @@ pub struct Rows {
 }
 
 enum Kind {
-    Sparse(Box<Sparse>),
+    Sparse(Arc<Sparse>),
     Array(Box<Array>),
 }
 
@@ -64,11 +70,25 @@ impl Rows {
         if layout.state_len > MAX_STATE_LEN {
             return Err(pool.out_of_memory((layout.state_len as u64).saturating_mul(4)));
         }
-        let (arena, geometry) = (Arena::new(pool)?, Geometry::new(layout, sharding));
-        let kind = match layout.array_rows {
-            None => Kind::Sparse(Box::new(Sparse::new(arena, geometry, seed)?)),
-            Some(len) => Kind::Array(Box::new(Array::new(arena, geometry, len)?)),
+        let has_heat = layout.array_rows.is_none() && pool.spill().is_some();
+        let geometry = Geometry::new(layout, sharding, has_heat);
+        let make = || match layout.array_rows {
+            None => {
+                Sparse::new(Arena::new(pool)?, geometry, seed).map(|it| Kind::Sparse(it.into()))
+            }
+            Some(len) => {
+                Array::new(Arena::new(pool)?, geometry, len).map(|it| Kind::Array(it.into()))
+            }
         };
+        let kind = loop {
+            match make() {
+                Err(error) if pool.reclaim(error.needed_bytes) => {}
+                made => break made?,
+            }
+        };
+        if let Kind::Sparse(sparse) = &kind {
+            pool.tenants.add(sparse);
+        }
         Ok(Self {
             kind,
             layout,
@@ -105,7 +125,7 @@ impl Rows {
 
     pub(crate) fn shape(&self) -> Shape {
         Shape::new(
-            self.layout.dim,
+            self.layout.words(),
             self.layout.state_len,
             self.layout.array_rows.is_some(),
         )
@@ -144,6 +164,37 @@ impl Rows {
         self.arena().bytes()
     }
 
+    /// What it has on disk.
+    pub fn tier_stats(&self) -> TierStats {
+        self.tiered()
+            .map_or_else(TierStats::default, Sparse::tier_stats)
+    }
+
+    /// The table, if its rows may go to disk.
+    #[inline]
+    fn tiered(&self) -> Option<&Sparse> {
+        match &self.kind {
+            Kind::Sparse(sparse) if sparse.has_tier() => Some(sparse),
+            _ => None,
+        }
+    }
+
+    /// Fails if a disk's error has left a write half done.
+    #[inline]
+    pub fn check(&self) -> Result<(), RowsError> {
+        self.tiered().map_or(Ok(()), Sparse::check)
+    }
+
+    /// Makes [`check`](Self::check) and all reads fail from now on.
+    pub fn fail(&self, cause: RowsError) {
+        self.tiered().inspect(|sparse| sparse.fail(cause));
+    }
+
+    /// Refuses a [`for_each_mut`](Self::for_each_mut) that the disk has no room for.
+    pub fn check_disk_room(&self) -> Result<(), RowsError> {
+        self.tiered().map_or(Ok(()), Sparse::check_disk_room)
+    }
+
     /// What a mapped reader needs to find it.
     pub fn address(&self) -> Address {
         self.arena().address
@@ -163,13 +214,105 @@ impl Rows {
         self.arena().header().set_mark(mark);
     }
 
-    /// Copies the row of `keys[i]` to row `i` of `out`, or calls `missing` with `i` and that row.
-    pub fn read(&self, keys: &[u64], out: &mut [f32], mut missing: impl FnMut(usize, &mut [f32])) {
-        self.read_batch(keys, out, &mut missing);
+    /// Copies the row of `keys[i]` to row `i` of `out`, or calls `missing` with `i` and that row, and then rounds
+    /// it to the table's type.
+    pub fn read(
+        &self,
+        keys: &[u64],
+        out: &mut [f32],
+        mut missing: impl FnMut(usize, &mut [f32]),
+    ) -> Result<(), RowsError> {
+        self.read_as(
+            (self.layout.dtype, self.layout.dim),
+            keys,
+            out,
+            &mut missing,
+        )
     }
 
-    fn read_batch(
+    /// The same for rows as they are stored, of [`Layout::words`] each.
+    pub fn read_words(
         &self,
+        keys: &[u64],
+        out: &mut [f32],
+        mut missing: impl FnMut(usize, &mut [f32]),
+    ) -> Result<(), RowsError> {
+        self.read_as(
+            (Dtype::Float32, self.layout.words()),
+            keys,
+            out,
+            &mut missing,
+        )
+    }
+
+    #[inline]
+    fn read_as(
+        &self,
+        (dtype, dim): (Dtype, usize),
+        keys: &[u64],
+        out: &mut [f32],
+        missing: &mut dyn FnMut(usize, &mut [f32]),
+    ) -> Result<(), RowsError> {
+        let Some(sparse) = self.tiered() else {
+            self.read_memory((dtype, dim), keys, out, missing);
+            return Ok(());
+        };
+        let (mut absent, mut found) = (Vec::new(), HashMap::new());
+        self.read_memory((dtype, dim), keys, out, &mut |i, _| absent.push(i));
+        if sparse.arena.pool.is_spilling() {
+            sparse.count_lookups(keys.len());
+            sparse.touch(keys);
+        }
+        if sparse.spills()? {
+            let mut cold = Vec::from_iter(absent.iter().map(|&i| keys[i]));
+            cold.sort_unstable();
+            cold.dedup();
+            sparse.fetch(&cold, &mut |key, words| {
+                _ = found.insert(key, words.to_vec())
+            })?;
+        }
+        for i in absent {
+            let row = &mut out[i * dim..][..dim];
+            if let Some(words) = found.get(&keys[i]) {
+                dtype.decode(dim, words, None, row);
+            } else {
+                missing(i, row);
+                dtype.round(row);
+            }
+        }
+        Ok(())
+    }
+
+    /// Copies one row if there is one, and leaves it where it is. A closure that is lent another table's row may
+    /// call this.
+    pub fn peek(&self, key: u64, out: &mut [f32]) -> Result<(), RowsError> {
+        let (Layout { dtype, dim, .. }, mut is_absent) = (self.layout, false);
+        let mut row = vec![0.0; dim];
+        self.read_memory((dtype, dim), &[key], &mut row, &mut |_, _| is_absent = true);
+        match self.tiered() {
+            _ if !is_absent => out.copy_from_slice(&row),
+            Some(sparse) => (sparse.read_disk(&[key])?.rows())
+                .for_each(|row| dtype.decode(dim, &row.2[..dtype.words(dim)], None, out)),
+            None => {}
+        }
+        Ok(())
+    }
+
+    /// Those of the keys whose rows may be on disk, which keeps the others from going there soon.
+    pub fn cold_keys(&self, keys: &[u64]) -> Vec<u64> {
+        let spilled = self.tiered().filter(|sparse| sparse.spills() == Ok(true));
+        spilled.map_or_else(Vec::new, |sparse| sparse.touch(keys))
+    }
+
+    /// Brings the rows of [cold keys](Self::cold_keys) to memory, as far as there is room.
+    pub fn warm(&self, keys: &[u64]) -> Result<(), RowsError> {
+        self.tiered()
+            .map_or(Ok(()), |sparse| sparse.fetch(keys, &mut |_, _| {}))
+    }
+
+    fn read_memory(
+        &self,
+        (dtype, dim): (Dtype, usize),
         keys: &[u64],
         out: &mut [f32],
         missing: &mut dyn FnMut(usize, &mut [f32]),
@@ -183,14 +326,18 @@ impl Rows {
             }
         };
         let batch = Batch {
-            dim: self.layout.dim,
+            dim,
             keys,
             positions: None,
             out,
             missing,
             fallback,
         };
-        let result = batch.read(arena.space(), arena.header());
+        let _held = match kind {
+            Kind::Sparse(sparse) => Some(sparse.hold()),
+            Kind::Array(_) => None,
+        };
+        let result = batch.read(arena.space(), arena.header(), dtype);
         if let (Err(_), Kind::Array(array)) = (result, kind) {
             keys.iter().for_each(|&key| array.check(key));
         }
@@ -205,23 +352,27 @@ impl Rows {
     }
 
     /// Whether `key` has a row.
-    pub fn contains(&self, key: u64) -> bool {
-        match self.kind() {
-            Kind::Sparse(sparse) => sparse.contains(key),
+    pub fn contains(&self, key: u64) -> Result<bool, RowsError> {
+        Ok(match self.kind() {
+            Kind::Sparse(sparse) => {
+                sparse.is_in_memory(key) || !sparse.read_disk(&[key])?.keys.is_empty()
+            }
             Kind::Array(array) => key < array.len,
-        }
+        })
     }
 
-    /// Lends the row of `key` to `f`, if there is one.
+    /// Lends the row of `key` to `f`, if there is one in memory.
     pub fn get(&self, key: u64, f: impl FnOnce(RowMut<'_>)) {
+        let mut f = Some(f);
+        let mut f = |row: RowMut<'_>| _ = f.take().map(|f| f(row));
         match self.kind() {
-            Kind::Sparse(sparse) => sparse.get(key, f),
-            Kind::Array(_) => {
-                let mut f = Some(f);
-                self.update(&[key], &mut Reservation::default(), |_, row| {
-                    _ = f.take().map(|f| f(row))
-                });
-            }
+            Kind::Sparse(sparse) => sparse.get(key, |row| {
+                lend(self.layout, &mut Vec::new(), row, |row| {
+                    f(row);
+                    Rounding::NEAREST
+                })
+            }),
+            Kind::Array(_) => self.update(&[key], &mut Reservation::default(), |_, row| f(row)),
         }
     }
 
@@ -235,8 +386,8 @@ impl Rows {
     }
 
     /// Sets aside all that an [`update`](Self::update) of `keys` could need, whatever other threads
-    /// do meanwhile. Keys that exist need nothing. It first cancels what `reservation` held.
-    pub fn reserve(&self, keys: &[u64], reservation: &mut Reservation) -> Result<(), OutOfMemory> {
+    /// do meanwhile. Keys that are in memory need nothing. It first cancels what `reservation` held.
+    pub fn reserve(&self, keys: &[u64], reservation: &mut Reservation) -> Result<(), RowsError> {
         match self.kind() {
             Kind::Sparse(sparse) => sparse.reserve(keys, reservation),
             Kind::Array(array) => {
@@ -258,7 +409,23 @@ impl Rows {
         &self,
         keys: &[u64],
         reservation: &mut Reservation,
-        f: impl FnMut(usize, RowMut<'_>),
+        mut f: impl FnMut(usize, RowMut<'_>),
+    ) {
+        let mut values = Vec::new();
+        self.update_words(keys, reservation, &mut |i, row| {
+            lend(self.layout, &mut values, row, |row| {
+                f(i, row);
+                Rounding::NEAREST
+            })
+        });
+    }
+
+    /// The same, with weights as they are stored.
+    pub fn update_words(
+        &self,
+        keys: &[u64],
+        reservation: &mut Reservation,
+        f: &mut dyn FnMut(usize, RowMut<'_>),
     ) {
         struct Alike<F>(F);
 
@@ -295,32 +462,10 @@ impl Rows {
                 keys.len(),
                 #[inline(always)]
                 |i| keys[i],
-                edit,
                 #[inline(always)]
-                |edit, i, row| edit.usual(i, row),
-                |_, _| {},
+                |i, row| edit.usual(i, row),
             ),
             _ => panic!("the rule is not the table's"),
-        }
-    }
-
-    /// An optimizer step of reserved keys, for a [rule](crate::optim::UpdateRule) to take. It counts a push
-    /// at `stamp` in each row. `create` is given the place of each absent key, and fills its row first.
-    pub fn steps<'a>(
-        &'a self,
-        keys: &'a [u64],
-        reservation: &'a mut Reservation,
-        gradients: Gradients<'a>,
-        stamp: u32,
-        create: &'a mut dyn FnMut(usize, RowMut<'_>),
-    ) -> RowSteps<'a> {
-        RowSteps {
-            rows: self,
-            keys,
-            reservation,
-            gradients,
-            stamp,
-            create,
         }
     }
 
@@ -329,19 +474,50 @@ impl Rows {
         self.sparse().remove(keys)
     }
 
-    /// Removes those of a sparse table's next few thousand rows for which `keep` is false. Cursors
-    /// are those of a [`scan`](Self::scan).
-    pub fn retain(&self, cursor: u64, keep: impl FnMut(u64, Counters) -> bool) -> Option<u64> {
-        self.sparse().retain(cursor, keep)
+    /// Removes all of a sparse table's rows that are on disk. Nothing else may write to it meanwhile.
+    pub fn clear_disk(&self) {
+        self.sparse().clear_disk();
     }
 
-    /// Lends every row of a shard to `f` once. Rows that come or go meanwhile may be left out.
-    pub fn for_each_mut(&self, shard: usize, mut f: impl FnMut(u64, RowMut<'_>)) {
+    /// Shows the counters of a sparse table's next few thousand rows, whose [positions](Self::position_of) are
+    /// from `cursor` to `last`. Returns the next cursor, as a [`scan`](Self::scan) does.
+    pub fn list(
+        &self,
+        cursor: u64,
+        last: u64,
+        mut f: impl FnMut(u64, Counters),
+    ) -> Result<Option<u64>, RowsError> {
+        self.sparse().list_page(cursor, last, &mut f)
+    }
+
+    /// Removes those of a sparse table's next few thousand rows for which `keep` is false, as they were a moment
+    /// before. Cursors are those of a [`scan`](Self::scan).
+    pub fn retain(
+        &self,
+        cursor: u64,
+        mut keep: impl FnMut(u64, Counters) -> bool,
+    ) -> Result<Option<u64>, RowsError> {
+        let mut doomed = Vec::new();
+        let next = self.list(cursor, u64::MAX, |key, counters| {
+            doomed.extend((!keep(key, counters)).then_some(key))
+        })?;
+        self.remove(&doomed);
+        self.check().map(|()| next)
+    }
+
+    /// Takes a brief step towards giving the pool the memory of rows that were removed. Says whether there are
+    /// more. A pool that is full does this by itself.
+    pub fn compact(&self) -> bool {
+        matches!(self.kind(), Kind::Sparse(sparse) if sparse.is_wasteful() && sparse.compact_step())
+    }
+
+    /// Lends every row of a shard to `f` once, which says how its weights are stored. Rows that come or go
+    /// meanwhile may be left out.
+    pub fn for_each_mut(&self, shard: usize, mut f: impl FnMut(u64, RowMut<'_>) -> Rounding) {
+        let mut values = Vec::new();
+        let mut f = |key, row: RowMut<'_>| lend(self.layout, &mut values, row, |row| f(key, row));
         match self.kind() {
-            Kind::Sparse(sparse) => {
-                let f = |(): &mut (), key, row: RowMut<'_>| f(key, row);
-                sparse.walk(sparse.start_of(shard), usize::MAX, &mut (), f, |(), _| {});
-            }
+            Kind::Sparse(sparse) => sparse.for_each_mut(shard, &mut f),
             Kind::Array(array) => {
                 let mut ids = self
                     .sharding
@@ -349,7 +525,7 @@ impl Rows {
                     .peekable();
                 while ids.peek().is_some() {
                     let block = ArrayVec::<_, BLOCK>::from_iter(ids.by_ref().take(BLOCK));
-                    self.update(&block, &mut Reservation::default(), |i, row| {
+                    self.update_words(&block, &mut Reservation::default(), &mut |i, row| {
                         f(block[i], row)
                     });
                 }
@@ -380,57 +556,93 @@ impl Rows {
         cursor: u64,
         max_rows: usize,
         mut f: impl FnMut(u64, Row<'_>),
-    ) -> Option<u64> {
-        let mut copy = (Vec::new(), Counters::default());
-        self.walk(
-            cursor,
-            max_rows.max(1),
-            &mut copy,
-            |(floats, counters), _, row| {
-                floats.clear();
-                floats.extend_from_slice(row.weights);
-                floats.extend_from_slice(row.state);
-                *counters = *row.counters;
-            },
-            |(floats, counters), key| {
-                let (weights, state) = floats.split_at(self.layout.dim);
+    ) -> Result<Option<u64>, RowsError> {
+        let (Layout { dtype, dim, .. }, mut values) = (self.layout, Vec::new());
+        self.scan_words(cursor, max_rows, |key, row| {
+            if dtype == Dtype::Float32 {
+                return f(key, row);
+            }
+            values.resize(dim, 0.0);
+            dtype.decode(dim, row.weights, None, &mut values);
+            f(
+                key,
+                Row {
+                    weights: &values,
+                    ..row
+                },
+            )
+        })
+    }
+
+    /// The same, with weights as they are stored.
+    pub fn scan_words(
+        &self,
+        mut cursor: u64,
+        max_rows: usize,
+        mut f: impl FnMut(u64, Row<'_>),
+    ) -> Result<Option<u64>, RowsError> {
+        let (start, mut left, mut copies) = (cursor, max_rows.max(1), Copies::default());
+        let at_once = SCAN_WORDS.div_ceil(4 + self.layout.words() + self.layout.state_len);
+        loop {
+            copies.clear();
+            let next = match self.kind() {
+                Kind::Sparse(sparse) if sparse.shard_at(cursor) != sparse.shard_at(start) => {
+                    return Ok(Some(cursor));
+                }
+                Kind::Sparse(sparse) => sparse.copy_page(cursor, left.min(at_once), &mut copies)?,
+                Kind::Array(array) => {
+                    let count = array
+                        .len
+                        .saturating_sub(cursor)
+                        .min(left.min(at_once) as u64);
+                    let key = |i| cursor + i as u64;
+                    array.visit(&array.geometry.shape, count as usize, key, |i, row| {
+                        copies.push(key(i), &row)
+                    });
+                    Some(cursor + count).filter(|&next| next < array.len)
+                }
+            };
+            for (key, counters, words) in copies.rows() {
+                let (weights, state) = words.split_at(self.layout.words());
                 f(
                     key,
                     Row {
                         weights,
                         state,
-                        counters: *counters,
+                        counters,
                     },
                 );
-            },
-        )
-    }
-
-    fn walk<T>(
-        &self,
-        cursor: u64,
-        max_rows: usize,
-        context: &mut T,
-        mut locked: impl FnMut(&mut T, u64, RowMut<'_>),
-        mut unlocked: impl FnMut(&mut T, u64),
-    ) -> Option<u64> {
-        match self.kind() {
-            Kind::Sparse(sparse) => sparse.walk(cursor, max_rows, context, locked, unlocked),
-            Kind::Array(array) => {
-                let count = array.len.saturating_sub(cursor).min(max_rows as u64);
-                let key = |i| cursor + i as u64;
-                array.visit(
-                    &array.geometry.shape,
-                    count as usize,
-                    key,
-                    context,
-                    |context, i, row| locked(context, key(i), row),
-                    |context, i| unlocked(context, key(i)),
-                );
-                Some(cursor + count).filter(|&next| next < array.len)
+            }
+            // An empty page counts as a row, so that a call ends soon in an emptied table too.
+            left = left.saturating_sub(copies.keys.len().max(1));
+            match next {
+                Some(next) if left > 0 => cursor = next,
+                next => return Ok(next),
             }
         }
     }
+}
+
+/// Lends a stored row to `f` with its weights as `f32`, in `values` if need be.
+#[inline]
+pub(crate) fn lend(
+    layout: Layout,
+    values: &mut Vec<f32>,
+    row: RowMut<'_>,
+    f: impl FnOnce(RowMut<'_>) -> Rounding,
+) {
+    if layout.dtype == Dtype::Float32 {
+        f(row);
+        return;
+    }
+    values.resize(layout.dim, 0.0);
+    layout.dtype.decode(layout.dim, row.weights, None, values);
+    let words = row.weights;
+    let rounding = f(RowMut {
+        weights: values,
+        ..row
+    });
+    layout.dtype.encode(values, words, rounding);
 }
 
 impl fmt::Debug for Rows {

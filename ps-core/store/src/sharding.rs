@@ -10,7 +10,7 @@ pub const MAX_SHARDS: usize = 64;
 
 /// The finaliser of SplitMix64.
 #[inline(always)]
-fn mix(key: u64) -> u64 {
+pub(crate) fn mix(key: u64) -> u64 {
     let x = (key ^ (key >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     let x = (x ^ (x >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
     x ^ (x >> 31)

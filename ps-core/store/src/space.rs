@@ -213,6 +213,10 @@ impl<'a> Span<'a> {
         self.len_bytes
     }
 
+    pub(crate) fn as_ptr(self) -> *mut u8 {
+        self.start
+    }
+
     #[inline(always)]
     pub(crate) fn line(self, index: usize) -> Line<'a> {
         assert!(index < self.len_bytes / LINE_BYTES);

@@ -12,7 +12,7 @@ use crate::header::Header;
 use crate::mapping::{FRAME_BYTES, Mapping};
 use crate::read::Batch;
 use crate::space::{MAX_SEGMENTS, SEGMENT_SHIFT, Space};
-use crate::sync::Relaxed;
+use crate::sync::{Acquire, Relaxed, fence};
 use crate::{Address, ReadError, Segment, lifeline};
 
 /// Reads a server's rows with no lock, system call or allocation. See the [crate's page](crate) for an
@@ -141,19 +141,29 @@ impl PoolView {
         missing: &mut dyn FnMut(usize, &mut [f32]),
     ) -> Result<(), ReadError> {
         self.checked(address, |header| {
-            if header.dim() != dim as u64 {
+            let form = header.form();
+            let Some(dtype) = form.dtype().filter(|_| form.dim() == dim) else {
                 return Err(ReadError::Stale);
-            }
-            let fallback = &|_, _: &mut [f32]| Err(ReadError::Busy);
+            };
+            let (fallback, mut is_on_disk) = (&|_, _: &mut [f32]| Err(ReadError::Busy), false);
+            let mut note_miss = |_, _: &mut [f32]| is_on_disk = true;
             let result = Batch {
                 dim,
                 keys,
                 positions,
                 out,
-                missing,
+                missing: if form.spills() {
+                    &mut note_miss
+                } else {
+                    missing
+                },
                 fallback,
             }
-            .read(&self.space, header);
+            .read(&self.space, header, dtype);
+            fence(Acquire);
+            if is_on_disk || header.form() != form {
+                return Err(ReadError::Busy);
+            }
             if result.is_err()
                 && let Some(rows) = header.array_rows()
                 && let Some(key) = keys.iter().find(|&&key| key >= rows)

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::serve::cluster::EtcdArgs;
+use super::serve::spill::SpillArgs;
 use crate::cluster::launched;
 use crate::job::{self, Launch};
 use crate::{ClusterConfig, Server, ServerConfig};
@@ -86,6 +87,8 @@ pub(super) struct ServerArgs {
     /// machine's; launch divides it]
     #[arg(long, value_name = "SIZE", value_parser = super::size::parse_bytes)]
     memory_limit: Option<u64>,
+    #[command(flatten)]
+    spill: SpillArgs,
 }
 
 impl Args {
@@ -113,7 +116,7 @@ impl Args {
         if let Some(bytes) = self.server.memory_limit {
             launch = launch.memory_limit_bytes(bytes);
         }
-        launch.run(self.program)
+        self.server.spill.pass_on(launch).run(self.program)
     }
 }
 
@@ -125,6 +128,7 @@ pub(super) fn run(command: Command, cli: &[OsString]) -> anyhow::Result<u8> {
             let mut config = ServerConfig::from_env()?;
             config.threads = args.threads.unwrap_or(config.threads);
             config.memory_limit_bytes = args.memory_limit;
+            args.spill.apply(&mut config);
             job::run_server(&config).map(|()| 0)?
         }
         Command::LaunchServer {

@@ -2,6 +2,7 @@
 
 mod autosave;
 pub(super) mod cluster;
+pub(super) mod spill;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -16,6 +17,7 @@ use sparsewire_transport::Config;
 
 use self::autosave::AutoSave;
 use self::cluster::ClusterArgs;
+use self::spill::SpillArgs;
 use crate::ServerConfig;
 
 /// Run a server until it is signalled.
@@ -51,6 +53,8 @@ pub(super) struct Args {
     #[arg(long)]
     insecure: bool,
     #[command(flatten)]
+    spill: SpillArgs,
+    #[command(flatten)]
     autosave: AutoSave,
     #[command(flatten)]
     cluster: ClusterArgs,
@@ -70,6 +74,7 @@ impl Args {
         config.engine.workers = self.workers;
         config.memory_limit_bytes = self.memory_limit;
         config.checkpoint_dir = self.checkpoint_dir.clone().or(config.checkpoint_dir);
+        self.spill.apply(&mut config);
         config.cluster = self.cluster.config()?;
         Ok(config)
     }

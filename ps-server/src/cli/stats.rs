@@ -68,7 +68,7 @@ fn describe(address: &str, stats: &ServerStats, before: Option<&ServerStats>) ->
         requests(stats, before.unwrap_or(&start)),
         tables(stats),
     ];
-    parts.join("\n")
+    Vec::from_iter(parts.into_iter().chain(tiers(stats))).join("\n")
 }
 
 fn summary(address: &str, stats: &ServerStats) -> String {
@@ -184,6 +184,38 @@ fn tables(stats: &ServerStats) -> String {
         ]
     }));
     columns(lines, 1..5)
+}
+
+/// The tables that have moved rows to disk or have evicted some, if any have.
+fn tiers(stats: &ServerStats) -> Option<String> {
+    let tables = stats
+        .tables
+        .iter()
+        .filter(|it| it.disk_writes + it.evictions > 0);
+    let mut lines = vec![
+        [
+            "TABLE",
+            "IN MEMORY",
+            "ON DISK",
+            "DISK BYTES",
+            "HIT RATE",
+            "EVICTED",
+        ]
+        .map(Into::into),
+    ];
+    lines.extend(tables.map(|table| {
+        [
+            table.name.clone(),
+            table.rows.saturating_sub(table.disk_rows).to_string(),
+            table.disk_rows.to_string(),
+            HumanBytes(table.disk_bytes).to_string(),
+            table
+                .hit_rate()
+                .map_or("-".into(), |rate| format!("{:.1}%", 100.0 * rate)),
+            table.evictions.to_string(),
+        ]
+    }));
+    (lines.len() > 1).then(|| columns(lines, 1..6))
 }
 
 fn waiting_for(ranks: &[u32]) -> String {

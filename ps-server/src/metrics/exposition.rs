@@ -133,8 +133,35 @@ impl Page<'_> {
             t.candidates
         })?;
         each(Gauge, "table_bytes", "Rows, state and index.", |t| t.bytes)?;
+        each(Gauge, "table_disk_rows", "Of the rows, on disk.", |t| {
+            t.disk_rows
+        })?;
+        each(Gauge, "table_disk_bytes", "Space on disk.", |t| {
+            t.disk_bytes
+        })?;
+        each(
+            Counter,
+            "table_lookups",
+            "Keys used since memory filled.",
+            |t| t.lookups,
+        )?;
+        each(
+            Counter,
+            "table_disk_reads",
+            "Of those, read from disk.",
+            |t| t.disk_reads,
+        )?;
+        each(Counter, "table_disk_writes", "Rows moved to disk.", |t| {
+            t.disk_writes
+        })?;
+        each(
+            Counter,
+            "table_evictions",
+            "Rows gone by max_rows or ttl.",
+            |t| t.evictions,
+        )?;
         each(Counter, "table_updates", "Pushes or rounds.", |t| t.updates)?;
-        each(Gauge, "table_failed", "Whether a round failed.", |t| {
+        each(Gauge, "table_failed", "Whether it has failed.", |t| {
             t.failure.is_some().into()
         })?;
         each(Gauge, "round_missing_workers", "Workers awaited.", |t| {
@@ -155,7 +182,9 @@ impl Page<'_> {
         sum("table_rows", "Stored rows.", |t| t.rows)?;
         sum("table_candidates", "Keys not admitted.", |t| t.candidates)?;
         sum("table_bytes", "Rows, state and index.", |t| t.bytes)?;
-        sum("table_failed", "Tables whose round failed.", |t| {
+        sum("table_disk_rows", "Of the rows, on disk.", |t| t.disk_rows)?;
+        sum("table_disk_bytes", "Space on disk.", |t| t.disk_bytes)?;
+        sum("table_failed", "Tables that have failed.", |t| {
             t.failure.is_some().into()
         })?;
         let ranks: BTreeSet<_> = tables.iter().flat_map(|t| &t.waiting_for).collect();

@@ -30,6 +30,7 @@ mod replication;
 mod rounds;
 mod sparse;
 mod stage;
+mod storage;
 mod streaming;
 mod surroundings;
 mod tables;

@@ -1,6 +1,7 @@
 """Moves a model's embeddings to the servers."""
 
 import contextlib
+import math
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -26,6 +27,7 @@ _Source = nn.Embedding | nn.EmbeddingBag
 Patterns = str | Iterable[str]
 # Values that go to the servers in one request.
 _PIECE_VALUES = 1 << 20
+_TYPES = ("dtype", "grad_dtype")
 
 
 @dataclass(eq=False)
@@ -39,12 +41,14 @@ class _Plan:
     optimizer: Optimizer | None = None
     init: Initializer | None = None
     is_sparse: bool = False
+    # How its rows are stored, and which of them are kept.
+    storage: dict[str, Any] = field(default_factory=dict)
 
     def create(self, client: Client, mode: Literal["async", "sync"]) -> Table:
-        rows, dim = self.weight.shape
+        (rows, dim), options = self.weight.shape, {"mode": mode, **self.storage}
         if self.is_sparse:
-            return client.sparse_table(self.name, dim, self.optimizer, self.init, mode=mode)
-        return client.bounded_table(self.name, rows, dim, self.optimizer, self.init, mode=mode)
+            return client.sparse_table(self.name, dim, self.optimizer, self.init, **options)
+        return client.bounded_table(self.name, rows, dim, self.optimizer, self.init, **options)
 
     def fill(self, table: Table) -> None:
         rows, dim = self.weight.shape
@@ -68,6 +72,11 @@ def convert(
     prefix: str = "",
     existing: Literal["error", "keep", "replace"] = "error",
     persistent: bool = True,
+    dtype: str | torch.dtype | None = None,
+    grad_dtype: str | torch.dtype | None = None,
+    max_rows: int | None = None,
+    evict: Literal["lru", "lfu"] = "lru",
+    ttl: float | None = None,
 ) -> _Model:
     """Gives each `nn.Embedding` and `nn.EmbeddingBag` of `model` a table, and returns `model`.
 
@@ -77,6 +86,9 @@ def convert(
     `include`, `exclude`, `sparse` and the keys of `optimizers` are patterns such as "towers.*",
     which pick modules by their own path or a parent's. A `sparse` table takes any int64 key.
     `init` is for its new keys, and for the rows of modules on the `meta` device.
+
+    `dtype` and `grad_dtype` are for all tables, and `max_rows`, `evict` and `ttl` for each sparse
+    one, as in `Client.sparse_table`. The modules' outputs keep their type.
 
     `existing` says what to do about a table that is on the servers already: raise an error, keep
     its rows, or replace it. If this fails, the model is unchanged.
@@ -95,6 +107,9 @@ def convert(
             )
     plans = _plans_for(model, include, exclude)
     sparse_plans = plans if sparse is True else _matching(plans, sparse or (), "sparse")
+    eviction = {"max_rows": max_rows, "evict": evict, "ttl": ttl}
+    if not sparse_plans and (max_rows, evict, ttl) != (None, "lru", None):
+        raise InvalidArgumentError("only sparse tables evict rows. Pass sparse=True, or patterns")
     for pattern, rule in (optimizers or {}).items():
         for plan in _matching(plans, pattern, "optimizers"):
             plan.optimizer = plan.optimizer or rule
@@ -104,6 +119,8 @@ def convert(
         if plan.optimizer.name == "ftrl":
             plan.optimizer = plan.optimizer.replace(keep_weights=True)
         plan.is_sparse = plan in sparse_plans
+        plan.storage = {"dtype": dtype, "grad_dtype": grad_dtype}
+        plan.storage |= eviction if plan.is_sparse else {}
         if plan.is_sparse or plan.weight.is_meta:
             plan.init = init or _default_init(model, plan)
         _check(model, plan)
@@ -185,6 +202,8 @@ def _check(model: nn.Module, plan: _Plan) -> None:
         problem = f"its weight is {plan.weight.dtype}, and a table holds float32. Call float()"
     elif plan.weight._backward_hooks or plan.weight._post_accumulate_grad_hooks:
         problem = "its weight has hooks. Register them after the call"
+    elif not plan.weight.is_meta and len(plan.weight) > (plan.storage.get("max_rows") or math.inf):
+        problem = f"max_rows would evict some of its {len(plan.weight)} rows at once"
     elif plan.is_sparse and not all(
         isinstance(module, _Source) for module, _ in _holders(model, plan.weight)
     ):
@@ -242,6 +261,15 @@ def _check_kept(table: Table, plan: _Plan, mode: str) -> None:
     if (table.rows, table.dim) != (None if plan.is_sparse else rows, dim) or not is_usable:
         kind = "sparse" if plan.is_sparse else f"bounded, {rows} rows"
         raise ConflictError(f"cannot keep {table!r}: the model needs {kind}, dim {dim}, {mode}")
+    if any(value not in (None, "lru") for value in plan.storage.values()):
+        has = table.spec["options"]
+        wants = {
+            **{key: value for key, value in plan.storage.items() if key != "ttl"},
+            **{key: str(plan.storage[key] or "float32").removeprefix("torch.") for key in _TYPES},
+            "ttl_ms": plan.storage.get("ttl") and math.ceil(plan.storage["ttl"] * 1000),
+        }
+        if differing := {key: has[key] for key in wants if has[key] != wants[key]}:
+            raise ConflictError(f"cannot keep {table!r}: it has {differing}")
 
 
 def _adopt(model: nn.Module, plan: _Plan, table: Table, persistent: bool) -> None:

@@ -58,10 +58,11 @@ class PrivateTable:
         name = f"copy {secrets.token_hex(4)} of {spec['name'][-40:]}"
         params = dict(options["init"])
         init = Initializer(params.pop("kind"), **params)
+        dtype = options.get("dtype") if options.get("dtype") != "int8" else None
         if "rows" in kind:
-            return client.bounded_table(name, kind["rows"], kind["dim"], optimizer, init)
+            return client.bounded_table(name, kind["rows"], kind["dim"], optimizer, init, dtype=dtype)
         return client.sparse_table(
-            name, kind["dim"], optimizer, init, admit_at=options.get("admit_at")
+            name, kind["dim"], optimizer, init, admit_at=options.get("admit_at"), dtype=dtype
         )
 
     def __del__(self) -> None:

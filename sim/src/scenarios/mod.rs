@@ -3,6 +3,7 @@
 mod changes;
 mod checkpoints;
 mod counting;
+mod evicting;
 mod rounds;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -27,11 +28,12 @@ pub enum Servers {
 }
 
 /// Each scenario's name and code. A seed chooses one.
-const SCENARIOS: [(&str, Scenario); 4] = [
+const SCENARIOS: [(&str, Scenario); 5] = [
     ("counting", counting::run),
     ("rounds", rounds::run),
     ("changes", changes::run),
     ("checkpoints", checkpoints::run),
+    ("evicting", evicting::run),
 ];
 
 /// What came of a seed.

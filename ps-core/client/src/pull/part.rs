@@ -13,7 +13,7 @@ use crate::route::{BagRun, BagShare, Route};
 use crate::state::{Location, TableState};
 use crate::{Pooling, Result};
 use sparsewire_protocol::{flag, take_array};
-use sparsewire_store::PoolView;
+use sparsewire_store::{Dtype, PoolView};
 
 /// A huge pull gets larger pieces instead, so that its parked requests leave room for others.
 const MAX_PIECES: usize = 128;
@@ -74,6 +74,14 @@ impl Part {
     pub fn prepare(&self, out: &mut [f32]) {
         if let (Path::Folded, Some(pooling)) = (self.path, self.pooling) {
             out.fill(pooling.identity());
+        }
+    }
+
+    /// The type that servers reply in.
+    pub fn element(&self) -> Dtype {
+        match self.path {
+            Path::Folded => Dtype::Float32,
+            _ => self.table().spec.options.dtype,
         }
     }
 
@@ -192,7 +200,7 @@ impl Part {
                     continue;
                 }
             }
-            let piece_len = (session.piece_bytes[server] / (dim * 4))
+            let piece_len = (session.piece_bytes[server] / (self.element().words(dim) * 4))
                 .max((slots.len() / MAX_PIECES).min(self.longest_piece()))
                 .max(1);
             for start in slots.clone().step_by(piece_len) {
@@ -266,7 +274,8 @@ impl Part {
             }
             return Ok(());
         }
-        let (dim, rows) = (self.dim, take_array::<f32>(body, slots.len() * self.dim)?);
+        let (dim, element) = (self.dim, self.element());
+        let rows = take_array::<f32>(body, slots.len() * element.words(dim))?;
         let out = if self.path == Path::Staged {
             &mut self.rows[..]
         } else {
@@ -274,7 +283,9 @@ impl Part {
         };
         // Positions rise within a server's slots, so this finds a run with no gaps.
         let positions = &self.route.first[slots];
-        if (positions[positions.len() - 1] - positions[0]) as usize == positions.len() - 1 {
+        if element != Dtype::Float32 {
+            element.decode(dim, rows, Some(positions), out);
+        } else if (positions[positions.len() - 1] - positions[0]) as usize == positions.len() - 1 {
             out[positions[0] as usize * dim..][..rows.len()].copy_from_slice(rows);
         } else {
             for (&position, row) in positions.iter().zip(rows.chunks_exact(dim)) {

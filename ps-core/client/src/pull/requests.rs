@@ -9,7 +9,7 @@ use crate::Session;
 use crate::call::Call;
 use crate::network::Abilities;
 use crate::recycle::Recycled;
-use sparsewire_protocol::{HEADER_BYTES, Op, WireBags, padded};
+use sparsewire_protocol::{HEADER_BYTES, Op, Target, WireBags, padded};
 
 /// A pull is cut into requests with replies of about this size, so that the server gathers one
 /// piece while the client copies out the last. A network's pieces cost system calls or credits.
@@ -65,7 +65,11 @@ impl Requests<'_> {
             call.tables.push(table.clone());
         }
         self.open.resize(self.session.servers(), None);
-        let reply_bytes = padded(slots.len() * part.dim * 4);
+        let target = Target {
+            element: part.element(),
+            ..table.target()
+        };
+        let reply_bytes = padded(slots.len() * target.element.words(part.dim) * 4);
         let open = self.open[server]
             .filter(|&(_, bytes)| bytes == 0 || bytes + reply_bytes <= piece_bytes);
         let (number, bytes) = open.unwrap_or_else(|| (call.add(server, Op::Pull), 0));
@@ -76,9 +80,7 @@ impl Requests<'_> {
             Some((keys, bags)) => (keys, Some(bags)),
             None => (&part.route.keys[slots.clone()], None),
         };
-        request
-            .frame
-            .append_section(table.target(), flags, keys, bags);
+        request.frame.append_section(target, flags, keys, bags);
         if table.spec.kind.fixed_rows() > Some(1) && table.spec.kind.is_dense() {
             request.bulk_bytes += reply_bytes;
         }

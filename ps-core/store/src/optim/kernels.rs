@@ -11,6 +11,7 @@ use super::formulas::{
     Replace, RmsProp, Sgd, Signum, keep_finite, root,
 };
 use super::{Optimizer, Step, UpdateRule};
+use crate::Dtype::{BFloat16, Float16, Float32};
 use crate::simd::{Columnwise, Isa, Kernel, Lanes, MAX_WIDTH, zip};
 use crate::steps::{Lengths, RowSteps, RowUpdate};
 
@@ -210,11 +211,13 @@ impl<R: Row, const ADJUSTS: bool> UpdateRule for Rule<R, ADJUSTS> {
         let update: RowUpdate<'_> = &|weights, state, grad| self.update(step, weights, state, grad);
         if const { R::IS_COMMON && !ADJUSTS } {
             let (isa, all) = (self.common.isa, (self.row, factors_of(step)));
-            match rows.dim() {
-                8 => isa.run(AllRows::<8>, all, rows, update),
-                16 => isa.run(AllRows::<16>, all, rows, update),
-                32 => isa.run(AllRows::<32>, all, rows, update),
-                64 => isa.run(AllRows::<64>, all, rows, update),
+            match (rows.layout().dtype, rows.layout().dim) {
+                (Float32, 8) => isa.run(AllRows::<8, 0>, all, rows, update),
+                (Float32, 16) => isa.run(AllRows::<16, 0>, all, rows, update),
+                (Float32, 32) => isa.run(AllRows::<32, 0>, all, rows, update),
+                (Float32, 64) => isa.run(AllRows::<64, 0>, all, rows, update),
+                (BFloat16 | Float16, 32) => isa.run(AllRows::<32, 32>, all, rows, update),
+                (BFloat16 | Float16, 64) => isa.run(AllRows::<64, 64>, all, rows, update),
                 _ => rows.one_by_one(update),
             }
         } else {
@@ -224,9 +227,10 @@ impl<R: Row, const ADJUSTS: bool> UpdateRule for Rule<R, ADJUSTS> {
 }
 
 /// The step of many short rows, which spend more on being found and locked than on arithmetic.
-struct AllRows<const DIM: usize>;
+/// `HALVES` is `DIM` for a 16-bit type, and else 0.
+struct AllRows<const DIM: usize, const HALVES: usize>;
 
-impl<R: Row, const DIM: usize> Lengths for (R, AllRows<DIM>) {
+impl<R: Row, const DIM: usize, const HALVES: usize> Lengths for (R, AllRows<DIM, HALVES>) {
     const DIM: usize = DIM;
 
     #[inline(always)]
@@ -235,7 +239,9 @@ impl<R: Row, const DIM: usize> Lengths for (R, AllRows<DIM>) {
     }
 }
 
-impl<R: Row, const DIM: usize> Kernel<(R, Factors), RowSteps<'_>, RowUpdate<'_>> for AllRows<DIM> {
+impl<R: Row, const DIM: usize, const HALVES: usize>
+    Kernel<(R, Factors), RowSteps<'_>, RowUpdate<'_>> for AllRows<DIM, HALVES>
+{
     type Output = ();
 
     #[inline(always)]
@@ -248,7 +254,7 @@ impl<R: Row, const DIM: usize> Kernel<(R, Factors), RowSteps<'_>, RowUpdate<'_>>
         if const { V::WIDTH == 1 } {
             rows.one_by_one(update);
         } else {
-            rows.in_one_loop::<(R, Self)>(
+            rows.in_one_loop::<(R, Self), HALVES>(
                 #[inline(always)]
                 move |weights, state, grad| row.step::<V>(&Plain, factors, weights, state, grad),
                 update,

@@ -4,7 +4,7 @@ use std::io::Write;
 
 use super::{Optimizer, kernels, vector};
 use crate::simd::Isa;
-use crate::{Counters, Gradients, Layout, Pool, Reservation, RowMut, Rows};
+use crate::{Counters, Dtype, Gradients, Layout, Pool, Reservation, Rounding, RowMut, Rows, Stamp};
 
 /// The sets present, scalar first. Absent ones are reported past the test harness's capture.
 fn instruction_sets(test: &str) -> Vec<Isa> {
@@ -198,9 +198,13 @@ fn a_batch_is_stepped_as_its_rows_would_be_one_by_one() {
     ];
     let shapes = [8, 16, 32, 64, 5]
         .into_iter()
-        .flat_map(|dim| [(dim, None), (dim, Some(KEYS))]);
+        .flat_map(|dim| [(dim, None), (dim, Some(KEYS))])
+        .flat_map(|(dim, rows)| {
+            [Dtype::Float32, Dtype::BFloat16, Dtype::Float16].map(|it| (dim, rows, it))
+        })
+        .filter(|&(dim, _, dtype)| dtype == Dtype::Float32 || ![8, 16].contains(&dim));
     for isa in instruction_sets("a batch's step") {
-        for (optimizer, (dim, array_rows)) in optimizers
+        for (optimizer, (dim, array_rows, dtype)) in optimizers
             .iter()
             .flat_map(|it| shapes.clone().map(move |shape| (it, shape)))
         {
@@ -209,9 +213,9 @@ fn a_batch_is_stepped_as_its_rows_would_be_one_by_one() {
             let rows = Rows::new(
                 &pool,
                 Layout {
-                    dim,
-                    state_len,
                     array_rows,
+                    dtype,
+                    ..Layout::sparse(dim, state_len)
                 },
                 1,
             )
@@ -238,7 +242,16 @@ fn a_batch_is_stepped_as_its_rows_would_be_one_by_one() {
                 rows.reserve(&keys, &mut reservation).unwrap();
                 rule.update_rows(
                     &step,
-                    rows.steps(&keys, &mut reservation, gradients, stamp, &mut create),
+                    rows.steps(
+                        (&keys, &keys),
+                        &mut reservation,
+                        gradients,
+                        Stamp {
+                            step: stamp,
+                            written_us: 0,
+                        },
+                        &mut create,
+                    ),
                 );
                 for (i, &key) in keys.iter().enumerate() {
                     let (floats, counters) = &mut expected[key as usize];
@@ -247,7 +260,15 @@ fn a_batch_is_stepped_as_its_rows_would_be_one_by_one() {
                     *counters = Counters {
                         last_step: stamp,
                         pushes: counters.pushes + 1,
+                        written_us: 0,
                     };
+                    let words = &mut vec![0.0; dtype.words(dim)];
+                    dtype.encode(
+                        weights,
+                        words,
+                        Rounding::stochastic(key, counters.pushes.into()),
+                    );
+                    dtype.decode(dim, words, None, weights);
                 }
             }
             let mut pushes = 0;
@@ -256,10 +277,11 @@ fn a_batch_is_stepped_as_its_rows_would_be_one_by_one() {
                     (&expected[key as usize], [&*row.weights, row.state].concat());
                 assert!(
                     bits(&got) == bits(floats) && vector::all_finite(&got),
-                    "{optimizer:?}, {dim}, {isa:?}"
+                    "{optimizer:?}, {dim}, {dtype}, {isa:?}"
                 );
                 assert_eq!(row.counters, counters);
                 pushes += counters.pushes;
+                Rounding::NEAREST
             });
             assert_eq!(pushes, 1200);
         }

@@ -6,7 +6,9 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::time::Instant;
 
 use rustix::fs::{FallocateFlags, MemfdFlags};
-use sparsewire_store::{KernelFeatures, Pool, PoolView, ReadError, Reservation, Rows, Segment};
+use sparsewire_store::{
+    KernelFeatures, Pool, PoolView, ReadError, Reservation, Rounding, Rows, Segment,
+};
 
 use crate::support::*;
 
@@ -32,11 +34,11 @@ fn at_the_limit_new_keys_are_refused_whole_and_old_ones_still_train() {
             pool.used_bytes() <= pool.allocated_bytes() && pool.allocated_bytes() <= limit_bytes
         );
 
-        let error = fill(&rows, &range(0..count + 1000)).unwrap_err();
+        let error = out_of_memory(fill(&rows, &range(0..count + 1000)));
         assert_eq!(error.limit_bytes, limit_bytes);
         assert!(error.needed_bytes > 0);
         assert_eq!(rows.len(), count);
-        assert!(!rows.contains(count));
+        assert!(!rows.contains(count).unwrap());
 
         let _staging = pool
             .charge(limit_bytes / 20)
@@ -91,7 +93,7 @@ fn what_cannot_fit_takes_nothing() {
     let rows = sparse(&pool, 64, 0);
     let used_bytes = pool.used_bytes();
     assert_eq!(
-        fill(&rows, &range(0..20_000)).unwrap_err().needed_bytes,
+        out_of_memory(fill(&rows, &range(0..20_000))).needed_bytes,
         20_000 * 256
     );
     for len in [20_000, u64::MAX] {
@@ -157,6 +159,7 @@ fn the_memory_of_a_dropped_table_serves_any_other_and_an_array_starts_at_zero() 
             );
             assert_eq!(*row.counters, Default::default());
             seen += 1;
+            Rounding::NEAREST
         });
         assert_eq!(seen, len);
     }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use sparsewire_store::{Pool, Reservation, Rows, Sharding};
+use sparsewire_store::{Pool, Reservation, Rounding, Rows, Sharding};
 
 use crate::support::*;
 
@@ -43,12 +43,17 @@ fn shards_grow_at_once_and_are_read_and_scanned_as_one_table() {
 
         let (mut seen, mut cursor) = (BTreeSet::new(), Some(0));
         while let Some(at) = cursor {
-            cursor = rows.scan(at, 777, |key, _| assert!(seen.insert(key)));
+            cursor = rows
+                .scan(at, 777, |key, _| assert!(seen.insert(key)))
+                .unwrap();
         }
         assert!(seen.into_iter().eq(0..KEYS));
         for shard in 0..rows.shards() {
             let mut lent = Vec::new();
-            rows.for_each_mut(shard, |key, _| lent.push(key));
+            rows.for_each_mut(shard, |key, _| {
+                lent.push(key);
+                Rounding::NEAREST
+            });
             lent.sort_unstable();
             assert_eq!(lent, keys_of(&rows, shard, KEYS));
         }
@@ -97,6 +102,7 @@ fn at_the_limit_a_shard_uses_the_rows_that_others_have_freed() {
 
     let few = [new[new.len() - 1], gone[0], 1];
     let mut out = vec![0.0; 3 * 1000];
-    rows.read(&few, &mut out, |_, row| row.fill(ABSENT));
+    rows.read(&few, &mut out, |_, row| row.fill(ABSENT))
+        .unwrap();
     assert_eq!([out[0], out[1000]], [tag(few[0]), ABSENT]);
 }

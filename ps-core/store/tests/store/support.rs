@@ -3,7 +3,9 @@
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use sparsewire_store::{Layout, OutOfMemory, Pool, PoolView, ReadError, Reservation, Rows};
+use sparsewire_store::{
+    Layout, OutOfMemory, Pool, PoolView, ReadError, Reservation, Rows, RowsError,
+};
 
 pub const MIB: u64 = 1 << 20;
 /// What these tests' reads put in the row of an absent key.
@@ -15,9 +17,8 @@ pub fn pool() -> Arc<Pool> {
 
 pub fn layout(dim: usize, state_len: usize, array_rows: Option<u64>) -> Layout {
     Layout {
-        dim,
-        state_len,
         array_rows,
+        ..Layout::sparse(dim, state_len)
     }
 }
 
@@ -39,7 +40,7 @@ pub fn tag(key: u64) -> f32 {
 }
 
 /// Fills the row of each key with its tag.
-pub fn fill(rows: &Rows, keys: &[u64]) -> Result<(), OutOfMemory> {
+pub fn fill(rows: &Rows, keys: &[u64]) -> Result<(), RowsError> {
     let mut reservation = Reservation::default();
     rows.reserve(keys, &mut reservation)?;
     rows.update(keys, &mut reservation, |i, row| {
@@ -75,7 +76,8 @@ pub fn values(out: &[f32], dim: usize) -> Vec<f32> {
 pub fn read(rows: &Rows, keys: &[u64]) -> Vec<f32> {
     let dim = rows.layout().dim;
     let mut out = vec![f32::NAN; keys.len() * dim];
-    rows.read(keys, &mut out, |_, row| row.fill(ABSENT));
+    rows.read(keys, &mut out, |_, row| row.fill(ABSENT))
+        .unwrap();
     values(&out, dim)
 }
 
@@ -124,7 +126,14 @@ pub fn panic_message(work: impl FnOnce()) -> String {
 pub fn retain(rows: &Rows, keep: impl Fn(u64, sparsewire_store::Counters) -> bool) -> u64 {
     let (before, mut cursor) = (rows.len(), Some(0));
     while let Some(at) = cursor {
-        cursor = rows.retain(at, &keep);
+        cursor = rows.retain(at, &keep).unwrap();
     }
     before - rows.len()
+}
+
+pub fn out_of_memory(result: Result<(), RowsError>) -> OutOfMemory {
+    match result {
+        Err(RowsError::OutOfMemory(error)) => error,
+        other => panic!("{other:?}"),
+    }
 }

@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use sparsewire_store::{Address, Counters, PoolView, ReadError, Reservation, Rows};
+use sparsewire_store::{
+    Address, Counters, Dtype, PoolView, ReadError, Reservation, Rounding, Rows,
+};
 
 use crate::support::*;
 
@@ -10,13 +12,15 @@ fn scan_all(rows: &Rows, max_rows: usize) -> BTreeMap<u64, (Vec<f32>, Counters)>
     let (mut seen, mut cursor) = (BTreeMap::new(), Some(0));
     while let Some(from) = cursor {
         let before = seen.len();
-        cursor = rows.scan(from, max_rows, |key, row| {
-            let floats = [row.weights, row.state].concat();
-            assert!(
-                seen.insert(key, (floats, row.counters)).is_none(),
-                "key {key} came twice"
-            );
-        });
+        cursor = rows
+            .scan(from, max_rows, |key, row| {
+                let floats = [row.weights, row.state].concat();
+                assert!(
+                    seen.insert(key, (floats, row.counters)).is_none(),
+                    "key {key} came twice"
+                );
+            })
+            .unwrap();
         assert!(seen.len() - before <= max_rows.max(1));
     }
     seen
@@ -29,9 +33,9 @@ fn no_key_is_reserved() {
     assert_eq!(read(&rows, &keys), [ABSENT; 3]);
     assert_eq!(rows.len(), 0, "a read must not insert");
     for (i, &key) in keys.iter().enumerate() {
-        assert!(!rows.contains(key));
+        assert!(!rows.contains(key).unwrap());
         fill(&rows, &[key]).unwrap();
-        assert!(rows.contains(key));
+        assert!(rows.contains(key).unwrap());
         assert_eq!(rows.len(), i as u64 + 1);
     }
     assert_tagged(&rows, &keys);
@@ -50,7 +54,11 @@ fn empty_batches_and_empty_arrays_work() {
         fill(&rows, &[]).unwrap();
         assert!(read(&rows, &[]).is_empty());
         assert_eq!(read_mapped(&view_of(&pool), &rows, &[]), Ok(vec![]));
-        assert_eq!(rows.scan(0, 10, |key, _| panic!("found key {key}")), None);
+        assert_eq!(
+            rows.scan(0, 10, |key, _| panic!("found key {key}"))
+                .unwrap(),
+            None
+        );
         assert!(rows.is_empty());
     }
 }
@@ -78,6 +86,7 @@ fn every_float_of_every_shape_keeps_its_place() {
         let counters = |key: u64| Counters {
             last_step: u32::MAX - key as u32,
             pushes: key as u32,
+            written_us: 0,
         };
         for rows in [
             sparse(&pool, dim, state_len),
@@ -171,6 +180,7 @@ fn a_table_behaves_like_a_hash_map() {
                     rows.for_each_mut(0, |key, row| {
                         assert_eq!(row.state[1], row.counters.pushes as f32);
                         assert!(seen.insert(key, row.counters.pushes).is_none());
+                        Rounding::NEAREST
                     });
                     assert!(seen == model);
                 }
@@ -189,7 +199,7 @@ fn a_table_behaves_like_a_hash_map() {
                     assert_eq!(read_mapped(&view, &rows, &keys), Ok(expected));
                     assert!(
                         keys.iter()
-                            .all(|key| rows.contains(*key) == model.contains_key(key))
+                            .all(|key| rows.contains(*key).unwrap() == model.contains_key(key))
                     );
                 }
             }
@@ -219,9 +229,11 @@ fn any_cursor_is_harmless() {
         fill(&rows, &range(0..9000)).unwrap();
         for cursor in [1, 8999, 9000, 1 << 32, 1 << 63, u64::MAX - 1, u64::MAX] {
             for max_rows in [0, 5, usize::MAX] {
-                let next = rows.scan(cursor, max_rows, |key, row| {
-                    assert_eq!(row.weights[0], tag(key))
-                });
+                let next = rows
+                    .scan(cursor, max_rows, |key, row| {
+                        assert_eq!(row.weights[0], tag(key))
+                    })
+                    .unwrap();
                 assert!(next.is_none_or(|next| next > cursor));
             }
         }
@@ -324,6 +336,13 @@ fn a_view_says_when_it_lacks_segments() {
 fn no_contents_of_memory_make_a_read_fault_or_hang() {
     // Rows full of made-up words stand in for headers, directories, pages and lists of chunks.
     const WORDS: usize = 4096;
+    // Types of rows, and a table that has some on disk.
+    const FORMS: [u8; 4] = [
+        Dtype::Float32 as u8,
+        Dtype::BFloat16 as u8,
+        Dtype::Int8 as u8,
+        Dtype::Float32 as u8 | 0x10,
+    ];
     let pool = pool();
     let (rows, view) = (array(&pool, 2 * WORDS, 0, 1), view_of(&pool));
     let (mut random, mut reservation) = (fastrand::Rng::with_seed(5), Reservation::default());
@@ -334,10 +353,11 @@ fn no_contents_of_memory_make_a_read_fault_or_hang() {
             for (i, halves) in row.weights.chunks_mut(2).enumerate() {
                 let word = match (i % 16, random.u32(..8)) {
                     (0, _) => generation,
-                    (1, _) => 2,
+                    (1, kind) => 2 | u64::from(FORMS[kind as usize % 4]) << 24,
                     (7, kind) => u64::MAX - u64::from(kind % 2),
                     (_, 0) => random.u64(..),
                     (_, 1) => random.u64(..16 * MIB),
+                    (_, 4) => random.u64(..8 * WORDS as u64) & !0x3f | random.u64(..2048) << 48,
                     (_, 2 | 3) => random.u64(..8),
                     _ => random.u64(..8 * WORDS as u64) & !0x38,
                 };

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::mpsc;
 use std::thread;
 
-use sparsewire_store::{ReadError, Reservation};
+use sparsewire_store::{ReadError, Reservation, Rounding};
 
 use crate::support::*;
 
@@ -40,6 +40,7 @@ fn concurrent_increments_give_the_exact_total() {
                     .chain(&*row.state)
                     .all(|&value| value == total as f32)
             );
+            Rounding::NEAREST
         });
     }
 }
@@ -73,7 +74,7 @@ fn every_insertion_is_removed_or_kept_while_threads_do_both() {
     });
     assert_eq!(rows.len(), net as u64);
     assert_eq!(
-        (0..6000).filter(|&key| rows.contains(key)).count(),
+        (0..6000).filter(|&key| rows.contains(key).unwrap()).count(),
         net as usize
     );
 }
@@ -101,16 +102,18 @@ fn a_scan_sees_each_row_once_and_whole_while_the_index_splits() {
         let (mut seen, mut cursor) = (HashSet::new(), Some(0));
         while let Some(from) = cursor {
             step.send(()).unwrap();
-            cursor = rows.scan(from, 300, |key, row| {
-                let pushes = row.counters.pushes as f32;
-                assert!(
-                    row.weights
-                        .iter()
-                        .chain(row.state)
-                        .all(|&value| value == pushes)
-                );
-                assert!(seen.insert(key), "key {key} came twice");
-            });
+            cursor = rows
+                .scan(from, 300, |key, row| {
+                    let pushes = row.counters.pushes as f32;
+                    assert!(
+                        row.weights
+                            .iter()
+                            .chain(row.state)
+                            .all(|&value| value == pushes)
+                    );
+                    assert!(seen.insert(key), "key {key} came twice");
+                })
+                .unwrap();
         }
         assert!(old.iter().all(|key| seen.contains(key)));
     });

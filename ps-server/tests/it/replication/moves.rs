@@ -1,13 +1,14 @@
 //! Servers join, drain and restart while clients train.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
-use sparsewire::Client;
+use sparsewire::{Client, Dtype, Evict};
 
 use super::counting::Counting;
 use super::{Etcd, Replicated};
 use crate::sparse::plain_sgd;
+use crate::storage::contents;
 use crate::support::{eventually, pull};
 
 with_etcd!(
@@ -170,4 +171,39 @@ fn a_change_that_a_killed_client_leaves_open_holds_no_new_copy_up() {
     cluster.add(&[]);
     cluster.await_status(0, |it| it.servers.len() == 2);
     sparsewire::cluster::drain(&cluster.addresses[0], &cluster.config()).unwrap();
+}
+
+#[test]
+#[ignore = "needs etcd"]
+fn tables_on_disk_that_evict_are_copied_and_outlast_a_server() {
+    let directory = tempfile::tempdir().unwrap();
+    let args = [
+        "--memory-limit=8MiB",
+        "--shards=2",
+        "--spill-dir",
+        directory.path().to_str().unwrap(),
+    ];
+    let mut cluster = Replicated::start("tcp", 2, &args);
+    let client = cluster.client();
+    let options = plain_sgd()
+        .dtype(Dtype::BFloat16)
+        .max_rows(50_000, Evict::Lru);
+    let table = client
+        .sparse_table("large", 256, &options.ttl(Duration::from_secs(600)))
+        .unwrap();
+    let train = |keys: std::ops::Range<u64>| {
+        for keys in Vec::from_iter(keys).chunks(500) {
+            table.push(keys, &vec![-0.3; keys.len() * 256]).unwrap();
+        }
+    };
+    train(0..45_000);
+    cluster.add(&[]);
+    train(40_000..60_000);
+    cluster.assert_copies_equal(3);
+    let rows = contents(&table);
+    assert!(rows.len() <= 50_000 && table.stats().unwrap().iter().all(|it| it.disk_rows > 0));
+    cluster.restart(cluster.leader());
+    assert!(contents(&table) == rows);
+    train(60_000..62_000);
+    cluster.assert_copies_equal(3);
 }

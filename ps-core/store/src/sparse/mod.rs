@@ -1,26 +1,35 @@
 //! The server's side of a sparse table.
 //!
-//! Each shard has its own buckets, growth and tickets, whose locks are taken in the order growth,
-//! bucket, tickets. So writers of different shards never wait for each other.
+//! Each shard has its own buckets, growth and tickets. Locks are taken in the order compaction, moves,
+//! `freeing`, growth, chunks, bucket, tickets. So writers of different shards never wait for each other.
+
+mod compact;
+mod disk;
+mod scan;
+mod shed;
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicI64;
+use std::sync::atomic::{AtomicI64, AtomicU64};
 
 use crossbeam::utils::CachePadded;
+use parking_lot::{RwLock, RwLockReadGuard};
 
+use self::compact::Compaction;
+use self::disk::Tier;
+pub(crate) use self::scan::Copies;
 use crate::arena::Arena;
 use crate::bucket::{Bucket, Slot};
-use crate::chunks::{ChunkList, Chunks, Geometry};
+use crate::chunks::{ChunkList, Chunks, Geometry, Shape, Tags};
 use crate::growth::{Context, Growth};
 use crate::header::BlockRef;
-use crate::index::{Hint, Index, hash, prefix};
+use crate::index::{Hint, Index, hash};
 use crate::lookup::Lookups;
-use crate::prefetch::BLOCK;
+use crate::prefetch::{BLOCK, prefetch};
 use crate::records::{Edit, Record, Shaped, visit_records};
 use crate::reservation::{Reservation, Tickets};
 use crate::space::own;
 use crate::sync::{Mutex, Relaxed};
-use crate::{Counters, OutOfMemory, RowMut};
+use crate::{OutOfMemory, RowMut, RowsError};
 
 /// How many keys get slots before other threads have a turn at the growth lock.
 const CLAIMS_A_TURN: usize = 128;
@@ -33,12 +42,19 @@ pub(crate) struct Sparse {
     seed: u64,
     chunks: parking_lot::Mutex<ChunkList>,
     shards: Vec<CachePadded<Shard>>,
+    /// Held alone while memory goes back to the pool. Whoever looks at the index without a ticket, or at tags
+    /// without their bucket's lock, shares it.
+    freeing: CachePadded<RwLock<()>>,
+    compaction: parking_lot::Mutex<Option<Compaction>>,
+    /// The rows that have left memory since the last compaction.
+    departures: AtomicU64,
+    tier: Option<Tier>,
 }
 
 struct Shard {
     tickets: Arc<Tickets>,
     growth: Mutex<Growth>,
-    /// A batch adds its new rows when it ends, so a removal can make this negative for a moment.
+    /// Its rows, in memory or on disk. A batch adds its new ones when it ends, so a removal can make this negative for a moment.
     len: AtomicI64,
 }
 
@@ -57,7 +73,7 @@ impl Sparse {
     pub(crate) fn new(arena: Arena, geometry: Geometry, seed: u64) -> Result<Self, OutOfMemory> {
         // Spread, so that tables with neighbouring seeds do not merely swap neighbouring keys.
         let seed = hash(0x5eed_0f1d_8a11_c0de, seed);
-        let (chunks, sharding) = (ChunkList::new(&arena)?.into(), geometry.sharding);
+        let (chunks, sharding) = (ChunkList::new(&arena, &geometry)?.into(), geometry.sharding);
         if sharding.count() > 1 {
             let list = arena.allocate(8 * sharding.count() as u64)?;
             arena
@@ -83,8 +99,13 @@ impl Sparse {
         }
         arena
             .header()
-            .open(arena.address.generation, &geometry, seed, None);
+            .open(arena.address.generation, &geometry, seed);
+        let spill = arena.pool.tenants.spill.get().cloned();
         Ok(Self {
+            tier: spill.map(|spill| Tier::new(spill, shards.len())),
+            freeing: CachePadded::default(),
+            compaction: None.into(),
+            departures: 0.into(),
             arena,
             geometry,
             seed,
@@ -125,6 +146,17 @@ impl Sparse {
         own(Chunks::of(self.arena.space(), self.arena.header()))
     }
 
+    #[inline]
+    fn tags(&self) -> Tags<'_> {
+        Tags::of(&self.arena, &self.geometry)
+    }
+
+    /// Keeps all its memory from going back to the pool.
+    #[inline]
+    pub(crate) fn hold(&self) -> RwLockReadGuard<'_, ()> {
+        self.freeing.read()
+    }
+
     #[inline(always)]
     fn bucket(&self, hint: Hint) -> Bucket<'_> {
         let space = self.arena.space();
@@ -160,12 +192,13 @@ impl Sparse {
 
     /// Lends out a row if it is present.
     pub(crate) fn get(&self, key: u64, f: impl FnOnce(RowMut<'_>)) {
-        if let Some(slot) = self.lock(key).filter(|slot| slot.counters().is_some()) {
-            self.edit(slot, f);
+        if let Some(mut slot) = self.lock(key).filter(|slot| slot.counters().is_some()) {
+            self.edit(&mut slot, f);
         }
     }
 
-    pub(crate) fn contains(&self, key: u64) -> bool {
+    pub(crate) fn is_in_memory(&self, key: u64) -> bool {
+        let _held = self.hold();
         match self.index().find(key, |_| Ok(())) {
             Ok(found) => found.is_some(),
             Err(_) => self.lock(key).is_some_and(|slot| slot.counters().is_some()),
@@ -173,7 +206,7 @@ impl Sparse {
     }
 
     pub(crate) fn fetch_buckets(&self, keys: &[u64]) {
-        let mut seen = Lookups::new();
+        let (_held, mut seen) = (self.hold(), Lookups::new());
         for block in keys.chunks(BLOCK) {
             own(self.index().look_up(block, &mut seen));
         }
@@ -183,8 +216,21 @@ impl Sparse {
         &self,
         keys: &[u64],
         reservation: &mut Reservation,
-    ) -> Result<(), OutOfMemory> {
+    ) -> Result<(), RowsError> {
         let shard = self.shard_of_all(keys);
+        reservation.cancel();
+        let pin = self.keep_in_memory(shard, keys)?;
+        self.reserve_slots(shard, keys, reservation)?;
+        reservation.pin = pin;
+        Ok(())
+    }
+
+    fn reserve_slots(
+        &self,
+        shard: usize,
+        keys: &[u64],
+        reservation: &mut Reservation,
+    ) -> Result<(), RowsError> {
         let ticket = reservation.open(&self.shards[shard].tickets);
         let mut seen = Lookups::new();
         for block in keys.chunks(BLOCK) {
@@ -201,6 +247,7 @@ impl Sparse {
         if reservation.absent.is_empty() {
             return Ok(());
         }
+        self.free_retired(shard);
         self.claim(shard, keys, reservation, ticket)
             .inspect_err(|_| reservation.cancel())
     }
@@ -211,7 +258,7 @@ impl Sparse {
         keys: &[u64],
         reservation: &mut Reservation,
         ticket: u64,
-    ) -> Result<(), OutOfMemory> {
+    ) -> Result<(), RowsError> {
         let context = self.context(shard);
         self.shards[shard].growth.lock().note_garbage(context);
         self.check_room(reservation.absent.iter().map(|&i| keys[i]))?;
@@ -238,25 +285,21 @@ impl Sparse {
             if let Err(error) = claimed
                 && !(lacks_rows && self.borrow_rows(shard, absent.len()))
             {
-                return Err(error);
+                self.find_room(error, shard, (!lacks_rows).then(|| keys[absent[0]]))?;
             }
         }
         Ok(())
     }
 
-    /// At the memory limit, moves up to `count` spare rows of other shards to this one. Says whether
-    /// there were any.
+    /// At the memory limit, has other shards give up to `count` spare rows. Says whether there were any.
     #[cold]
     fn borrow_rows(&self, shard: usize, count: usize) -> bool {
-        let mut rows = Vec::new();
-        for other in (0..self.shards.len()).filter(|&other| other != shard) {
+        let mut others = (0..self.shards.len()).filter(|&other| other != shard);
+        others.any(|other| {
             let (context, mut growth) = (self.context(other), self.shards[other].growth.lock());
             growth.note_garbage(context);
-            let lacking = count - rows.len();
-            rows.extend(std::iter::from_fn(|| growth.take_spare_row(context)).take(lacking));
-        }
-        self.shards[shard].growth.lock().adopt(&rows);
-        !rows.is_empty()
+            growth.give_rows(context, count)
+        })
     }
 
     /// Refuses keys that cannot fit, before they take what is left from other tables.
@@ -265,7 +308,8 @@ impl Sparse {
         keys: impl ExactSizeIterator<Item = u64>,
     ) -> Result<(), OutOfMemory> {
         let (pool, row_bytes) = (&self.arena.pool, self.geometry.row_bytes());
-        if pool.has_room((keys.len() as u64).saturating_mul(row_bytes)) {
+        let bytes = (keys.len() as u64).saturating_mul(row_bytes);
+        if (self.tier.is_some() && bytes <= pool.limit_bytes()) || pool.has_room(bytes) {
             return Ok(());
         }
         let spare_rows = |shard: usize| {
@@ -274,7 +318,8 @@ impl Sparse {
             growth.spare_rows()
         };
         let check = |rows: usize| {
-            let lacking = rows.saturating_sub((0..self.shards.len()).map(spare_rows).sum());
+            let spare = (0..self.shards.len()).map(spare_rows).sum::<usize>();
+            let lacking = rows.saturating_sub(spare + self.chunks.lock().spare.len());
             match (lacking as u64).saturating_mul(row_bytes) {
                 bytes if bytes == 0 || pool.has_room(bytes) => Ok(()),
                 bytes => Err(pool.out_of_memory(bytes)),
@@ -287,10 +332,15 @@ impl Sparse {
         if new.try_reserve_exact(keys.len()).is_err() {
             return Err(pool.out_of_memory(8 * keys.len() as u64));
         }
-        new.extend(keys.filter(|&key| !self.contains(key) && self.lock(key).is_none()));
+        new.extend(keys.filter(|&key| !self.is_in_memory(key) && self.lock(key).is_none()));
         new.sort_unstable();
         new.dedup();
-        check(new.len())
+        loop {
+            match check(new.len()) {
+                Err(error) if pool.reclaim(error.needed_bytes) => {}
+                result => return result,
+            }
+        }
     }
 
     #[inline(always)]
@@ -351,7 +401,7 @@ impl Sparse {
         reservation.complete();
     }
 
-    fn begin_update(&self, keys: &[u64], reservation: &Reservation) -> Tally<'_> {
+    fn begin_update(&self, keys: &[u64], reservation: &mut Reservation) -> Tally<'_> {
         let shard = &self.shards[self.shard_of_all(keys)];
         let is_reserved =
             reservation.is_open_for(&shard.tickets) && reservation.hints.len() == keys.len();
@@ -359,6 +409,14 @@ impl Sparse {
             is_reserved,
             "an update needs the reservation that was reserved for its keys"
         );
+        if self.geometry.layout.is_dated {
+            // The loop for usual rows knows nothing of dates.
+            let tags = self.tags();
+            for hint in &mut reservation.hints {
+                hint.version = 0;
+                prefetch(tags.date(hint.row));
+            }
+        }
         Tally(&shard.len, 0)
     }
 
@@ -372,19 +430,28 @@ impl Sparse {
         added: &mut Tally<'_>,
         f: &mut dyn FnMut(RowMut<'_>),
     ) {
-        let slot = self
+        let mut slot = self
             .lock_near(key, hint)
             .expect("an update has the keys that were reserved");
-        added.1 += i64::from(self.edit(slot, f));
+        added.1 += i64::from(self.edit(&mut slot, f));
+    }
+
+    #[inline(always)]
+    fn record(&self, row: u32) -> Record<'_, &Shape> {
+        let record = || Record::of(&self.chunks(), row.into(), &self.geometry.shape);
+        own(self.arena.space().learning(record))
     }
 
     /// Lends a row to `f` and makes it live. Says whether it was new.
     #[inline(always)]
-    fn edit(&self, mut slot: Slot<'_>, f: impl FnOnce(RowMut<'_>)) -> bool {
-        let record = || Record::of(&self.chunks(), slot.row().into(), &self.geometry.shape);
-        let (record, stored) = (own(self.arena.space().learning(record)), slot.counters());
+    fn edit(&self, slot: &mut Slot<'_>, f: impl FnOnce(RowMut<'_>)) -> bool {
+        let (row, stored) = (slot.row(), slot.counters());
         let (mut counters, is_new) = (stored.unwrap_or_default(), stored.is_none());
-        record.edit(slot.guard(), |weights, state, _| {
+        let date = self.geometry.layout.is_dated.then(|| self.tags().date(row));
+        if let Some(date) = date.filter(|_| !is_new) {
+            counters.written_us = date.load(Relaxed);
+        }
+        self.record(row).edit(slot.guard(), |weights, state, _| {
             f(RowMut {
                 weights,
                 state,
@@ -392,6 +459,11 @@ impl Sparse {
                 is_new,
             })
         });
+        date.inspect(|date| date.store(counters.written_us, Relaxed));
+        if is_new && self.tier.is_some() {
+            let now = self.arena.pool.tenants.clock.load(Relaxed);
+            self.tags().heat(row).store(now, Relaxed);
+        }
         slot.publish(counters);
         is_new
     }
@@ -402,6 +474,8 @@ impl Sparse {
         let mut removed = Tally(&shard.len, 0);
         let mut seen = Lookups::new();
         for turn in keys.chunks(REMOVALS_A_TURN) {
+            let (_moves, on_disk) = self.remove_from_disk(number, turn);
+            let (_held, before) = (self.hold(), removed.1);
             for block in turn.chunks(BLOCK) {
                 own(self.index().look_up_in(number, block, &mut seen));
                 for (&key, lookup) in block.iter().zip(&seen) {
@@ -415,126 +489,11 @@ impl Sparse {
                     }
                 }
             }
+            self.departures
+                .fetch_add(before.abs_diff(removed.1), Relaxed);
+            removed.1 -= on_disk as i64;
             shard.growth.lock().note_garbage(self.context(number));
         }
         removed.1.unsigned_abs()
     }
-
-    pub(crate) fn retain(
-        &self,
-        cursor: u64,
-        mut keep: impl FnMut(u64, Counters) -> bool,
-    ) -> Option<u64> {
-        let (mut page, number) = (Listing::default(), self.shard_at(cursor));
-        let shard = &self.shards[number];
-        let mut removed = Tally(&shard.len, 0);
-        let next = self.list(cursor, usize::MAX, &mut page);
-        for (&key, &hint) in page.keys.iter().zip(&page.hints) {
-            if let Some(mut slot) = self.lock_near(key, hint)
-                && slot.counters().is_some_and(|counters| !keep(key, counters))
-            {
-                slot.hide(shard.tickets.abandon(key));
-                removed.1 -= 1;
-            }
-        }
-        shard.growth.lock().note_garbage(self.context(number));
-        next
-    }
-
-    /// The first cursor of a shard. A cursor is a shard's number, followed by the top bits of a hash.
-    pub(crate) fn start_of(&self, shard: usize) -> u64 {
-        (shard as u64).rotate_right(self.geometry.sharding.log2())
-    }
-
-    pub(crate) fn position_of(&self, key: u64) -> u64 {
-        self.start_of(self.shard_of(key)) | hash(self.seed, key) >> self.geometry.sharding.log2()
-    }
-
-    pub(crate) fn shard_at(&self, cursor: u64) -> usize {
-        prefix(cursor, self.geometry.sharding.log2())
-    }
-
-    /// Lends out about `max_rows` rows of one shard in the order of their hashes, from `cursor` on,
-    /// and calls `unlocked` after each. Splits do not change that order, so no row comes twice.
-    pub(crate) fn walk<T>(
-        &self,
-        mut cursor: u64,
-        mut max_rows: usize,
-        context: &mut T,
-        mut locked: impl FnMut(&mut T, u64, RowMut<'_>),
-        mut unlocked: impl FnMut(&mut T, u64),
-    ) -> Option<u64> {
-        let (mut page, shard, shape) = (
-            Listing::default(),
-            self.shard_at(cursor),
-            &self.geometry.shape,
-        );
-        while max_rows > 0 && self.shard_at(cursor) == shard {
-            let next = self.list(cursor, max_rows, &mut page);
-            let (Listing { keys, hints, .. }, chunks) = (&page, self.chunks());
-            let locate = |i: usize| {
-                Ok((
-                    self.bucket(hints[i]),
-                    Record::of(&chunks, hints[i].row.into(), shape)?,
-                ))
-            };
-            visit_records(
-                self.arena.space(),
-                shape,
-                keys.len(),
-                Bucket::version,
-                locate,
-                |i, _, _| {
-                    if let Some(slot) = self
-                        .lock_near(keys[i], hints[i])
-                        .filter(|slot| slot.counters().is_some())
-                    {
-                        self.edit(slot, |row| locked(context, keys[i], row));
-                        unlocked(context, keys[i]);
-                    }
-                },
-            );
-            // An empty page counts as a row, so that a call ends soon in an emptied table too.
-            max_rows = max_rows.saturating_sub(page.keys.len().max(1));
-            cursor = next?;
-        }
-        Some(cursor)
-    }
-
-    /// Lists the first `max_rows` keys of one page from `cursor` on. Returns the
-    /// next cursor.
-    fn list(&self, cursor: u64, max_rows: usize, page: &mut Listing) -> Option<u64> {
-        let Listing { found, keys, hints } = page;
-        found.clear();
-        let (shard, bits) = (self.shard_at(cursor), self.geometry.sharding.log2());
-        let cursor_of = |hash: u64| self.start_of(shard) | hash >> bits;
-        let growth = self.shards[shard].growth.lock();
-        let last = growth.list(self.context(shard), cursor << bits, |key, hint| {
-            let at = cursor_of(hash(self.seed, key));
-            if at >= cursor {
-                found.push((at, key, hint));
-            }
-        });
-        drop(growth);
-        let mut next = cursor_of(last).checked_add(1);
-        if found.len() > max_rows {
-            // Keys with equal hashes go together, since no cursor lies between them.
-            let (_, &mut (last, ..), _) = found.select_nth_unstable_by_key(max_rows - 1, |f| f.0);
-            found.retain(|&(hash, ..)| hash <= last);
-            next = last.checked_add(1);
-        }
-        keys.clear();
-        keys.extend(found.iter().map(|&(_, key, _)| key));
-        hints.clear();
-        hints.extend(found.iter().map(|&(.., hint)| hint));
-        next
-    }
-}
-
-/// Keys of one page.
-#[derive(Default)]
-struct Listing {
-    found: Vec<(u64, u64, Hint)>,
-    keys: Vec<u64>,
-    hints: Vec<Hint>,
 }
