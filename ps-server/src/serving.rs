@@ -170,6 +170,11 @@ impl Outbox for Replies<'_> {
         bytes > MAX_BACKLOG_BYTES || (bytes > 0 && self.2.is_exceeded())
     }
 
+    #[inline]
+    fn is_read_only(&self) -> bool {
+        self.0.is_guest()
+    }
+
     fn failing(&mut self, kind: ErrorKind) {
         self.1.refused(kind);
     }
@@ -465,7 +470,9 @@ impl Thread<'_> {
             connection.is_in_line = !connection.account.may_receive();
             if !connection.is_in_line {
                 connection.usage = Usage::Busy;
-                self.poller.resume(id);
+                if !connection.is_congested {
+                    self.poller.resume(id);
+                }
             }
             connection.is_in_line
         });

@@ -230,6 +230,15 @@ impl Disk for Mount {
         })
     }
 
+    fn link(&self, from: &Path, to: &Path) -> io::Result<()> {
+        self.operate("link", to, |files| {
+            files.check_parent(to)?;
+            let node = files.names.get(from).ok_or(ErrorKind::NotFound)?.clone();
+            files.names.insert(to.to_owned(), node);
+            Ok(())
+        })
+    }
+
     fn remove(&self, path: &Path) -> io::Result<()> {
         self.operate("remove", path, |files| {
             files

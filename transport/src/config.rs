@@ -54,6 +54,7 @@ pub struct Config {
     chosen: Option<Vec<&'static str>>,
     registered: Vec<Arc<dyn Backend>>,
     token: Option<String>,
+    pub(crate) guest_token: Option<String>,
     pub(crate) insecure: bool,
     timeout: Duration,
     spin: Spin,
@@ -68,6 +69,7 @@ impl Default for Config {
             chosen: None,
             registered: Vec::new(),
             token: None,
+            guest_token: None,
             insecure: false,
             timeout: Duration::from_secs(30),
             spin: Spin::Adaptive,
@@ -134,6 +136,13 @@ impl Config {
     /// its host, except root's.
     pub fn token(mut self, token: impl Into<String>) -> Self {
         self.token = Some(token.into()).filter(|token| !token.is_empty());
+        self
+    }
+
+    /// Has a listener with a token admit this second one too. What such a [guest](crate::Channel::is_guest) may do
+    /// is for the program to decide.
+    pub fn guest_token(mut self, token: impl Into<String>) -> Self {
+        self.guest_token = Some(token.into()).filter(|token| !token.is_empty());
         self
     }
 

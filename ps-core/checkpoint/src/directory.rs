@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::{Checkpoint, Disk, FileSystem, MANIFEST, cannot, failure};
-use sparsewire_protocol::{Error, Result, check_checkpoint_name};
+use sparsewire_protocol::{CheckpointInfo, Error, Result, check_checkpoint_name};
 
 const LOCK: &str = ".lock";
 
@@ -24,10 +24,21 @@ impl Directory {
 
     /// The same, on another disk.
     pub fn create_on(disk: Arc<dyn Disk>, root: &Path) -> Result<Self> {
-        let root = disk
-            .create_directory(root)
-            .and_then(|()| disk.resolve(root)?.ok_or(ErrorKind::NotFound.into()))
+        disk.create_directory(root)
             .map_err(cannot("create the checkpoint directory", root))?;
+        Self::find_on(disk, root)
+    }
+
+    /// One that exists.
+    pub fn find(root: &Path) -> Result<Self> {
+        Self::find_on(Arc::new(FileSystem), root)
+    }
+
+    fn find_on(disk: Arc<dyn Disk>, root: &Path) -> Result<Self> {
+        let found = disk
+            .resolve(root)
+            .and_then(|it| it.ok_or(ErrorKind::NotFound.into()));
+        let root = found.map_err(cannot("find the checkpoint directory", root))?;
         Ok(Self { disk, root })
     }
 
@@ -40,8 +51,12 @@ impl Directory {
     pub(crate) fn locate(&self, name: &str) -> Result<PathBuf> {
         check_checkpoint_name(name)?;
         let path = self.root.join(name);
+        self.disk.refresh(&self.root);
         match self.disk.resolve(&path) {
-            Ok(Some(target)) if target.parent() == Some(&self.root) => Ok(target),
+            Ok(Some(target)) if target.parent() == Some(&self.root) => {
+                self.disk.refresh(&target);
+                Ok(target)
+            }
             Ok(None) => Ok(path),
             _ => Err(failure(format!(
                 "{path:?} is a link that does not lead to a checkpoint in the same directory"
@@ -64,6 +79,20 @@ impl Directory {
         names.retain(|name| self.locate(name).is_ok_and(is_finished));
         names.sort();
         Ok(names)
+    }
+
+    /// The checkpoints whose manifests can be read, the oldest first.
+    pub fn list(&self) -> Result<Vec<CheckpointInfo>> {
+        let describe = |name: String| match self.open(&name) {
+            Ok(checkpoint) => Some(checkpoint.manifest().describe(&name)),
+            Err(error) => {
+                tracing::warn!("leaving checkpoint {name:?} out of the list: {error}");
+                None
+            }
+        };
+        let mut list = Vec::from_iter(self.names()?.into_iter().filter_map(describe));
+        list.sort_by_key(|it| it.saved_at_ms);
+        Ok(list)
     }
 
     /// Deletes a checkpoint, the manifest first. Files that no save wrote are left.

@@ -19,6 +19,8 @@ pub trait Disk: Debug + Send + Sync {
     /// The absolute path without links, or `None` if nothing has that name. A link that leads
     /// nowhere is an error.
     fn resolve(&self, path: &Path) -> io::Result<Option<PathBuf>>;
+    /// Forgets what it has cached of a directory's names, so that other hosts' changes show.
+    fn refresh(&self, _path: &Path) {}
     /// Whether a file exists.
     fn exists(&self, path: &Path) -> io::Result<bool>;
     /// Creates a private file of these bytes, and returns once they would outlast a crash.
@@ -27,10 +29,25 @@ pub trait Disk: Debug + Send + Sync {
     fn open(&self, path: &Path) -> io::Result<(Box<dyn Read>, u64)>;
     /// Renames a file, in place of any of the new name.
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()>;
+    /// Gives a file another name as well.
+    fn link(&self, from: &Path, to: &Path) -> io::Result<()>;
     /// Removes a file.
     fn remove(&self, path: &Path) -> io::Result<()>;
     /// Locks a file that exists until the result is dropped, or gives `None` if another has it.
     fn lock(&self, path: &Path) -> io::Result<Option<Box<dyn Send + Sync>>>;
+}
+
+/// Opens a regular file, and gives its length.
+pub(crate) fn open_file(path: &Path) -> io::Result<(File, u64)> {
+    // Opening a pipe would otherwise wait for ever.
+    let file = File::options()
+        .read(true)
+        .custom_flags(libc::O_NONBLOCK)
+        .open(path)?;
+    match file.metadata()? {
+        metadata if metadata.is_file() => Ok((file, metadata.len())),
+        _ => Err(io::Error::other("it is not a regular file")),
+    }
 }
 
 /// The operating system's files.
@@ -76,6 +93,11 @@ impl Disk for FileSystem {
         }
     }
 
+    fn refresh(&self, path: &Path) {
+        // NFS checks a directory with its server when it is opened. Lookups alone trust the cache for up to a minute.
+        _ = fs::read_dir(path);
+    }
+
     fn exists(&self, path: &Path) -> io::Result<bool> {
         path.try_exists()
     }
@@ -89,19 +111,15 @@ impl Disk for FileSystem {
     }
 
     fn open(&self, path: &Path) -> io::Result<(Box<dyn Read>, u64)> {
-        // Opening a pipe would otherwise wait for ever.
-        let file = File::options()
-            .read(true)
-            .custom_flags(libc::O_NONBLOCK)
-            .open(path)?;
-        match file.metadata()? {
-            metadata if metadata.is_file() => Ok((Box::new(file), metadata.len())),
-            _ => Err(io::Error::other("it is not a regular file")),
-        }
+        open_file(path).map(|(file, len)| (Box::new(file) as _, len))
     }
 
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
         fs::rename(from, to)
+    }
+
+    fn link(&self, from: &Path, to: &Path) -> io::Result<()> {
+        fs::hard_link(from, to)
     }
 
     fn remove(&self, path: &Path) -> io::Result<()> {
@@ -109,6 +127,7 @@ impl Disk for FileSystem {
     }
 
     fn lock(&self, path: &Path) -> io::Result<Option<Box<dyn Send + Sync>>> {
+        // NFS gives an exclusive lock only on a file that is open for writing.
         let file = File::options()
             .create(true)
             .append(true)
@@ -119,8 +138,11 @@ impl Disk for FileSystem {
             // A file system without locks. The commit still checks that every part is there.
             Err(TryLockError::Error(_)) => true,
             // The last holder may have removed this very file.
-            Ok(()) => (file.metadata().ok().zip(path.metadata().ok()))
-                .is_some_and(|(ours, named)| ours.ino() == named.ino()),
+            Ok(()) => {
+                path.parent().inspect(|parent| self.refresh(parent));
+                (file.metadata().ok().zip(path.metadata().ok()))
+                    .is_some_and(|(ours, named)| ours.ino() == named.ino())
+            }
         };
         Ok(is_held.then(|| Box::new(LockFile(file, path.to_owned())) as _))
     }

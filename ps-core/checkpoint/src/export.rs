@@ -1,28 +1,137 @@
-//! Writes one table's keys and weights as a single safetensors file.
+//! Writes tables' keys and weights as a single safetensors file.
 
+use std::cmp::Reverse;
 use std::fs;
-use std::os::unix::fs::FileExt;
+use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 
-use safetensors::Dtype;
+use safetensors::Dtype as Type;
+use sparsewire_protocol::{Result, TableKind};
+use sparsewire_store::{Dtype, Rounding};
 use zerocopy::IntoBytes;
 
 use crate::disk::create_private_file;
 use crate::manifest::hex;
-use crate::{Checkpoint, RowSet, TableEntry, Tick, cannot, part};
-use sparsewire_protocol::{Result, TableKind};
+use crate::{Checkpoint, SavedTable, Tick, cannot, part};
 
-/// Ids of a bounded table that are written at once.
-const IDS_AT_ONCE: u64 = 1 << 16;
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Column {
+    Keys,
+    Weights,
+    /// What an `int8` row is multiplied by.
+    Scales,
+}
+
+struct Tensor<'a> {
+    table: &'a SavedTable,
+    column: Column,
+    /// That of the table's weights in the file.
+    dtype: Dtype,
+    name: String,
+    element: Type,
+    shape: Vec<usize>,
+}
+
+fn tensors_of(table: &SavedTable, dtype: Option<Dtype>, is_alone: bool) -> Result<Vec<Tensor<'_>>> {
+    let (spec, rows) = (table.spec(), table.len()? as usize);
+    let dtype = dtype
+        .filter(|_| !spec.kind.is_dense())
+        .unwrap_or(spec.options.dtype);
+    let tensor = |column, name: &str, element, shape| {
+        let name = if is_alone {
+            name.to_owned()
+        } else {
+            format!("{}.{name}", spec.name)
+        };
+        Tensor {
+            table,
+            column,
+            dtype,
+            name,
+            element,
+            shape,
+        }
+    };
+    let weights = |shape| tensor(Column::Weights, "weights", part::type_of(dtype), shape);
+    if let TableKind::Dense { shape } = &spec.kind {
+        return Ok(vec![weights(shape.clone())]);
+    }
+    let mut tensors = vec![
+        tensor(Column::Keys, "keys", Type::U64, vec![rows]),
+        weights(vec![rows, table.dim()]),
+    ];
+    tensors.extend(
+        (dtype == Dtype::Int8).then(|| tensor(Column::Scales, "scales", Type::F32, vec![rows])),
+    );
+    Ok(tensors)
+}
+
+impl Tensor<'_> {
+    fn write(&self, write: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        let Self { table, dtype, .. } = *self;
+        let (keys, index) = (table.keys()?, table.index_with(&mut |_| Ok(()))?);
+        if self.column == Column::Keys {
+            return write(keys.as_bytes());
+        }
+        let (own, dim, width) = (
+            table.spec().options.dtype,
+            table.dim(),
+            self.element.bitsize() / 8,
+        );
+        let (mut values, mut scratch, mut words) =
+            (vec![0.0; dim], Vec::new(), vec![0.0; dtype.words(dim)]);
+        // This leaves out the padding of a dense tensor's last piece.
+        let mut left = self.shape.iter().product::<usize>() * width;
+        for key in keys {
+            let mut row = table.weights(index, index.rows[&key]);
+            if dtype != own {
+                part::decode(own, row, &mut scratch, &mut values);
+                part::check_fits(key, &values, dtype).map_err(|error| {
+                    error.context(format_args!("table {:?}", table.spec().name))
+                })?;
+                dtype.encode(&values, &mut words, Rounding::NEAREST);
+                row = match self.column {
+                    Column::Scales => words[words.len() - 1].as_bytes(),
+                    _ => &words.as_bytes()[..dim * width],
+                };
+            }
+            write(&row[..row.len().min(left)])?;
+            left = left.saturating_sub(row.len());
+        }
+        Ok(())
+    }
+}
 
 impl Checkpoint {
-    /// Streams a table to `output`, which changes only if all goes well.
+    /// Writes tables to `output`, which changes only if all goes well.
     ///
-    /// The file has `keys` and `weights`, a bounded table's in order of id. A dense tensor's has
-    /// only `weights`, in the tensor's shape.
-    pub fn export(&self, table: &str, output: &Path, tick: Tick<'_>) -> Result<()> {
-        let table = self.table(table)?;
-        self.check_present(table, None, &mut |_| Ok(()))?;
+    /// Each has `keys` in rising order and `weights`, as `dtype` if that is given, and with `int8` their `scales`.
+    /// A dense tensor has only `weights`, in its own shape and type. With several, each name starts with its
+    /// table's and a dot.
+    pub fn export(
+        &self,
+        tables: &[&str],
+        dtype: Option<Dtype>,
+        output: &Path,
+        tick: Tick<'_>,
+    ) -> Result<()> {
+        let mut mapped = Vec::<SavedTable>::new();
+        for name in std::collections::BTreeSet::from_iter(tables) {
+            mapped.push(self.map(self.table(name)?)?);
+        }
+        let mut tensors = Vec::new();
+        for table in &mapped {
+            table.index_with(tick)?;
+            tensors.extend(tensors_of(table, dtype, mapped.len() == 1)?);
+        }
+        // The widest types come first, so that each is aligned.
+        tensors.sort_by_key(|tensor| Reverse(tensor.element.bitsize()));
+        let header = part::header(
+            tensors
+                .iter()
+                .map(|it| (&it.name, it.element, it.shape.clone())),
+        )?;
+
         let mut temporary = output.as_os_str().to_owned();
         temporary.push(format!(
             ".{}.tmp",
@@ -30,64 +139,14 @@ impl Checkpoint {
         ));
         let temporary = PathBuf::from(temporary);
         let file = create_private_file(&temporary).map_err(cannot("write", output))?;
-        let write = |at, bytes: &[u8]| {
-            file.write_all_at(bytes, at)
-                .map_err(cannot("write", output))
-        };
-        let exported = self.export_with(table, &write, tick).and_then(|()| {
-            let renamed = file
-                .sync_all()
-                .and_then(|()| fs::rename(&temporary, output));
-            renamed.map_err(cannot("write", output))
+        let mut buffer = BufWriter::with_capacity(1 << 20, &file);
+        let mut write = |bytes: &[u8]| buffer.write_all(bytes).map_err(cannot("write", output));
+        let written =
+            write(&header).and_then(|()| tensors.iter().try_for_each(|it| it.write(&mut write)));
+        let exported = written.and_then(|()| {
+            let synced = buffer.flush().and_then(|()| file.sync_all());
+            (synced.and_then(|()| fs::rename(&temporary, output))).map_err(cannot("write", output))
         });
         exported.inspect_err(|_| _ = fs::remove_file(&temporary))
-    }
-
-    fn export_with(
-        &self,
-        table: &TableEntry,
-        write: &dyn Fn(u64, &[u8]) -> Result<()>,
-        tick: Tick<'_>,
-    ) -> Result<()> {
-        let kind = &table.definition.kind;
-        let (rows, dim) = (table.rows(), kind.row_len());
-        let (key_count, shape) = match kind {
-            TableKind::Dense { shape } => (None, shape.clone()),
-            _ => (Some(rows), vec![rows as usize, dim]),
-        };
-        let element = part::type_of(table.definition.options.dtype);
-        let (width, values) = (element.bitsize() / 8, shape.iter().product::<usize>());
-        let keys = key_count.map(|rows| ("keys", Dtype::U64, vec![rows as usize]));
-        let header = part::header(keys.into_iter().chain([("weights", element, shape)]))?;
-        write(0, &header)?;
-        let keys_at = header.len() as u64;
-        let weights_at = keys_at + 8 * key_count.unwrap_or(0);
-        // This leaves out the padding of a dense tensor's last piece.
-        let write_weights = |row: u64, weights: &[u8]| {
-            let first = row as usize * dim;
-            let weights = &weights[..weights.len().min(width * values.saturating_sub(first))];
-            write(weights_at + (width * first) as u64, weights)
-        };
-        let mut written = 0;
-        self.read(table, RowSet::Rows, tick, &mut |part| {
-            if kind.fixed_rows().is_none() {
-                write(keys_at + 8 * written, part.keys.as_bytes())?;
-                write_weights(written, part.weights)?;
-                written += part.keys.len() as u64;
-                return Ok(());
-            }
-            let mut weights = part.weights;
-            part.keys.chunk_by(|a, b| a + 1 == *b).try_for_each(|run| {
-                let run_weights = weights.split_off(..run.len() * dim * width);
-                write_weights(run[0], run_weights.expect("a part has a row for each key"))
-            })
-        })?;
-        if let TableKind::Bounded { .. } = kind {
-            for first in (0..rows).step_by(IDS_AT_ONCE as usize) {
-                let ids: Vec<u64> = (first..rows.min(first + IDS_AT_ONCE)).collect();
-                write(keys_at + 8 * first, ids.as_bytes())?;
-            }
-        }
-        Ok(())
     }
 }

@@ -10,6 +10,7 @@ mod loader;
 mod manifest;
 mod part;
 mod reader;
+mod saved;
 mod writer;
 
 use std::fmt::Display;
@@ -20,6 +21,7 @@ pub use self::disk::{Disk, FileSystem};
 pub use self::loader::Loader;
 pub use self::manifest::{Manifest, PartEntry, TableEntry};
 pub use self::reader::{Checkpoint, fuzz};
+pub use self::saved::{SavedCheckpoint, SavedTable, open_checkpoint};
 pub use self::writer::{Draft, Moment, RowWriter, ShareWriter};
 use sparsewire_protocol::{Error, ErrorKind, Result};
 
@@ -36,6 +38,11 @@ pub enum RowSet {
     Rows,
     /// The keys that await admission.
     Candidates,
+}
+
+impl RowSet {
+    /// Both. In this order, a pass finds a key that is admitted meanwhile in both sets rather than neither.
+    pub const ALL: [Self; 2] = [Self::Candidates, Self::Rows];
 }
 
 /// An error of the kind [`Checkpoint`](ErrorKind::Checkpoint).

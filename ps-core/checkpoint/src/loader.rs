@@ -1,12 +1,11 @@
 //! Copies one server's rows from a checkpoint's parts to a table, a part at a time.
 
 use sparsewire_protocol::{Place, Placement, Result, ServerId};
-use sparsewire_store::optim::vector;
 use sparsewire_store::{Reservation, Rounding, Rows};
 
-use crate::part::Part;
+use crate::part::{self, Part};
 use crate::reader::Parts;
-use crate::{Checkpoint, RowSet, TableEntry, Tick, failure};
+use crate::{Checkpoint, PartEntry, RowSet, TableEntry, Tick, failure};
 
 /// Rows that are added to the table at once.
 const ROWS_AT_ONCE: usize = 4096;
@@ -43,7 +42,7 @@ impl<'a> Loader<'a> {
     /// Reads, verifies and copies the next part. Returns whether there was one.
     pub fn step(&mut self, tick: Tick<'_>) -> Result<bool> {
         let (placement, rows) = (self.placement, self.rows);
-        self.parts.next(tick, &mut |part| {
+        self.parts.next(tick, &mut |entry, part| {
             // For each shard, its stored keys and their positions in the part.
             let mut batches = vec![(Vec::new(), Vec::new()); rows.shards()];
             for (position, &key) in part.keys.iter().enumerate() {
@@ -53,52 +52,62 @@ impl<'a> Loader<'a> {
                     keys.push(stored);
                     positions.push(position);
                     if keys.len() == ROWS_AT_ONCE {
-                        copy(part, keys, positions, rows, self.now_us)?;
+                        copy(entry, part, keys, positions, rows, self.now_us)?;
                     }
                 }
             }
-            batches
-                .iter_mut()
-                .try_for_each(|(keys, positions)| copy(part, keys, positions, rows, self.now_us))
+            batches.iter_mut().try_for_each(|(keys, positions)| {
+                copy(entry, part, keys, positions, rows, self.now_us)
+            })
         })
     }
 }
 
 /// Empties a batch into the table.
 fn copy(
+    entry: &PartEntry,
     part: &Part<'_>,
     keys: &mut Vec<u64>,
     positions: &mut Vec<usize>,
     rows: &Rows,
     now_us: u64,
 ) -> Result<()> {
+    if entry.removes {
+        rows.remove(keys);
+        keys.clear();
+        positions.clear();
+        return Ok(rows.check()?);
+    }
+    let now_us = now_us.saturating_sub(entry.idle_us);
     let (mut reservation, mut repeated) = (Reservation::default(), None);
-    let (layout, mut too_large) = (rows.layout(), None);
+    let (layout, mut fits) = (rows.layout(), Ok(()));
     let (mut words, mut values) = (Vec::new(), vec![0.0; layout.dim]);
     rows.reserve(keys, &mut reservation)?;
     rows.update_words(keys, &mut reservation, &mut |i, row| {
         if part.columns.dtype == layout.dtype {
-            part.copy_words(positions[i], row.weights);
+            part::copy_words(part.weights(positions[i]), row.weights);
         } else {
-            part.decode(positions[i], &mut words, &mut values);
+            part::decode(
+                part.columns.dtype,
+                part.weights(positions[i]),
+                &mut words,
+                &mut values,
+            );
             layout.dtype.encode(&values, row.weights, Rounding::NEAREST);
-            if !vector::all_within(&values, layout.dtype.max()) {
-                too_large = Some(part.keys[positions[i]]);
-            }
+            fits = fits.clone().and(part::check_fits(
+                part.keys[positions[i]],
+                &values,
+                layout.dtype,
+            ));
         }
         row.state
             .copy_from_slice(&part.state(positions[i])[..layout.state_len]);
         *row.counters = part.counters(positions[i], now_us);
-        if layout.array_rows.is_none() && !row.is_new {
+        if layout.array_rows.is_none() && !row.is_new && entry.layer == 0 {
             repeated = Some(keys[i]);
         }
     });
-    if let Some(key) = too_large {
-        return Err(failure(format!(
-            "key {key} has a weight that {} cannot hold",
-            layout.dtype
-        )));
-    }
+    fits?;
     keys.clear();
     positions.clear();
     repeated.map_or(Ok(()), |key| {

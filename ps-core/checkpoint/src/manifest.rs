@@ -8,10 +8,10 @@ use xxhash_rust::xxh3::xxh3_64;
 use crate::part::{Columns, MAX_HEADER_BYTES};
 use crate::{RowSet, failure};
 use sparsewire_protocol::limits::{MAX_SERVERS, MAX_TABLES};
-use sparsewire_protocol::{Placement, ServerId};
+use sparsewire_protocol::{CheckpointInfo, Placement, ServerId};
 use sparsewire_protocol::{Result, TableSpec};
-use sparsewire_store::Dtype;
 use sparsewire_store::optim::{Optimizer, Schedule};
+use sparsewire_store::{Dtype, Layout};
 
 const FORMAT: &str = "sparsewire-checkpoint";
 /// The latest. A checkpoint is written in the first that can hold it.
@@ -58,7 +58,7 @@ pub struct TableEntry {
     pub updates: u64,
     /// Whether a dense tensor has had its `init`.
     pub initialised: bool,
-    /// The files that hold its rows, in order of server.
+    /// The files that hold its rows, in order of server and then of layer.
     pub parts: Vec<PartEntry>,
     /// The files that hold the keys that await admission.
     pub candidates: Vec<PartEntry>,
@@ -77,6 +77,19 @@ pub struct PartEntry {
     pub bytes: u64,
     /// The XXH3 hash of all its bytes, 64 bits in hexadecimal.
     pub xxh3: String,
+    /// 0 for a whole save's rows. Each later layer has what one incremental save found changed.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub layer: u32,
+    /// Whether it lists keys that are to be removed before its layer's rows are written.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub removes: bool,
+    /// How much longer its rows have been idle than it says.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub idle_us: u64,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 /// What every version of the manifest starts with.
@@ -99,6 +112,19 @@ fn seal_end(json: &[u8]) -> Option<usize> {
 }
 
 impl Manifest {
+    /// The id of the save that a change of this number makes.
+    pub fn id_of(number: u64) -> String {
+        hex(number)
+    }
+
+    /// What a client is told of the checkpoint of this name.
+    pub fn describe(&self, name: &str) -> CheckpointInfo {
+        let mut info = CheckpointInfo::default();
+        (info.name, info.id) = (name.to_owned(), self.id.clone());
+        (info.saved_at_ms, info.step, info.bytes) = (self.saved_at_ms, self.step, self.bytes());
+        info
+    }
+
     pub(crate) fn to_json(&self) -> Vec<u8> {
         #[derive(Serialize)]
         struct File<'a> {
@@ -207,9 +233,30 @@ impl TableEntry {
         &self.definition.name
     }
 
-    /// Its rows, or a dense tensor's pieces.
-    pub fn rows(&self) -> u64 {
-        self.parts.iter().map(|part| part.rows).sum()
+    /// Its rows, or a dense tensor's pieces, unless only reading its layers can tell.
+    pub fn rows(&self) -> Option<u64> {
+        let is_plain = self.parts.iter().all(|part| part.layer == 0);
+        (self.definition.kind.fixed_rows()).or(is_plain.then(|| first_rows(&self.parts)))
+    }
+
+    /// The most incremental saves that lie on a whole one, on any server.
+    pub fn layers(&self) -> u32 {
+        self.files().map(|part| part.layer).max().unwrap_or(0)
+    }
+
+    /// The parts of one set.
+    pub fn parts_mut(&mut self, set: RowSet) -> &mut Vec<PartEntry> {
+        match set {
+            RowSet::Rows => &mut self.parts,
+            RowSet::Candidates => &mut self.candidates,
+        }
+    }
+
+    /// One server's parts of a set, if they hold rows of this layout as they are.
+    pub fn share(&self, set: RowSet, server: ServerId, layout: Layout) -> Option<Vec<PartEntry>> {
+        let (parts, columns) = self.set(set);
+        let own = parts.iter().filter(|part| part.server == server);
+        (columns == layout.into()).then(|| own.cloned().collect())
     }
 
     /// The length of its parts.
@@ -247,7 +294,9 @@ impl TableEntry {
 
     fn needs_version_2(&self) -> bool {
         let options = &self.definition.options;
-        options.evicts() || (options.dtype, options.grad_dtype) != Default::default()
+        self.layers() > 0
+            || options.evicts()
+            || (options.dtype, options.grad_dtype) != Default::default()
     }
 
     fn validate(&self, servers: usize) -> Result<()> {
@@ -266,33 +315,50 @@ impl TableEntry {
         for set in [RowSet::Rows, RowSet::Candidates] {
             let (parts, columns) = self.set(set);
             parts.iter().try_for_each(|part| part.validate(columns))?;
-            if !parts.is_sorted_by_key(|part| part.server)
+            let is_array = self.definition.kind.fixed_rows().is_some();
+            if parts
+                .iter()
+                .any(|part| part.removes && (is_array || part.layer == 0))
+            {
+                return Err(failure("it has removals where there can be none"));
+            }
+            if !parts.is_sorted_by_key(|part| (part.server, part.layer, !part.removes))
                 || parts
                     .last()
                     .is_some_and(|part| part.server.index() >= servers)
             {
-                return Err(failure("its parts are not in order of server"));
+                return Err(failure("its parts are not in order of server and layer"));
             }
         }
         let Some(rows) = self.definition.kind.fixed_rows() else {
             return Ok(());
         };
         let placement = Placement::new(&self.definition, servers);
-        let is_whole = |parts: &[PartEntry]| {
-            placement.rows_on(parts[0].server) == Some(parts.iter().map(|part| part.rows).sum())
-        };
+        let is_whole =
+            |parts: &[PartEntry]| placement.rows_on(parts[0].server) == Some(first_rows(parts));
         let mut shares = self.parts.chunk_by(|a, b| a.server == b.server);
-        if self.rows() != rows || !shares.all(is_whole) {
+        if first_rows(&self.parts) != rows || !shares.all(is_whole) {
             return Err(failure(format!("its parts do not hold its {rows} rows")));
         }
         Ok(())
     }
 }
 
+fn first_rows(parts: &[PartEntry]) -> u64 {
+    let first = parts.iter().filter(|part| part.layer == 0);
+    first.map(|part| part.rows).sum()
+}
+
 impl PartEntry {
+    /// Its columns, in a set that has these.
+    pub(crate) fn columns(&self, of_set: Columns) -> Columns {
+        if self.removes { Columns::KEYS } else { of_set }
+    }
+
     /// After this, the part's length is a bounded amount of memory.
     fn validate(&self, columns: Columns) -> Result<()> {
         sparsewire_protocol::check_checkpoint_name(&self.file)?;
+        let columns = self.columns(columns);
         let fits = (1..=columns.rows_a_part() as u64).contains(&self.rows)
             && (self.bytes.checked_sub(self.rows * columns.row_bytes()))
                 .is_some_and(|header_bytes| header_bytes <= MAX_HEADER_BYTES);

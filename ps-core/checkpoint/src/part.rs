@@ -10,6 +10,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::{Disk, cannot, failure};
 use sparsewire_protocol::{Error, ErrorKind, Result};
+use sparsewire_store::optim::vector;
 use sparsewire_store::{Counters, Dtype, Layout, Row};
 
 /// The most bytes of rows in a part, unless one row is larger. A save or a load holds one part in
@@ -18,7 +19,7 @@ const PART_BYTES: u64 = 16 << 20;
 pub(crate) const MAX_HEADER_BYTES: u64 = 4096;
 
 /// The widths of a part's tensors.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Columns {
     pub dim: usize,
     pub state_len: usize,
@@ -58,8 +59,19 @@ pub(crate) fn type_of(dtype: Dtype) -> Type {
 }
 
 impl Columns {
+    /// Those of a list of removed keys.
+    pub const KEYS: Self = Self {
+        dim: 0,
+        state_len: 0,
+        dtype: Dtype::Float32,
+        is_dated: false,
+    };
+
     /// The bytes of a row in each of [`tensors`](Self::tensors).
     fn widths(self) -> [usize; 6] {
+        if self == Self::KEYS {
+            return [8, 0, 0, 0, 0, 0];
+        }
         let weights = self.dim * type_of(self.dtype).bitsize() / 8;
         [
             8,
@@ -81,8 +93,12 @@ impl Columns {
 
     /// The widest types come first, so that each is aligned.
     fn tensors(self, rows: usize) -> [Option<Tensor>; 6] {
+        let keys = Some(("keys", Type::U64, vec![rows]));
+        if self == Self::KEYS {
+            return [keys, None, None, None, None, None];
+        }
         [
-            Some(("keys", Type::U64, vec![rows])),
+            keys,
             self.is_dated.then(|| ("idle_us", Type::U64, vec![rows])),
             Some(("state", Type::F32, vec![rows, self.state_len])),
             Some(("last_step", Type::U32, vec![rows])),
@@ -103,7 +119,9 @@ pub(crate) fn memory(bytes: usize) -> Result<MmapMut> {
 }
 
 /// What a safetensors file has before its data, if `tensors` follow in this order.
-pub(crate) fn header(tensors: impl IntoIterator<Item = Tensor>) -> Result<Vec<u8>> {
+pub(crate) fn header(
+    tensors: impl IntoIterator<Item = (impl Into<String>, Type, Vec<usize>)>,
+) -> Result<Vec<u8>> {
     let mut end = 0;
     let infos = tensors.into_iter().map(|(name, dtype, shape)| {
         let start = end;
@@ -114,7 +132,7 @@ pub(crate) fn header(tensors: impl IntoIterator<Item = Tensor>) -> Result<Vec<u8
             shape,
             data_offsets,
         };
-        (name.to_owned(), info)
+        (name.into(), info)
     });
     let metadata = Metadata::new(None, infos.collect()).map_err(|e| failure(e.to_string()))?;
     let mut json = serde_json::to_vec(&metadata).expect("a header is plain data");
@@ -143,6 +161,10 @@ impl PartBuffer {
 
     pub fn len(&self) -> usize {
         self.len
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.len == self.capacity
     }
 
     /// Adds a row whose weights are as they are stored.
@@ -189,12 +211,36 @@ impl PartBuffer {
 /// The rows of a part that has been read.
 pub(crate) struct Part<'a> {
     pub keys: &'a [u64],
-    idle_us: Option<&'a [u64]>,
+    idle_us: &'a [u64],
     pub weights: &'a [u8],
     state: &'a [f32],
     last_step: &'a [u32],
     pushes: &'a [u32],
     pub columns: Columns,
+}
+
+/// Copies a part's weights of one row to as many words as a table of that type has for them.
+pub(crate) fn copy_words(weights: &[u8], words: &mut [f32]) {
+    let (bytes, padding) = words.as_mut_bytes().split_at_mut(weights.len());
+    bytes.copy_from_slice(weights);
+    padding.fill(0);
+}
+
+/// Decodes them to `values`, by way of `words`.
+pub(crate) fn decode(dtype: Dtype, weights: &[u8], words: &mut Vec<f32>, values: &mut [f32]) {
+    words.resize(dtype.words(values.len()), 0.0);
+    copy_words(weights, words);
+    dtype.decode(values.len(), words, None, values);
+}
+
+/// Refuses a row that would not keep its size as `dtype`.
+pub(crate) fn check_fits(key: u64, values: &[f32], dtype: Dtype) -> Result<()> {
+    match vector::all_within(values, dtype.max()) {
+        true => Ok(()),
+        false => Err(failure(format!(
+            "key {key} has a weight that {dtype} cannot hold"
+        ))),
+    }
 }
 
 impl<'a> Part<'a> {
@@ -208,14 +254,13 @@ impl<'a> Part<'a> {
         let metadata: Metadata = serde_json::from_slice(json)
             .map_err(|error| failure(format!("its safetensors header is invalid: {error}")))?;
         let [keys, idle_us, state, last_step, pushes, weights] = columns.tensors(rows);
-        let there = |tensor: Option<Tensor>| tensor.expect("every part has it");
         Ok(Self {
-            keys: view(&metadata, data, there(keys))?,
-            idle_us: idle_us.map(|it| view(&metadata, data, it)).transpose()?,
-            weights: view(&metadata, data, there(weights))?,
-            state: view(&metadata, data, there(state))?,
-            last_step: view(&metadata, data, there(last_step))?,
-            pushes: view(&metadata, data, there(pushes))?,
+            keys: view(&metadata, data, keys)?,
+            idle_us: view(&metadata, data, idle_us)?,
+            weights: view(&metadata, data, weights)?,
+            state: view(&metadata, data, state)?,
+            last_step: view(&metadata, data, last_step)?,
+            pushes: view(&metadata, data, pushes)?,
             columns,
         })
     }
@@ -224,21 +269,6 @@ impl<'a> Part<'a> {
     pub fn weights(&self, i: usize) -> &'a [u8] {
         let width = self.weights.len() / self.keys.len();
         &self.weights[i * width..][..width]
-    }
-
-    /// Copies them to as many words as a table of that type has for them.
-    pub fn copy_words(&self, i: usize, words: &mut [f32]) {
-        let (bytes, padding) = words.as_mut_bytes().split_at_mut(self.weights(i).len());
-        bytes.copy_from_slice(self.weights(i));
-        padding.fill(0);
-    }
-
-    /// Decodes them to `values`, by way of `words`.
-    pub fn decode(&self, i: usize, words: &mut Vec<f32>, values: &mut [f32]) {
-        let Columns { dim, dtype, .. } = self.columns;
-        words.resize(dtype.words(dim), 0.0);
-        self.copy_words(i, words);
-        dtype.decode(dim, words, None, values);
     }
 
     pub fn state(&self, i: usize) -> &'a [f32] {
@@ -250,7 +280,7 @@ impl<'a> Part<'a> {
         Counters {
             last_step: self.last_step[i],
             pushes: self.pushes[i],
-            written_us: now_us.saturating_sub(self.idle_us.map_or(0, |it| it[i])),
+            written_us: now_us.saturating_sub(self.idle_us.get(i).copied().unwrap_or(0)),
         }
     }
 }
@@ -258,8 +288,11 @@ impl<'a> Part<'a> {
 fn view<'a, T: FromBytes + Immutable>(
     metadata: &Metadata,
     data: &'a [u8],
-    (name, dtype, shape): Tensor,
+    tensor: Option<Tensor>,
 ) -> Result<&'a [T]> {
+    let Some((name, dtype, shape)) = tensor else {
+        return Ok(&[]);
+    };
     let info = metadata.info(name);
     let info = info.ok_or_else(|| failure(format!("it has no tensor {name:?}")))?;
     if (info.dtype, &info.shape) != (dtype, &shape) {

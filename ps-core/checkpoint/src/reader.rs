@@ -19,7 +19,7 @@ use sparsewire_protocol::{Place, Placement, ServerId};
 #[derive(Debug)]
 pub struct Checkpoint {
     disk: Arc<dyn Disk>,
-    directory: PathBuf,
+    pub(crate) directory: PathBuf,
     manifest: Manifest,
 }
 
@@ -42,8 +42,10 @@ fn aligned(memory: &mut Option<MmapMut>, len: usize) -> Result<&mut [u8]> {
 }
 
 impl Checkpoint {
-    /// Reads the manifest in a checkpoint's directory.
-    pub fn open(directory: &Path) -> Result<Self> {
+    /// Reads the manifest in a checkpoint's directory. The manifest's own path will do too.
+    pub fn open(path: &Path) -> Result<Self> {
+        let is_manifest = path.ends_with(MANIFEST) && path.is_file();
+        let directory = path.parent().filter(|_| is_manifest).unwrap_or(path);
         Self::open_on(&(Arc::new(FileSystem) as _), directory)
     }
 
@@ -107,19 +109,15 @@ impl Checkpoint {
     ) -> Result<()> {
         for set in [RowSet::Rows, RowSet::Candidates] {
             let mut parts = Parts::new(self, table, set, server);
-            while parts.next(tick, &mut |_| Ok(()))? {}
+            while parts.next(tick, &mut |_, _| Ok(()))? {}
         }
         Ok(())
     }
 
-    fn open_part(&self, part: &PartEntry) -> Result<(Box<dyn Read>, PathBuf)> {
+    pub(crate) fn open_part(&self, part: &PartEntry) -> Result<(Box<dyn Read>, PathBuf)> {
         let path = self.directory.join(&part.file);
         let (file, len) = self.disk.open(&path).map_err(cannot("read", &path))?;
-        if len != part.bytes {
-            let problem = format!("it has {len} bytes, and the manifest says {}", part.bytes);
-            return Err(cannot("use", &path)(problem));
-        }
-        Ok((file, path))
+        part.check_length(&path, len).map(|()| (file, path))
     }
 
     /// Checks that a table's parts, or those of one server, exist and have their lengths.
@@ -131,19 +129,6 @@ impl Checkpoint {
     ) -> Result<()> {
         let mut parts = table.files().filter(|part| part.is_from(server));
         parts.try_for_each(|part| self.open_part(part).and_then(|_| tick(1)))
-    }
-
-    /// Shows `visit` each part of a table once it is verified.
-    pub(crate) fn read(
-        &self,
-        table: &TableEntry,
-        set: RowSet,
-        tick: Tick<'_>,
-        visit: &mut dyn FnMut(&Part<'_>) -> Result<()>,
-    ) -> Result<()> {
-        let mut parts = Parts::new(self, table, set, None);
-        while parts.next(tick, visit)? {}
-        Ok(())
     }
 }
 
@@ -167,7 +152,7 @@ impl<'a> Parts<'a> {
             checkpoint,
             entries: table.set(set).0.iter(),
             server,
-            checker: Checker::new(&checkpoint.manifest, table, set),
+            checker: Checker::new(checkpoint.manifest.servers, table, set),
             memory: None,
         }
     }
@@ -176,7 +161,7 @@ impl<'a> Parts<'a> {
     pub fn next(
         &mut self,
         tick: Tick<'_>,
-        visit: &mut dyn FnMut(&Part<'_>) -> Result<()>,
+        visit: &mut dyn FnMut(&PartEntry, &Part<'_>) -> Result<()>,
     ) -> Result<bool> {
         let Some(entry) = self.entries.find(|part| part.is_from(self.server)) else {
             return Ok(false);
@@ -187,27 +172,32 @@ impl<'a> Parts<'a> {
             file.read_exact(stretch).map_err(cannot("read", &path))?;
             tick(stretch.len() as u64)?;
         }
-        if hex(xxh3_64(bytes)) != entry.xxh3 {
-            return Err(cannot("use", &path)("its checksum is wrong"));
-        }
         let part = self
             .checker
-            .parse(entry, bytes)
+            .verify(entry, bytes)
             .map_err(cannot("use", &path))?;
-        visit(&part).map_err(|error| error.context(format_args!("{path:?}")))?;
+        visit(entry, &part).map_err(|error| error.context(format_args!("{path:?}")))?;
         Ok(true)
     }
 }
 
 impl PartEntry {
+    pub(crate) fn check_length(&self, path: &Path, len: u64) -> Result<()> {
+        if len != self.bytes {
+            let problem = format!("it has {len} bytes, and the manifest says {}", self.bytes);
+            return Err(cannot("use", path)(problem));
+        }
+        Ok(())
+    }
+
     /// Whether that server wrote it. `None` stands for any.
     pub fn is_from(&self, server: Option<ServerId>) -> bool {
         server.is_none_or(|server| server == self.server)
     }
 }
 
-/// Checks the parts of one set in order: each key is its server's, and an array has every row once.
-struct Checker<'a> {
+/// Checks the parts of one set in order: each key is its server's, and an array's first layer has every row once.
+pub(crate) struct Checker<'a> {
     table: &'a TableEntry,
     set: RowSet,
     placement: Placement,
@@ -217,25 +207,37 @@ struct Checker<'a> {
 }
 
 impl<'a> Checker<'a> {
-    fn new(manifest: &Manifest, table: &'a TableEntry, set: RowSet) -> Self {
+    pub fn new(servers: usize, table: &'a TableEntry, set: RowSet) -> Self {
         Self {
             table,
             set,
-            placement: Placement::new(&table.definition, manifest.servers),
+            placement: Placement::new(&table.definition, servers),
             server: ServerId::FIRST,
             rows: 0,
         }
     }
 
+    pub fn verify<'f>(&mut self, entry: &PartEntry, file: &'f [u8]) -> Result<Part<'f>> {
+        if hex(xxh3_64(file)) != entry.xxh3 {
+            return Err(failure("its checksum is wrong"));
+        }
+        self.parse(entry, file)
+    }
+
     fn parse<'f>(&mut self, entry: &PartEntry, file: &'f [u8]) -> Result<Part<'f>> {
-        let part = Part::parse(file, self.table.set(self.set).1, entry.rows as usize)?;
+        let part = Part::parse(
+            file,
+            entry.columns(self.table.set(self.set).1),
+            entry.rows as usize,
+        )?;
         if self.server != entry.server {
             (self.server, self.rows) = (entry.server, 0);
         }
-        let is_array = self.table.definition.kind.fixed_rows().is_some();
-        let belongs = |stored, key| match is_array {
-            true => self.placement.key_of(self.server, stored) == key,
-            false => self.placement.server_of(key) == self.server,
+        let fixed_rows = self.table.definition.kind.fixed_rows();
+        let belongs = |stored, key| match fixed_rows {
+            Some(_) if entry.layer == 0 => self.placement.key_of(self.server, stored) == key,
+            Some(rows) if key >= rows => false,
+            _ => self.placement.server_of(key) == self.server,
         };
         let mut keys = (self.rows..).zip(part.keys);
         if let Some((_, key)) = keys.find(|&(stored, &key)| !belongs(stored, key)) {
@@ -256,16 +258,22 @@ pub fn fuzz(input: &[u8]) -> Result<u64> {
     let (mut memory, mut rows) = (None, 0);
     for table in &manifest.tables {
         for set in [RowSet::Rows, RowSet::Candidates] {
-            let mut checker = Checker::new(&manifest, table, set);
+            let mut checker = Checker::new(manifest.servers, table, set);
             for entry in table.set(set).0 {
                 let file = files.split_off(..entry.bytes as usize);
                 let file = file.ok_or_else(|| failure("a part is cut short"))?;
                 let bytes = aligned(&mut memory, file.len())?;
                 bytes.copy_from_slice(file);
                 let part = checker.parse(entry, bytes)?;
-                (0..part.keys.len()).for_each(|i| {
-                    _ = std::hint::black_box((part.weights(i), part.state(i), part.counters(i, 0)))
-                });
+                (0..part.keys.len())
+                    .filter(|_| !entry.removes)
+                    .for_each(|i| {
+                        _ = std::hint::black_box((
+                            part.weights(i),
+                            part.state(i),
+                            part.counters(i, 0),
+                        ))
+                    });
                 rows += entry.rows;
             }
         }

@@ -10,11 +10,8 @@ use crate::manifest::{MAX_MANIFEST_BYTES, hex};
 use crate::part::{Columns, PartBuffer};
 use crate::reader::read_whole;
 use crate::{Checkpoint, Directory, Disk, MANIFEST, Manifest, PartEntry, Tick, cannot, failure};
-use sparsewire_protocol::{Placement, Result, ServerId};
-use sparsewire_store::{Row, Rows};
-
-/// Bytes of rows that are copied between two reports of progress.
-const STRETCH_BYTES: u64 = 1 << 20;
+use sparsewire_protocol::{Result, ServerId};
+use sparsewire_store::{Layout, Row};
 
 /// The files of one save.
 #[derive(Clone)]
@@ -109,6 +106,7 @@ impl Draft {
 
     /// Makes the save the checkpoint of its name, and removes the one that it replaces.
     pub fn commit(&mut self, servers: usize, now_ms: u64, tick: Tick<'_>) -> Result<()> {
+        self.files.disk.refresh(&self.files.directory);
         let list_of = |server| {
             let path = self.files.list_of(server);
             let json = read_whole(&*self.files.disk, &path)?;
@@ -186,46 +184,83 @@ impl ShareWriter {
         })
     }
 
-    /// The id of the save.
-    pub fn id(&self) -> &str {
-        &self.files.id
+    /// What a row of this layout takes in a part.
+    pub fn row_bytes(layout: Layout) -> u64 {
+        Columns::from(layout).row_bytes()
     }
 
-    /// About what [`RowWriter::step`] will report in all.
-    pub fn bytes_of(rows: &Rows) -> u64 {
-        rows.len() * Columns::from(rows.layout()).row_bytes()
-    }
-
-    /// Starts to stream rows to parts, while they may go on training.
-    pub fn rows<'a>(
-        &'a mut self,
-        rows: &'a Rows,
-        placement: Placement,
-        moment: Moment,
-    ) -> Result<RowWriter<'a>> {
+    /// Starts a layer's parts.
+    pub fn rows(&mut self, layout: Layout, moment: Moment, layer: u32) -> Result<RowWriter<'_>> {
         Ok(RowWriter {
             share: self,
-            rows,
-            placement,
             moment,
-            buffer: PartBuffer::new(rows.layout().into())?,
-            cursor: Some(0),
+            layer,
+            buffer: PartBuffer::new(layout.into())?,
             parts: Vec::new(),
         })
     }
 
-    fn flush(&mut self, buffer: &mut PartBuffer) -> Result<PartEntry> {
-        let (server, rows) = (self.server, buffer.len() as u64);
-        let file = format!("{}-{server}-{:05}.safetensors", self.files.id, self.parts);
+    /// Writes the keys that a layer removes.
+    pub fn removals(&mut self, keys: &[u64], layer: u32) -> Result<Vec<PartEntry>> {
+        let mut buffer = PartBuffer::new(Columns::KEYS)?;
+        let nothing = Row {
+            weights: &[],
+            state: &[],
+            counters: Default::default(),
+        };
+        let write = |keys: &[u64]| {
+            keys.iter().for_each(|&key| buffer.push(key, nothing, 0));
+            self.flush(&mut buffer, layer)
+        };
+        keys.chunks(Columns::KEYS.rows_a_part())
+            .map(write)
+            .collect()
+    }
+
+    /// Makes a part of `base` this save's too, by a hard link, so that it outlasts that checkpoint. `base` was saved
+    /// `idle_us` earlier.
+    pub fn inherit(
+        &mut self,
+        base: &Checkpoint,
+        part: &PartEntry,
+        idle_us: u64,
+    ) -> Result<PartEntry> {
+        let ((_, from), file) = (base.open_part(part)?, self.next_file());
+        (self
+            .files
+            .disk
+            .link(&from, &self.files.directory.join(&file)))
+        .map_err(cannot("link", &from))?;
+        Ok(PartEntry {
+            file,
+            idle_us: part.idle_us.saturating_add(idle_us),
+            ..part.clone()
+        })
+    }
+
+    fn next_file(&mut self) -> String {
         self.parts += 1;
+        format!(
+            "{}-{}-{:05}.safetensors",
+            self.files.id,
+            self.server,
+            self.parts - 1
+        )
+    }
+
+    fn flush(&mut self, buffer: &mut PartBuffer, layer: u32) -> Result<PartEntry> {
+        let (file, rows) = (self.next_file(), buffer.len() as u64);
         let path = self.files.directory.join(&file);
         let (bytes, checksum) = buffer.drain_to(&*self.files.disk, &path)?;
         Ok(PartEntry {
             file,
-            server,
+            server: self.server,
             rows,
             bytes,
             xxh3: hex(checksum),
+            layer,
+            removes: buffer.columns == Columns::KEYS,
+            idle_us: 0,
         })
     }
 
@@ -275,58 +310,40 @@ pub struct Moment {
 /// One set of rows on its way to parts.
 pub struct RowWriter<'a> {
     share: &'a mut ShareWriter,
-    rows: &'a Rows,
-    placement: Placement,
     moment: Moment,
+    layer: u32,
     buffer: PartBuffer,
-    cursor: Option<u64>,
     parts: Vec<PartEntry>,
 }
 
 impl RowWriter<'_> {
-    /// Copies about a megabyte, and writes any part that is full. Returns the bytes of rows, or `None`
-    /// if all have been copied.
-    pub fn step(&mut self) -> Result<Option<u64>> {
-        let Some(cursor) = self.cursor else {
-            return Ok(None);
-        };
-        let (
-            columns,
-            Moment {
-                step,
-                step_offset,
-                now_us,
-            },
-        ) = (self.buffer.columns, self.moment);
-        let (full, row_bytes) = (columns.rows_a_part(), columns.row_bytes());
-        let (mut copied, mut result) = (0, Ok(()));
-        let stretch = (STRETCH_BYTES / row_bytes) as usize;
-        self.cursor = self
-            .rows
-            .scan_words(cursor, stretch, |stored, mut row: Row<'_>| {
-                row.counters.last_step = row.counters.last_step.wrapping_sub(step_offset);
-                // After a load, a row from the future would look idle for 2^32 steps.
-                if row.counters.last_step.wrapping_sub(step) as i32 > 0 {
-                    row.counters.last_step = step;
-                }
-                let key = self.placement.key_of(self.share.server, stored);
-                self.buffer
-                    .push(key, row, now_us.saturating_sub(row.counters.written_us));
-                copied += row_bytes;
-                if self.buffer.len() == full {
-                    let flushed = self.share.flush(&mut self.buffer);
-                    result = result
-                        .clone()
-                        .and(flushed.map(|part| self.parts.push(part)));
-                }
-            })?;
-        result.map(|()| Some(copied))
+    /// Adds a row whose weights are as they are stored, and writes the part if that is then full.
+    #[inline]
+    pub fn push(&mut self, key: u64, mut row: Row<'_>) -> Result<()> {
+        let Moment {
+            step,
+            step_offset,
+            now_us,
+        } = self.moment;
+        row.counters.last_step = row.counters.last_step.wrapping_sub(step_offset);
+        // After a load, a row from the future would look idle for 2^32 steps.
+        if row.counters.last_step.wrapping_sub(step) as i32 > 0 {
+            row.counters.last_step = step;
+        }
+        self.buffer
+            .push(key, row, now_us.saturating_sub(row.counters.written_us));
+        if self.buffer.is_full() {
+            self.parts
+                .push(self.share.flush(&mut self.buffer, self.layer)?);
+        }
+        Ok(())
     }
 
     /// Writes the last part, and lists them all.
     pub fn finish(mut self) -> Result<Vec<PartEntry>> {
         if self.buffer.len() > 0 {
-            self.parts.push(self.share.flush(&mut self.buffer)?);
+            self.parts
+                .push(self.share.flush(&mut self.buffer, self.layer)?);
         }
         Ok(self.parts)
     }

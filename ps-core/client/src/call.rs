@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use sparsewire_transport::RegisteredBuffer;
 
+use crate::pull::Loads;
 use crate::recycle::{Recycle, Recycled, Shelf};
 use crate::state::TableState;
 use crate::{Error, ErrorKind, Result};
@@ -128,6 +129,8 @@ pub(crate) struct Call {
     pub priority: i32,
     /// The size of the replies, where that is known.
     pub reply_bytes: usize,
+    /// What its replies have said, if it is a pull.
+    pub loads: Loads,
     /// Its caller has gone on, and it cannot finish unless someone drives.
     pub needs_driver: bool,
     pub follow_up: FollowUp,
@@ -423,6 +426,7 @@ impl Recycle for Call {
         self.pushed.clear();
         self.descriptors.clear();
         self.answered.clear();
+        self.loads = Loads::Unknown;
         (self.is_awaited, self.follow_up, self.push_number) = (false, FollowUp::None, 0);
         (self.len, self.priority, self.reply_bytes, self.is_streamed) = (0, 0, 0, false);
         (

@@ -3,13 +3,17 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
-use sparsewire_protocol::{Change, Control, Opened, ServerId};
+use sparsewire_protocol::{Change, Control, Opened, ServerId, TableId};
 use sparsewire_transport::lock::Mutex;
 
 use crate::change::{self, Lock};
 use crate::state::TableState;
 use crate::{Error, ErrorKind, Result, Session, Table, TableSpec};
+
+const READER_PAUSE: Duration = Duration::from_millis(20);
+const READER_PAUSES: u32 = 100;
 
 /// The tables that a client has opened. All its handles to one table share their state.
 #[derive(Default)]
@@ -40,14 +44,23 @@ fn look(session: &Session, name: &str, spec: Option<&TableSpec>) -> Result<Share
 
 /// Every server's share of the table.
 fn require(session: &Session, name: &str) -> Result<Vec<Opened>> {
-    let mut shares = look(session, name, None)?;
+    let (mut shares, mut pauses) = (look(session, name, None)?, 0);
     // A change may be on its way to the other servers. Under the lock, none is.
     while !is_whole(&shares) {
         let lock = Lock::take_unless(session, || {
             look(session, name, None).map(|it| is_whole(&it))
-        })?;
+        });
+        let lock = match lock {
+            // A client that may only read gives the change time instead.
+            Err(error) if error.kind() == ErrorKind::Refused => {
+                session.exchange.enter()?.pause(READER_PAUSE)?;
+                pauses += 1;
+                None
+            }
+            lock => lock?,
+        };
         shares = look(session, name, None)?;
-        if lock.is_some() && !is_whole(&shares) {
+        if (lock.is_some() || pauses == READER_PAUSES) && !is_whole(&shares) {
             let is_used = shares.iter().flatten().any(|share| share.used);
             return Err(match shares.iter().position(Option::is_none) {
                 Some(server) if is_used => session.exchange.holders().lost_share(server, name),
@@ -66,7 +79,14 @@ impl Catalog {
     /// Creates the table where it is missing, and opens it.
     pub fn create(&self, session: &Arc<Session>, spec: TableSpec) -> Result<Table> {
         spec.validate()?;
-        change::persist(session, || self.try_create(session, spec.clone()))
+        change::persist(session, || self.try_create(session, spec.clone())).map_err(|error| {
+            match error.kind() {
+                ErrorKind::Refused => {
+                    error.context(format_args!("cannot create table {:?}", spec.name))
+                }
+                _ => error,
+            }
+        })
     }
 
     fn try_create(&self, session: &Arc<Session>, spec: TableSpec) -> Result<Table> {
@@ -90,12 +110,26 @@ impl Catalog {
             }
             shares = look()?;
         }
-        let seed = seed_of(&shares).unwrap_or(0);
-        self.handle(
-            session,
-            spec.or_seed(seed),
-            &Vec::from_iter(shares.into_iter().flatten()),
-        )
+        let (seed, shares) = (
+            seed_of(&shares).unwrap_or(0),
+            Vec::from_iter(shares.into_iter().flatten()),
+        );
+        let spec = if shares[0].is_copy {
+            shares[0].spec.clone()
+        } else {
+            spec.or_seed(seed)
+        };
+        self.handle(session, spec, &shares)
+    }
+
+    /// A handle to the table of this name and id, if it is open.
+    pub fn known(&self, session: &Arc<Session>, name: &str, id: TableId) -> Option<Table> {
+        let state = self.0.lock().get(name).filter(|it| it.id() == id)?.clone();
+        Some(Table {
+            session: session.clone(),
+            state,
+            priority: 0,
+        })
     }
 
     /// Opens a table that is on every server.

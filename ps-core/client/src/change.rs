@@ -1,8 +1,11 @@
 //! Leads the servers through a [change](sparsewire_protocol::Change).
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use sparsewire_protocol::{Busy, Change, ChangeId, Control, Decision, Held, ServerId};
+use sparsewire_protocol::{
+    Busy, Change, ChangeId, Control, Decision, Held, SaveStep, Saved, ServerId, TableId,
+};
 
 use crate::call::Call;
 use crate::{Error, ErrorKind, Result, Session, order};
@@ -11,6 +14,8 @@ use crate::{Error, ErrorKind, Result, Session, order};
 const SHORTEST_LEASE: Duration = Duration::from_secs(2);
 const SHORTEST_PAUSE: Duration = Duration::from_micros(200);
 const LONGEST_PAUSE: Duration = Duration::from_millis(200);
+/// How long a save waits for the rest of a batch that may never come.
+const BATCH_PATIENCE: Duration = Duration::from_secs(5);
 
 /// Makes a change on every server, or on none.
 pub(crate) fn make(session: &Session, change: Change) -> Result<()> {
@@ -153,16 +158,17 @@ impl<'a> Lock<'a> {
             },
             &progress,
         )?;
-        let decision = Decision::new(&change, &held, session.exchange.holders())?;
-        let bytes: Vec<u64> = match is_save {
-            true => session.watch(
-                &Control::Write {
-                    id,
-                    decision: decision.clone(),
-                },
-                &progress,
-            )?,
-            false => held.iter().map(|held| held.bytes).collect(),
+        let mut decision = Decision::new(&change, &held, session.exchange.holders())?;
+        let bytes = if is_save {
+            self.level(&held, &mut decision)?;
+            self.save(SaveStep::Mark(decision.clone()), &progress)?;
+            Vec::from_iter(
+                self.save(SaveStep::Write, &progress)?
+                    .iter()
+                    .map(|it| it.bytes),
+            )
+        } else {
+            held.iter().map(|held| held.bytes).collect()
         };
         let bytes = bytes.into_iter().fold(0, u64::saturating_add);
         report(bytes, bytes);
@@ -191,6 +197,54 @@ impl<'a> Lock<'a> {
             }
         }
         Ok(())
+    }
+
+    fn save(&self, step: SaveStep, progress: &dyn Fn(u64, u64)) -> Result<Vec<Saved>> {
+        self.session
+            .watch(&Control::Save { id: self.id, step }, progress)
+    }
+
+    /// Brings synchronous tables that were held in the middle of a batch to its end. A worker that saves has
+    /// chosen the moment itself.
+    fn level(&self, held: &[Held], decision: &mut Decision) -> Result<()> {
+        let exchange = &self.session.exchange;
+        let synchronous = held[0].tables.iter().filter(|it| it.round.is_some());
+        if exchange.config.rank.is_some() || synchronous.count() < 2 {
+            return Ok(());
+        }
+        let mut rounds = BTreeMap::<TableId, u64>::new();
+        let mut raise = |found: &mut dyn Iterator<Item = (TableId, u64)>| {
+            for (id, round) in found {
+                let known = rounds.entry(id).or_default();
+                *known = round.max(*known);
+            }
+            Vec::from_iter(rounds.clone())
+        };
+        decision.rounds = raise(
+            &mut held
+                .iter()
+                .flat_map(|it| &it.tables)
+                .filter_map(|it| Some((it.id, it.round?))),
+        );
+        let mut since = exchange.enter()?.now();
+        loop {
+            let replies = self.save(SaveStep::Level(decision.rounds.clone()), &|_, _| {})?;
+            let next = raise(&mut replies.iter().flat_map(|it| it.rounds.iter().copied()));
+            let mut turn = exchange.enter()?;
+            let waited = turn.now() - since;
+            if next != decision.rounds {
+                (decision.rounds, since) = (next, turn.now());
+            } else if !replies.iter().any(|it| it.is_mid_batch) {
+                return Ok(());
+            } else if waited >= BATCH_PATIENCE {
+                tracing::warn!(
+                    "saving in the middle of a batch, which the workers have not gone on with for {BATCH_PATIENCE:?}"
+                );
+                return Ok(());
+            } else {
+                turn.pause((waited / 8).clamp(SHORTEST_PAUSE, LONGEST_PAUSE))?;
+            }
+        }
     }
 }
 

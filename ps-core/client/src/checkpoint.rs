@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use sparsewire_protocol::{Change, check_checkpoint_name};
+use sparsewire_protocol::{Change, CheckpointInfo, Control, Listing, check_checkpoint_name};
 
 use crate::change::{Lock, persist};
 use crate::{Client, Error, ErrorKind, Result, Session, order};
@@ -22,6 +22,7 @@ use crate::{Client, Error, ErrorKind, Result, Session, order};
 #[derive(Clone, Default)]
 pub struct CheckpointOptions {
     tables: Option<Vec<String>>,
+    base: Option<String>,
     keep_modes: bool,
     is_last: bool,
     progress: Option<Arc<dyn Fn(u64, u64) + Send + Sync>>,
@@ -33,6 +34,16 @@ impl CheckpointOptions {
     pub fn tables(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.tables = Some(names.into_iter().map(Into::into).collect());
         self
+    }
+
+    /// Has a save write only what has changed since this checkpoint was saved or loaded, and share the rest with it.
+    /// The result loads like any other, whatever becomes of the base. Tables are written whole where that is
+    /// better, or where the servers cannot tell what has changed.
+    pub fn base(self, name: impl Into<String>) -> Self {
+        Self {
+            base: Some(name.into()),
+            ..self
+        }
     }
 
     /// In a load, tables that exist keep their [`mode`](crate::TableOptions::mode), `reduce`, types and settings
@@ -61,6 +72,7 @@ impl fmt::Debug for CheckpointOptions {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("CheckpointOptions")
             .field("tables", &self.tables)
+            .field("base", &self.base)
             .field("keep_modes", &self.keep_modes)
             .finish_non_exhaustive()
     }
@@ -86,6 +98,7 @@ impl Client {
             &options,
             Change::Save {
                 name: name.to_owned(),
+                base: options.base.clone(),
                 tables,
                 is_last,
             },
@@ -116,6 +129,19 @@ impl Client {
         )
     }
 
+    /// The checkpoints in the servers' directory, the oldest first.
+    pub fn list_checkpoints(&self) -> Result<Vec<CheckpointInfo>> {
+        self.session.ask_first(&Control::Checkpoints)
+    }
+
+    /// The checkpoint that the servers have loaded last, or that a follower serves.
+    pub fn loaded_checkpoint(&self) -> Result<Option<CheckpointInfo>> {
+        let listing: Listing = self
+            .session
+            .ask_first(&Control::Catalog { tables: false })?;
+        Ok(listing.checkpoint)
+    }
+
     fn checkpoint(
         &self,
         verb: &str,
@@ -125,6 +151,10 @@ impl Client {
     ) -> Result<()> {
         self.session.exchange.check_origin()?;
         check_checkpoint_name(name)?;
+        options
+            .base
+            .as_deref()
+            .map_or(Ok(()), check_checkpoint_name)?;
         if options.tables.as_ref().is_some_and(Vec::is_empty) {
             return Err(Error::invalid("the list of tables is empty"));
         }

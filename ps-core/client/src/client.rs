@@ -154,7 +154,7 @@ impl Client {
         self.session.catalog.drop_table(&self.session, name)
     }
 
-    /// Pulls from several tables in one round trip, each into its buffer.
+    /// Pulls from several tables in one round trip, each into its buffer. No load comes between any two rows.
     pub fn pull_many(&self, pulls: &[Pull<'_>], outs: &mut [&mut [f32]]) -> Result<()> {
         crate::pull::pull(&self.session, pulls, outs, 0)
     }

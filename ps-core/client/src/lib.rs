@@ -30,6 +30,7 @@ mod counters;
 mod dense;
 mod driver;
 mod exchange;
+pub mod follow;
 mod greeting;
 pub mod job;
 pub mod kvstore;
@@ -49,10 +50,11 @@ mod sockets;
 mod state;
 mod table;
 
+pub use sparsewire_checkpoint::{SavedCheckpoint, SavedTable, open_checkpoint};
 pub use sparsewire_protocol::pooling::{Bags, Pooling};
 pub use sparsewire_protocol::{
-    Error, ErrorKind, Evict, Mode, Reduce, RequestStats, Result, ServerStats, TableKind,
-    TableOptions, TableSpec, TableStats, hash_key, limits,
+    CheckpointInfo, Error, ErrorKind, Evict, FollowerStats, Mode, Reduce, RequestStats, Result,
+    ServerStats, TableKind, TableOptions, TableSpec, TableStats, hash_key, limits,
 };
 pub use sparsewire_store::Dtype;
 pub use sparsewire_store::optim::{self, Init, Optimizer, Schedule};

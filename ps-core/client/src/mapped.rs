@@ -133,7 +133,7 @@ fn is_readable(session: &Session, server: ServerId, view: &View) -> bool {
     session.exchange.counters.is_local[server].load(SeqCst) && !view.broken.load(Relaxed)
 }
 
-/// Returns whether `read` succeeded. If not, the server is to be asked, and has either the
+/// Returns the count of loads that the rows belong to, if `read` succeeded. If not, the server is to be asked, and has either the
 /// rows or the reason.
 #[inline]
 pub(crate) fn read_mapped(
@@ -141,9 +141,9 @@ pub(crate) fn read_mapped(
     table: &TableState,
     server: ServerId,
     mut read: impl FnMut(&PoolView, Location) -> Result<(), ReadError>,
-) -> Result<bool> {
+) -> Result<Option<u32>> {
     let Some(memory) = &session.memories[server] else {
-        return Ok(false);
+        return Ok(None);
     };
     for _ in 0..ATTEMPTS {
         let view = memory.0.load();
@@ -163,7 +163,7 @@ pub(crate) fn read_mapped(
         match mark {
             Ok(0) => {
                 session.exchange.counters.mapped_reads.fetch_add(1, Relaxed);
-                return Ok(true);
+                return Ok(location.ok().map(|it| it.loads));
             }
             Err(ReadError::Stale | ReadError::Unmapped) => {
                 catch_up(session, table, server, memory)?
@@ -177,7 +177,7 @@ pub(crate) fn read_mapped(
         .counters
         .mapped_fallbacks
         .fetch_add(1, Relaxed);
-    Ok(false)
+    Ok(None)
 }
 
 /// Maps a table that has just been opened, so that its first pull costs no more than any other.
@@ -238,6 +238,7 @@ fn catch_up(
             offset,
             generation,
             seed,
+            loads,
             segments,
             lease,
         } = mapping.expect("the call had one request");
@@ -258,6 +259,7 @@ fn catch_up(
                 view,
                 address,
                 seed,
+                loads,
             }));
             return Ok(());
         }

@@ -18,6 +18,8 @@ pub(crate) struct Location {
     pub address: Address,
     /// The seed of the rows that are not stored.
     pub seed: u64,
+    /// The server's count of loads when it gave the address.
+    pub loads: u32,
 }
 
 pub(crate) struct TableState {

@@ -117,7 +117,7 @@ impl Table {
         keys.iter()
             .zip(out.chunks_exact_mut(dim))
             .for_each(|(&key, row)| init.fill(key, row));
-        self.spec().options.dtype.round(out);
+        (out.chunks_exact_mut(dim)).for_each(|row| self.spec().options.dtype.round(row));
         Ok(())
     }
 

@@ -68,6 +68,10 @@ impl<O: Outbox> Outbox for Gate<'_, O> {
         self.outbox.is_full() || self.queue.bytes > MAX_HELD_BYTES
     }
 
+    fn is_read_only(&self) -> bool {
+        self.outbox.is_read_only()
+    }
+
     fn failing(&mut self, kind: ErrorKind) {
         self.outbox.failing(kind);
     }

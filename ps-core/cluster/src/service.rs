@@ -240,6 +240,7 @@ impl Connection {
 fn identify(node: &Node, frame: &[u8], waker: &Waker, outbox: &mut impl Outbox) -> Result<Party> {
     let (context, (header, body)) = (&node.0.context, Header::split(frame)?);
     let hello = match header.op()? {
+        Op::Replicate if outbox.is_read_only() => return Err(Error::read_only()),
         Op::Replicate => return meet(node, Message::parse(frame)?, waker, outbox),
         Op::Control => Some(decode_control(body)?),
         _ => None,

@@ -41,19 +41,20 @@ impl Visitor {
 
     pub fn execute(&mut self, frame: &[u8], outbox: &mut impl Outbox) -> Result<()> {
         let (header, body) = Header::split(frame)?;
-        match self.answer(&header, body) {
+        match self.answer(&header, body, outbox.is_read_only()) {
             Ok(reply) => send(outbox, Op::Done, header.id, &reply),
             Err(error) => send_error(outbox, header.id, &error),
         }
         Ok(())
     }
 
-    fn answer(&self, header: &Header, body: &[u8]) -> Result<Vec<u8>> {
+    fn answer(&self, header: &Header, body: &[u8], is_read_only: bool) -> Result<Vec<u8>> {
         let no_shard = || Error::protocol("the connection's hello named no shard");
         if header.op()? != Op::Control {
             return Err(no_shard());
         }
         Ok(match decode_control(body)? {
+            control if is_read_only && !control.is_read_only() => return Err(Error::read_only()),
             Control::Goodbye { .. } => Vec::new(),
             Control::Stats { table: None } => to_json(&self.node.stats()),
             Control::Drain => to_json(&self.node.drain()?),

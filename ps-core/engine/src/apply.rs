@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
 
 use parking_lot::{Condvar, Mutex};
+use sparsewire_checkpoint::RowSet;
 use sparsewire_protocol::finite::check_finite;
 use sparsewire_protocol::{Reduce, Result, TableId};
 use sparsewire_store::optim::vector;
@@ -110,6 +111,16 @@ fn take_turn(state: &State, catalog: &Catalog, table: &Table) -> Result<bool> {
         let result = unless_it_panics(|| apply(state, catalog, table, &mut closed));
         rounds = table.rounds().expect("it is synchronous");
         rounds.finish(closed, result);
+        // A save whose copies have filled their room holds the table until it ends.
+        let is_full = std::cell::Cell::new(false);
+        let choose = || {
+            is_full.set(table.freezer.as_ref().is_some_and(|it| it.is_full()));
+            Vec::from_iter(is_full.get().then_some(1))
+        };
+        state.agreed_list(choose, |_| is_full.set(true));
+        if is_full.get() {
+            rounds.hold();
+        }
     }
     Ok(true)
 }
@@ -224,6 +235,11 @@ fn apply(state: &State, catalog: &Catalog, table: &Table, closed: &mut ClosedRou
         })
         .and_then(|()| {
             let update = Update::begin(state, table, settings, Count::Whole);
+            if let Some(frozen) = table.freezer.as_ref().and_then(|it| it.set(RowSet::Rows))
+                && update.sweeps(table)
+            {
+                frozen.keep_all();
+            }
             run(Phase::Step(update.clone()))?;
             update.end(state, table)
         });
@@ -316,6 +332,7 @@ impl ShardRound {
                     self.sum.get()
                 };
                 if !keys.is_empty() || update.sweeps(table) {
+                    table.keep_for_save(keys);
                     self.write.push(
                         table,
                         ShardKeys::whole(keys),

@@ -4,7 +4,10 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use sparsewire_protocol::limits::MAX_TABLES;
-use sparsewire_protocol::{Error, ErrorKind, Result, Section, Sections, TableId, TableSpec};
+use sparsewire_protocol::{
+    CheckpointInfo, Error, ErrorKind, Listed, Listing, Result, Section, Sections, TableId,
+    TableSpec,
+};
 use sparsewire_store::Stamp;
 use sparsewire_store::optim::{Optimizer, Registry, Schedule, ScheduleFn, UpdateRule};
 
@@ -27,6 +30,10 @@ pub(crate) struct Catalog {
     pub schedule: Option<(Schedule, ScheduleFn)>,
     /// The tables that the open change holds, or copies.
     pub held: Vec<TableId>,
+    /// See [`Decision::loads`](sparsewire_protocol::Decision::loads).
+    pub loads: u32,
+    /// What the last load has read.
+    pub checkpoint: Option<CheckpointInfo>,
 }
 
 fn dropped() -> Error {
@@ -52,6 +59,21 @@ impl Catalog {
 
     pub fn tables_mut(&mut self) -> impl Iterator<Item = &mut Table> {
         self.tables.values_mut()
+    }
+
+    pub fn listing(&self, with_tables: bool, step: u64) -> Listing {
+        let listed = |table: &Table| Listed {
+            id: table.id,
+            spec: table.spec.clone(),
+            loaded: table.loaded,
+            used: table.is_used(),
+        };
+        Listing {
+            loads: self.loads,
+            checkpoint: self.checkpoint.clone(),
+            step,
+            tables: self.tables().filter(|_| with_tables).map(listed).collect(),
+        }
     }
 
     pub fn ids_where(&self, is_wanted: impl Fn(&Table) -> bool) -> Vec<TableId> {
@@ -99,10 +121,12 @@ impl Catalog {
             self.before_load.get(&table.id),
         ];
         let meant = spec.implied_seeds().map(|seed| spec.clone().or_seed(seed));
-        if known
-            .into_iter()
-            .flatten()
-            .any(|known| meant.contains(known))
+        // A program that serves may define its tables as the one that trains does.
+        if (table.is_copy && table.spec.kind == spec.kind)
+            || known
+                .into_iter()
+                .flatten()
+                .any(|known| meant.contains(known))
         {
             return Ok(Some(table));
         }

@@ -6,7 +6,9 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use sparsewire_protocol::{Change, Decision, Error, Held, Result, TableId, TableSpec};
+use sparsewire_protocol::{
+    Change, Decision, Error, Held, Result, SaveStep, Saved, TableId, TableSpec,
+};
 use sparsewire_store::optim::{Optimizer, Schedule, ScheduleFn};
 
 use crate::catalog::Catalog;
@@ -93,8 +95,10 @@ pub(crate) async fn build(work: &Work, change: Change) -> Result<Built> {
                 Prepared::SetSchedule(schedule, rate),
             )
         }
-        Change::Save { name, tables, .. } => {
-            let save = Save::begin(work, name).await?;
+        Change::Save {
+            name, tables, base, ..
+        } => {
+            let save = Save::begin(work, name, base.as_deref()).await?;
             (
                 Save::select(&state.catalog.read(), tables),
                 Prepared::Save(save),
@@ -129,7 +133,7 @@ pub(crate) fn hold(work: &Work, tables: &[TableId], held: &mut Held) -> Result<(
             catalog.held.push(id);
         }
     }
-    held.step = state.step();
+    (held.step, held.loads) = (state.step(), state.catalog.read().loads);
     Ok(())
 }
 
@@ -219,26 +223,36 @@ pub(crate) fn release(state: &State) {
     let (held, mut copies) = (std::mem::take(&mut catalog.held), Vec::new());
     for &id in &held {
         if let Ok(table) = catalog.get_mut(id) {
-            copies.extend(table.successor.take());
-            table
-                .rounds()
-                .into_iter()
-                .for_each(|mut rounds| rounds.release());
+            copies.push((table.successor.take(), table.freezer.take()));
         }
     }
-    let catalog = parking_lot::RwLockWriteGuard::downgrade(catalog);
-    for table in held.iter().filter_map(|&id| catalog.get(id).ok()) {
-        // A table that has failed says so to whoever uses it.
-        _ = apply::advance(state, &catalog, table);
-    }
+    apply_rounds(
+        state,
+        &parking_lot::RwLockWriteGuard::downgrade(catalog),
+        &held,
+    );
+}
+
+/// Lets the held tables apply rounds while the change goes on, if `check` passes under the catalog's lock.
+pub(crate) fn resume(state: &State, check: impl FnOnce() -> Result<()>) -> Result<()> {
+    let catalog = state.catalog.read();
+    check().map(|()| apply_rounds(state, &catalog, &catalog.held))
+}
+
+fn apply_rounds(state: &State, catalog: &Catalog, held: &[TableId]) {
+    let tables = || held.iter().filter_map(|&id| catalog.get(id).ok());
+    tables()
+        .filter_map(Table::rounds)
+        .for_each(|mut rounds| rounds.release());
+    // A table that has failed says so to whoever uses it.
+    tables().for_each(|table| _ = apply::advance(state, catalog, table));
 }
 
 impl Prepared {
-    /// Writes a save's share, and returns the bytes of rows.
-    pub async fn write(&mut self, work: &Work, decision: &Decision) -> Result<u64> {
+    pub async fn save(&mut self, work: &Work, step: SaveStep) -> Result<Saved> {
         match self {
-            Self::Save(save) => save.write(work, decision).await,
-            _ => Err(Error::protocol("only a save is written")),
+            Self::Save(save) => save.step(work, step).await,
+            _ => Err(Error::protocol("only a save has steps")),
         }
     }
 
@@ -257,6 +271,7 @@ impl Prepared {
         // A table that cannot has failed, and says so to whoever uses it.
         _ = apply::catch_up(work, &decision.rounds);
         let catalog = &mut *work.state.catalog.write();
+        catalog.loads = catalog.loads.max(decision.loads);
         let replaced = self.make(work, catalog, decision)?;
         if work.state.is_replica() {
             // No shard of a cluster lacks a table unless it has lost it, however little the others hold.
@@ -300,6 +315,7 @@ impl Prepared {
                         .for_each(|()| work.progress.advance(1)),
                 }
                 table.forget_use();
+                table.watch.note_replaced();
             }
             Self::SetOptimizer {
                 optimizer,

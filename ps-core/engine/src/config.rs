@@ -36,6 +36,8 @@ pub struct EngineConfig {
     pub checkpoints: Option<Directory>,
     /// What a key-value store's commands go to.
     pub command_handler: Option<CommandHandler>,
+    /// Whether only a [`Mirror`](crate::Mirror) changes its tables.
+    pub is_follower: bool,
 }
 
 impl Default for EngineConfig {
@@ -50,6 +52,7 @@ impl Default for EngineConfig {
             registry: Registry::default(),
             checkpoints: None,
             command_handler: None,
+            is_follower: false,
         }
     }
 }

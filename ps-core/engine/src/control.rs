@@ -18,7 +18,7 @@ use crate::sessions::{Attachment, Session};
 use crate::shrink::Shrink;
 use crate::state::State;
 use crate::table::{Claim, Table};
-use crate::{apply, lock, read};
+use crate::{apply, feed, lock, read, save};
 
 /// Descriptors passed for one request. The client asks again for more.
 const SEGMENTS_AT_ONCE: usize = 64;
@@ -29,6 +29,16 @@ pub(crate) fn no_hello() -> Error {
 
 pub(crate) fn not_joined() -> Error {
     Error::protocol("a client must join before it uses tables")
+}
+
+pub(crate) fn no_writes(state: &State) -> Error {
+    match state.config.is_follower {
+        true => Error::new(
+            ErrorKind::Refused,
+            "it is a follower, and serves only reads, to clients without a rank",
+        ),
+        false => Error::read_only(),
+    }
 }
 
 pub(crate) fn no_cluster() -> Error {
@@ -86,6 +96,7 @@ pub(crate) fn end_session(state: &Arc<State>, session: &mut Session, presence: P
     lock::abandon_changes_of(state, session.client);
     for table in state.catalog.read().tables() {
         table.end_claim(session.client, Claim::Free);
+        table.watch.forget_follower(session.client);
         if let (Some(mut rounds), Some(rank)) = (table.rounds(), session.rank) {
             rounds.note_gone(rank);
         }
@@ -106,6 +117,17 @@ pub(crate) fn execute(
     control: Control,
     request: &mut Request<'_, impl Outbox>,
 ) -> Result<Outcome> {
+    if state.config.is_follower || request.outbox.is_read_only() {
+        if !control.is_read_only() {
+            return Err(no_writes(state));
+        } else if matches!(control, Control::Join { .. }) && state.place.get().is_none() {
+            // A reader's list must not fix the server's place.
+            return Err(Error::new(
+                ErrorKind::NotFound,
+                "it has nothing to read: no client that may write has come yet",
+            ));
+        }
+    }
     // Workers that are restarted may come within the grace period of those that they replace.
     if let Control::Join {
         place,
@@ -160,6 +182,15 @@ fn dispatch(
                 state.catalog.read().tables().map(|table| &table.spec),
             ));
         }
+        Control::Catalog { tables } => {
+            return Outcome::json(&state.catalog.read().listing(tables, state.step()));
+        }
+        Control::Checkpoints => {
+            return request.start(
+                state,
+                |state, _| async move { save::directory(&state)?.list() },
+            );
+        }
         Control::Stats { table: None } => return Outcome::json(&state.report()),
         Control::Stats { table: Some(id) } => {
             return Outcome::json(&state.stats_of([state.catalog.read().get(id)?].into_iter()));
@@ -188,9 +219,9 @@ fn dispatch(
                 lock::prepare(state, id, change, progress)
             });
         }
-        Control::Write { id, decision } => {
+        Control::Save { id, step } => {
             return request.start(state, |state, progress| {
-                lock::write(state, id, decision, progress)
+                lock::save(state, id, step, progress)
             });
         }
         Control::Commit { id, decision } => {
@@ -248,6 +279,17 @@ fn dispatch(
         } => {
             return read::scan(state.catalog.read().get(table)?, cursor, with_state)
                 .map(Outcome::Done);
+        }
+        Control::Changes { table, turn } => {
+            let (catalog, limit_bytes) = (state.catalog.read(), state.pool.limit_bytes());
+            return feed::changes(
+                catalog.get(table)?,
+                session.client,
+                turn,
+                catalog.loads,
+                limit_bytes,
+            )
+            .map(Outcome::Done);
         }
         Control::SetUpdates { table, updates } => {
             if updates > i64::MAX as u64 {
@@ -414,12 +456,13 @@ fn map(
     from: usize,
     request: &mut Request<'_, impl Outbox>,
 ) -> Result<Outcome> {
-    let (address, seed) = {
+    let (address, seed, loads) = {
         let catalog = state.catalog.read();
         let table = catalog.get(table)?;
         (
             table.contents.rows.address(),
             table.spec.options.init.seed(),
+            catalog.loads,
         )
     };
     let shared = state.pool.share(from, SEGMENTS_AT_ONCE);
@@ -434,6 +477,7 @@ fn map(
         offset: address.offset,
         generation: address.generation,
         seed: seed.unwrap_or(0),
+        loads,
         segments: shared
             .iter()
             .map(|(segment, _)| (segment.offset, segment.len))

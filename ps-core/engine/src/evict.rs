@@ -34,14 +34,15 @@ const SHORTEST_PERIOD: Duration = Duration::from_millis(100);
 /// A table's clock. It keeps up with the date, and rises with every write.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Clock {
+    /// The date at which it started, and that of the last write.
+    origin_ms: u64,
     now_us: u64,
-    date_ms: u64,
 }
 
 impl Clock {
     fn at(self, date_ms: u64) -> u64 {
-        let passed_us = date_ms.saturating_sub(self.date_ms).saturating_mul(1000);
-        self.now_us.saturating_add(passed_us)
+        let passed_us = date_ms.saturating_sub(self.origin_ms).saturating_mul(1000);
+        self.now_us.max(CLOCK_START_US.saturating_add(passed_us))
     }
 }
 
@@ -59,7 +60,10 @@ impl Eviction {
     pub fn new(date_ms: u64) -> Self {
         let now_us = CLOCK_START_US;
         Self {
-            clock: Mutex::new(Clock { now_us, date_ms }),
+            clock: Mutex::new(Clock {
+                origin_ms: date_ms,
+                now_us,
+            }),
             hands: Mutex::default(),
             evicted: 0.into(),
             sweep_at: Mutex::default(),
@@ -76,9 +80,8 @@ impl Table {
             return 0;
         };
         let (mut clock, date_ms) = (eviction.clock.lock(), state.agreed(state.host.date_ms()));
-        let now_us = clock.at(date_ms).saturating_add(1);
-        *clock = Clock { now_us, date_ms };
-        now_us
+        clock.now_us = clock.at(date_ms).saturating_add(1);
+        clock.now_us
     }
 
     /// What its clock would show now.
@@ -109,7 +112,10 @@ pub(crate) fn after_write(state: &State, table: &Table, written_us: u64) {
             u64::from(table.place.server.0),
         );
         let share = max_rows / servers + u64::from(server < max_rows % servers);
-        keep_within(state, table, eviction, share, written_us);
+        // A copy that still lacks rows cannot tell, and asks its leader's tape.
+        if state.is_replica() || table.contents.sets().any(|rows| rows.len() > share) {
+            keep_within(state, table, eviction, share, written_us);
+        }
     }
 }
 
@@ -197,6 +203,7 @@ fn evict_range(
         let keys = found.iter().map(|row| row.2);
         evicted
             .extend(keys.filter(|&key| shards.len() == 1 || rows.shard_of(key) == writing.shard));
+        table.keep_for_save(&evicted[before..]);
         table.remove(set, &evicted[before..], writing);
     }
     *hand = last.wrapping_add(1);

@@ -40,9 +40,13 @@ pub(crate) enum Event {
     Claim(TableId, ClientId, Option<Rank>),
     /// A change is being prepared.
     Begin(ChangeId, Box<Change>),
+    /// A load has taken these tables' memory.
+    Vacate(Vec<TableId>),
     /// It is prepared, and holds these tables. A load has read the save of this id.
     Hold(ChangeId, Vec<TableId>, Option<String>),
     CatchUp(Vec<(TableId, u64)>),
+    /// A save lets its tables apply rounds again.
+    Resume,
     Commit(ChangeId, Box<Decision>, OperationId),
     /// It is given up, and may be known to abort.
     GiveUp(ChangeId, bool),

@@ -25,6 +25,8 @@ pub(crate) struct Push {
     pub shares: Vec<Share>,
     /// The worker's part of the global step when it pushed.
     pub steps: u64,
+    /// See [`Roster::batch`](crate::roster::Roster::batch).
+    pub batch: u64,
     pub lr: Option<f64>,
     pub has_gradient: bool,
     /// The first round that it may join.
@@ -81,6 +83,9 @@ pub(crate) struct Lane {
     pub partial: Option<Push>,
     /// Whether the round that is being applied has a push from here.
     pub is_applying: bool,
+    /// The batches of its last push, and of the last that was applied.
+    pub batch: u64,
+    pub applied_batch: u64,
     /// The requests whose pushes went into a round ahead of their confirmation.
     pub taken_early: Vec<u64>,
     /// The worker's connection, while it has a pull parked.

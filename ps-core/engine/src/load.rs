@@ -11,16 +11,19 @@ use sparsewire_store::optim::{Schedule, ScheduleFn};
 use crate::catalog::Catalog;
 use crate::contents::{Contents, stand_in};
 use crate::evict::CLOCK_START_US;
+use crate::journal::{Event, FOLLOWING};
 use crate::lock::Work;
 use crate::save::take_turn;
 use crate::state::State;
 use crate::table::{Claim, Table};
+use crate::watch::Base;
 
 const HINT: &str =
     "a load needs room beside the tables that it replaces, unless they are cleared first";
 
 /// A server's share of a checkpoint, verified and ready.
 pub(crate) struct Load {
+    name: String,
     checkpoint: Checkpoint,
     tables: Vec<(TableEntry, Contents)>,
     /// Whether the step, the schedule and the default optimizer are loaded too.
@@ -88,6 +91,7 @@ impl Load {
             tables.push((entry.clone(), contents));
         }
         Ok(Self {
+            name: name.to_owned(),
             checkpoint,
             tables,
             is_whole: names.is_none(),
@@ -120,6 +124,7 @@ impl Load {
         decision: &Decision,
     ) -> Result<Vec<Contents>> {
         let (state, manifest, mut replaced) = (&work.state, self.checkpoint.manifest(), Vec::new());
+        catalog.checkpoint = Some(manifest.describe(&self.name));
         if self.is_whole {
             catalog.default_optimizer = manifest.default_optimizer.clone();
             catalog.schedule = self.schedule;
@@ -147,6 +152,13 @@ impl Load {
             (table.created_with, table.step_offset, table.updates) =
                 (entry.created_with, step_offset, entry.updates.into());
             table.note_use();
+            table.loaded = decision.loads;
+            let base = Base {
+                id: manifest.id.clone(),
+                step_offset: 0,
+                now_us: CLOCK_START_US,
+            };
+            table.watch.begin(base, &table.contents, None);
             if entry.initialised {
                 table.claim = Claim::Done.into();
             }
@@ -171,7 +183,7 @@ fn allocate(state: &State, entry: &TableEntry) -> Result<Contents> {
 async fn build(work: &Work, checkpoint: &Checkpoint, entry: &TableEntry) -> Result<Contents> {
     let saved = checkpoint.table(entry.name())?;
     let contents = allocate(&work.state, entry).map_err(|error| checkpoint.blame(error))?;
-    for set in [RowSet::Candidates, RowSet::Rows] {
+    for set in RowSet::ALL {
         let Some(rows) = contents.set(set) else {
             continue;
         };
@@ -207,7 +219,8 @@ fn vacate(
             live.filter(|it| it.spec.kind.fixed_rows().is_some() && !it.contents.is_vacant);
         Vec::from_iter(arrays.filter(|it| it.is_pristine()).map(|it| it.id))
     };
-    if spare(&state.catalog.read()).is_empty() {
+    // A copy that follows does as its leader has, and then tries again.
+    if state.term() == FOLLOWING || spare(&state.catalog.read()).is_empty() {
         return Ok(false);
     }
     let source = checkpoint.source_for(state.place()?);
@@ -216,13 +229,24 @@ fn vacate(
             work.tick(1)
         })?;
     }
-    let mut catalog = state.catalog.write();
+    let (_turn, mut catalog) = (work.turn()?, state.catalog.write());
     work.check()?;
-    for id in spare(&catalog) {
+    let ids = spare(&catalog);
+    vacate_tables(&mut catalog, &ids, stand_in)?;
+    state.record(|| Event::Vacate(ids), &[]);
+    Ok(true)
+}
+
+pub(crate) fn vacate_tables(
+    catalog: &mut Catalog,
+    ids: &[TableId],
+    stand_in: &Arc<Rows>,
+) -> Result<()> {
+    for &id in ids {
         let table = catalog.get_mut(id)?;
         table.replace_contents(table.contents.vacated(stand_in));
     }
-    Ok(true)
+    Ok(())
 }
 
 /// Refuses tables that clients' handles to the live ones could not use.

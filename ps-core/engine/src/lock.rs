@@ -4,7 +4,7 @@
 //! ```text
 //! Locked -> Working -> Prepared -> Committing -> free
 //!              ^----------+           ^
-//!           a save's write +-> InDoubt
+//!           a save's steps +-> InDoubt
 //! ```
 //!
 //! A change that is given up frees the lock at once, even if its task is stuck on the disk. The task
@@ -19,7 +19,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use sparsewire_protocol::{
-    Busy, Change, ChangeId, ClientId, Decision, Error, ErrorKind, Held, Result,
+    Busy, Change, ChangeId, ClientId, Decision, Error, ErrorKind, Held, Result, SaveStep, Saved,
 };
 
 use crate::change::{self, Built, Prepared};
@@ -365,28 +365,28 @@ pub(crate) fn hold(work: &Work, built: &mut Option<Built>) -> Result<Held> {
     Ok(held)
 }
 
-pub(crate) async fn write(
+pub(crate) async fn save(
     state: Arc<State>,
     id: ChangeId,
-    decision: Decision,
+    step: SaveStep,
     progress: Arc<Progress>,
-) -> Result<u64> {
+) -> Result<Saved> {
     let (work, mut prepared) = {
         let (_turn, mut inner) = (state.turn_in(progress.term)?, state.changes.0.lock());
         let open = inner.open(id).ok_or_else(|| given_up(&state))?;
         if !open.is_save() {
-            return Err(Error::protocol("only a save is written"));
+            return Err(Error::protocol("only a save has steps"));
         }
         let prepared = open.take_prepared(Phase::Working);
         (open.work(&state, progress), prepared)
     };
     let save = prepared.as_mut().ok_or_else(|| given_up(&state))?;
-    let written = unless_a_step_panics(save.write(&work, &decision)).await;
-    let bytes = written.inspect_err(|_| {
+    let written = unless_a_step_panics(save.save(&work, step)).await;
+    let saved = written.inspect_err(|_| {
         prepared = None;
         fail(&work);
     })?;
-    keep(&work, |_| prepared.take().expect("it was written")).map(|()| bytes)
+    keep(&work, |_| prepared.take().expect("it has not failed")).map(|()| saved)
 }
 
 /// Ends a change whose work has failed.

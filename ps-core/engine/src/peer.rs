@@ -141,9 +141,10 @@ impl Peer {
 
     /// Parks a request that needs rows from disk, or that would overtake one which does. Only pulls pass each other.
     #[cold]
-    fn defer(&self, header: &Header, frame: &[u8]) -> Option<Parked> {
+    fn defer(&self, header: &Header, frame: &[u8]) -> Option<Result<Parked>> {
         let is_pull = header.op().is_ok_and(|op| op == Op::Pull);
-        let is_behind = !is_pull && self.parked.iter().any(|it| it.after_read.is_some());
+        let is_behind =
+            (self.parked.iter()).any(|it| it.after_read.is_some() && !(is_pull && it.is_pull));
         if !self
             .warmer
             .start(&self.state, header, &frame[HEADER_BYTES..], &self.waker)
@@ -151,9 +152,12 @@ impl Peer {
         {
             return None;
         }
-        let mut parked = self.park(frame, Frame::default()).ok()?;
+        let mut parked = match self.park(frame, Frame::default()) {
+            Ok(parked) => parked,
+            Err(error) => return is_behind.then_some(Err(error)),
+        };
         (parked.after_read, parked.is_pull) = (Some(self.warmer.progress().0), is_pull);
-        Some(parked)
+        Some(Ok(parked))
     }
 
     #[inline]
@@ -201,7 +205,10 @@ impl Peer {
             && session.joined
             && let Some(parked) = self.defer(&header, frame)
         {
-            self.parked.push_back(parked);
+            match parked {
+                Ok(parked) => self.parked.push_back(parked),
+                Err(error) => send_error(outbox, header.id, &error),
+            }
             return Flow::Continue;
         }
         let request = Request {
@@ -303,7 +310,10 @@ impl Peer {
     /// Asks the client to find out the outcome of the [change](Engine::change_in_doubt) `id`.
     pub fn ask_for_outcome(&self, id: ChangeId, outbox: &mut impl Outbox) {
         let session = self.attachment.as_ref().and_then(Attachment::lock);
-        if session.is_some_and(|session| session.joined) && !outbox.is_full() {
+        if session.is_some_and(|session| session.joined)
+            && !outbox.is_full()
+            && !outbox.is_read_only()
+        {
             send(outbox, Op::Waiting, 0, &to_json(&Waiting::Outcome { id }));
         }
     }
@@ -448,6 +458,9 @@ fn dispatch<O: Outbox>(
         _ if !request.session.joined => Err(control::not_joined()),
         Op::Pull => reader.pull(state, sections()?, request),
         Op::PullInto => reader.pull_into(state, header, body, request),
+        _ if state.config.is_follower || request.outbox.is_read_only() => {
+            Err(control::no_writes(state))
+        }
         Op::Push => request.once(is_applied, |_| {
             writer
                 .push(state, header.flags, sections()?, origin)

@@ -50,7 +50,9 @@ impl Reader {
         frame: &mut [u8],
     ) -> Result<()> {
         let (header, mut rest) = frame.split_at_mut(HEADER_BYTES);
-        header.copy_from_slice(Header::new(Op::Done, id).as_bytes());
+        let mut done = Header::new(Op::Done, id);
+        done.behind = catalog.loads;
+        header.copy_from_slice(done.as_bytes());
         for (table, section) in catalog.with_tables(sections) {
             let bytes = section.values_len() * 4;
             let (out, padding) = rest

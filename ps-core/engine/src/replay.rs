@@ -8,6 +8,7 @@ use std::task::{Context, Poll, ready};
 use sparsewire_protocol::{Change, ChangeId, Error, ErrorKind, OperationId, Result, TableId};
 
 use crate::change::{self, Built};
+use crate::contents::stand_in;
 use crate::journal::{Event, Journal, Tape, take_block, take_json};
 use crate::lock::{self, Work};
 use crate::roster::Presence;
@@ -15,7 +16,7 @@ use crate::sessions::Session;
 use crate::state::State;
 use crate::table::Claim;
 use crate::task::{unless_a_step_panics, unless_it_panics};
-use crate::{Engine, Workspace, apply, control, copy, peer, shrink, snapshot};
+use crate::{Engine, Workspace, apply, control, copy, load, peer, shrink, snapshot};
 
 /// Replays a leader's entries on one engine. After an error, that engine is of no further use.
 pub struct Replayer {
@@ -133,6 +134,10 @@ impl Replayer {
             Event::CatchUp(rounds) => {
                 _ = apply::catch_up(&Work::alone(state, ChangeId(0)), &rounds)
             }
+            Event::Vacate(ids) => {
+                load::vacate_tables(&mut state.catalog.write(), &ids, &stand_in(state)?)?
+            }
+            Event::Resume => change::resume(state, || Ok(()))?,
             Event::Commit(id, decision, operation) => {
                 lock::follow_commit(state, id, *decision)?;
                 note_commit(state, operation);

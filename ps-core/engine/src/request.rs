@@ -27,6 +27,10 @@ pub trait Outbox {
     }
     /// Whether the client is behind in reading, so that nothing more should be sent yet.
     fn is_full(&self) -> bool;
+    /// Whether the client has proved only the right to read.
+    fn is_read_only(&self) -> bool {
+        false
+    }
     /// The next frame is an error of this kind.
     fn failing(&mut self, _kind: ErrorKind) {}
     /// What limits mapped reads, if the engine is a replica.

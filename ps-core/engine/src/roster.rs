@@ -24,6 +24,7 @@ struct Worker {
     presence: Presence,
     /// What it has added to the global step.
     steps: u64,
+    batch: u64,
     /// While it is out of rounds, its `steps` when it went out.
     out: Option<u64>,
     /// Its connection has broken, and its grace period is running.
@@ -249,6 +250,23 @@ impl Roster {
 
     pub fn is_in_rounds(&self, rank: Rank) -> bool {
         self.workers[rank].out.is_none()
+    }
+
+    /// The number of the worker's batch. The next one begins when it pushes to a synchronous table again.
+    pub fn batch(&self, rank: Rank) -> u64 {
+        self.workers[rank].batch
+    }
+
+    pub fn next_batch(&mut self, rank: Rank) -> u64 {
+        self.workers[rank].batch += 1;
+        self.batch(rank)
+    }
+
+    /// The first worker in rounds, and its batch unless it is at a barrier.
+    pub fn first_pusher(&self) -> Option<(Rank, Option<u64>)> {
+        let mut workers = Rank::all(self.len()).zip(&self.workers);
+        let (rank, worker) = workers.find(|(_, it)| it.is_present() && it.out.is_none())?;
+        Some((rank, (!worker.at_barrier).then_some(worker.batch)))
     }
 
     pub fn finish_rounds(&mut self, rank: Rank) {

@@ -181,6 +181,39 @@ impl Rounds {
         self.lanes.get(rank.index()).map_or(0, Lane::unapplied)
     }
 
+    /// The batch of the worker's last push.
+    pub fn batch(&self, rank: Rank) -> u64 {
+        self.lanes.get(rank.index()).map_or(0, |lane| lane.batch)
+    }
+
+    pub fn applied_batch(&self, rank: Rank) -> u64 {
+        self.lanes
+            .get(rank.index())
+            .map_or(0, |lane| lane.applied_batch)
+    }
+
+    /// The last closed round of the worker's `batch` or an earlier one, and whether another is to come. While the
+    /// batch `is_open`, a table that was in the one before is expected in it.
+    pub fn end_of_batch(&self, rank: Rank, batch: u64, is_open: bool) -> (u64, bool) {
+        let staged = self
+            .lanes
+            .get(rank.index())
+            .into_iter()
+            .flat_map(|lane| &lane.staged);
+        let rounds = staged
+            .filter(|push| push.batch <= batch)
+            .map(|push| push.round);
+        let is_lacking = rounds.clone().any(|round| round.is_none())
+            || (is_open && self.batch(rank) + 1 == batch);
+        match self.failure {
+            Some(_) => (self.last_applied, false),
+            None => (
+                rounds.flatten().fold(self.last_applied, u64::max),
+                is_lacking,
+            ),
+        }
+    }
+
     /// Whether fewer than `limit` of the worker's pushes are unapplied. If not, `waker` is woken when
     /// that may have changed.
     pub fn admit_pull(&mut self, rank: Rank, limit: usize, waker: &Waker) -> bool {
@@ -242,6 +275,7 @@ impl Rounds {
             (push.unconfirmed, self.awaited) = (None, None);
             self.ready += 1;
         }
+        self.lane(rank).batch = push.batch;
         self.lane(rank).staged.push_back(push);
         Ok(())
     }
@@ -417,7 +451,7 @@ impl Rounds {
                 .front()
                 .is_some_and(|push| push.round == Some(number))
             {
-                lane.is_applying = true;
+                (lane.is_applying, lane.applied_batch) = (true, lane.staged[0].batch);
                 pushes.extend(lane.staged.pop_front().map(|push| (rank, push)));
             }
         }

@@ -8,17 +8,19 @@ use std::task::{Poll, Waker};
 
 use parking_lot::Mutex;
 use sparsewire_checkpoint::{
-    Directory, Draft, Manifest, Moment, PartEntry, ShareWriter, TableEntry, failure,
+    Checkpoint, Directory, Draft, Manifest, Moment, RowSet, ShareWriter, TableEntry, failure,
 };
-use sparsewire_protocol::{ClientId, Decision, Error, ErrorKind, Placement, Result, TableId};
-use sparsewire_store::Rows;
+use sparsewire_protocol::{ClientId, Decision, Error, ErrorKind, Result, SaveStep, Saved, TableId};
 
-use crate::apply;
 use crate::catalog::Catalog;
+use crate::freeze::{Freezer, Room};
 use crate::journal::Event;
+use crate::layer::Source;
 use crate::lock::Work;
 use crate::state::State;
 use crate::table::{Claim, Table};
+use crate::watch::Base;
+use crate::{apply, change};
 
 /// What a server's saves and loads are doing.
 #[derive(Clone, Copy, Debug)]
@@ -85,13 +87,15 @@ pub(crate) fn status(state: &State) -> CheckpointStatus {
     }
 }
 
+pub(crate) fn directory(state: &State) -> Result<&Directory> {
+    state.config.checkpoints.as_ref().ok_or_else(|| {
+        failure("it has no checkpoint directory. Start it with --checkpoint-dir or SPARSEWIRE_CHECKPOINT_DIR")
+    })
+}
+
 /// Waits until no earlier save or load is using the directory.
 pub(crate) async fn take_turn(work: &Work) -> Result<(&Directory, DiskTurn)> {
-    let Some(directory) = &work.state.config.checkpoints else {
-        return Err(failure(
-            "it has no checkpoint directory. Start it with --checkpoint-dir or SPARSEWIRE_CHECKPOINT_DIR",
-        ));
-    };
+    let directory = directory(&work.state)?;
     let shared = &work.state.checkpoints.0;
     let turn = poll_fn(|context| {
         let mut inner = shared.lock();
@@ -115,38 +119,28 @@ pub(crate) async fn take_turn(work: &Work) -> Result<(&Directory, DiskTurn)> {
 pub(crate) struct Save {
     name: String,
     directory: Directory,
+    base: Option<Checkpoint>,
+    /// Once it is marked: this server's manifest without its parts, and for each table what those are to hold.
+    marked: Option<(Manifest, Vec<Vec<Source>>)>,
     writer: Option<ShareWriter>,
     /// On the first server.
     draft: Option<Draft>,
     _turn: DiskTurn,
 }
 
-/// What is to be written of a table, apart from its entry.
-struct Source {
-    rows: Arc<Rows>,
-    candidates: Option<Arc<Rows>>,
-    placement: Placement,
-    moment: Moment,
-}
-
 impl Save {
-    pub async fn begin(work: &Work, name: String) -> Result<Self> {
+    pub async fn begin(work: &Work, name: String, base: Option<&str>) -> Result<Self> {
         let (directory, turn) = take_turn(work).await?;
-        let is_first = work.state.place()?.is_first();
-        let draft = is_first
-            .then(|| Draft::begin(directory, &name, work.id.0))
-            .transpose()
-            .map_err(|error| match error.kind() {
-                // The shard's last primary may still be clearing its attempt away.
-                ErrorKind::Conflict if work.state.is_replica() => error.with_kind(ErrorKind::Moved),
-                ErrorKind::Conflict => error.with_kind(ErrorKind::Checkpoint),
-                _ => error,
-            })?;
+        let warn = |error: &Error| {
+            tracing::warn!("saving {name:?} whole, since its base cannot be read: {error}")
+        };
         Ok(Self {
+            base: base.and_then(|base| directory.open(base).inspect_err(warn).ok()),
             name,
             directory: directory.clone(),
+            marked: None,
             writer: None,
-            draft,
+            draft: None,
             _turn: turn,
         })
     }
@@ -159,31 +153,104 @@ impl Save {
         }
     }
 
-    /// Writes this server's share of the decision's tables, and returns the bytes of rows.
-    pub async fn write(&mut self, work: &Work, decision: &Decision) -> Result<u64> {
-        let place = work.state.place()?;
-        if self.writer.is_some() {
-            return Err(Error::protocol("a save is written once"));
+    pub async fn step(&mut self, work: &Work, step: SaveStep) -> Result<Saved> {
+        match (step, self.marked.take().filter(|_| self.writer.is_none())) {
+            (SaveStep::Level(rounds), None) => catch_up(work, &rounds).map(|()| level(&work.state)),
+            (SaveStep::Mark(decision), None) if self.writer.is_none() => {
+                self.mark(work, &decision).map(|()| Saved::default())
+            }
+            (SaveStep::Write, Some((list, sources))) => {
+                let bytes = self.write(work, list, sources).await?;
+                Ok(Saved {
+                    bytes,
+                    ..Saved::default()
+                })
+            }
+            _ => Err(Error::protocol("a save is marked and then written, once")),
         }
+    }
+
+    /// Nothing here touches the disk before the tables go on.
+    fn mark(&mut self, work: &Work, decision: &Decision) -> Result<()> {
+        catch_up(work, &decision.rounds)?;
+        let (state, turn) = (&*work.state, work.turn()?);
+        let room = Room::new(state.pool.limit_bytes());
+        let mut catalog = state.catalog.write();
+        work.check()?;
+        let list = list(work, &catalog, decision)?;
+        let (base, mut sources) = (self.base.as_ref().map(|it| &*it.manifest().id), Vec::new());
+        let mut copied_at_once = 0;
+        for &id in &decision.saved {
+            let table = catalog.get_mut(id)?;
+            let moment = Moment {
+                step: decision.step as u32,
+                step_offset: table.step_offset,
+                now_us: table.now_us(state),
+            };
+            let this = Base {
+                id: list.id.clone(),
+                step_offset: moment.step_offset,
+                now_us: moment.now_us,
+            };
+            table.watch.begin(this, &table.contents, base);
+            sources.push(freeze(table, &room, moment));
+            if table.is_sync()
+                && (table.spec.kind.is_dense() || table.contents.rule.steps_untouched_rows())
+            {
+                copied_at_once += table.contents.rows.len()
+                    * ShareWriter::row_bytes(table.contents.rows.layout());
+            }
+        }
+        drop(catalog);
+        if copied_at_once <= room.limit_bytes {
+            change::resume(state, || work.check())?;
+            state.record(|| Event::Resume, &[]);
+        }
+        drop(turn);
+        self.marked = Some((list, sources));
+        if state.place()?.is_first() {
+            let draft = Draft::begin(&self.directory, &self.name, work.id.0);
+            self.draft = Some(draft.map_err(|error| match error.kind() {
+                // The shard's last primary may still be clearing its attempt away.
+                ErrorKind::Conflict if state.is_replica() => error.with_kind(ErrorKind::Moved),
+                ErrorKind::Conflict => error.with_kind(ErrorKind::Checkpoint),
+                _ => error,
+            })?);
+        }
+        Ok(())
+    }
+
+    /// Writes this server's share, and returns the bytes of rows.
+    async fn write(
+        &mut self,
+        work: &Work,
+        mut list: Manifest,
+        sources: Vec<Vec<Source>>,
+    ) -> Result<u64> {
+        let server = work.state.place()?.server;
         let writer = self.writer.insert(ShareWriter::join(
             &self.directory,
             &self.name,
             work.id.0,
-            place.server,
+            server,
         )?);
-        catch_up(work, decision)?;
-        let (mut list, sources) = list(work, decision, writer.id())?;
-        let sets = sources
-            .iter()
-            .flat_map(|source| source.candidates.iter().chain([&source.rows]));
-        let bytes = sets.map(|rows| ShareWriter::bytes_of(rows)).sum();
-        work.progress.set_total(bytes);
-        for (entry, source) in list.tables.iter_mut().zip(&sources) {
-            // In this order, a key that is admitted meanwhile is in both sets rather than neither.
-            if let Some(candidates) = &source.candidates {
-                entry.candidates = write_rows(work, writer, candidates, source).await?;
+        let saved = self.base.iter().flat_map(|base| &base.manifest().tables);
+        let saved = HashMap::<_, _>::from_iter(saved.map(|table| (table.name(), table)));
+        let mut plans = Vec::new();
+        for (at, sources) in sources.into_iter().enumerate() {
+            let base = self.base.as_ref().zip(saved.get(list.tables[at].name()));
+            for source in sources {
+                let layer = base.and_then(|(base, saved)| Some((base, source.plan(base, saved)?)));
+                plans.push((at, source, layer));
             }
-            entry.parts = write_rows(work, writer, &source.rows, source).await?;
+        }
+        let bytes = plans
+            .iter()
+            .map(|(_, source, layer)| source.bytes(layer.as_ref().map(|it| &it.1)))
+            .sum();
+        work.progress.set_total(bytes);
+        for (at, source, layer) in plans {
+            *list.tables[at].parts_mut(source.set) = source.write(work, writer, layer).await?;
         }
         // Tables that were let go may have moved on while they were written.
         work.check()?;
@@ -195,6 +262,9 @@ impl Save {
     }
 
     pub fn commit(mut self, work: &Work) -> Result<()> {
+        if self.writer.is_none() {
+            return Err(Error::protocol("a save is written before it is committed"));
+        }
         let Some(draft) = &mut self.draft else {
             return Ok(());
         };
@@ -205,19 +275,60 @@ impl Save {
     }
 }
 
-fn catch_up(work: &Work, decision: &Decision) -> Result<()> {
+fn catch_up(work: &Work, rounds: &[(TableId, u64)]) -> Result<()> {
     let _turn = work.turn()?;
     work.check()?;
-    let result = apply::catch_up(work, &decision.rounds);
-    work.state
-        .record(|| Event::CatchUp(decision.rounds.clone()), &[]);
+    let result = apply::catch_up(work, rounds);
+    work.state.record(|| Event::CatchUp(rounds.into()), &[]);
     result
 }
 
-/// This server's manifest without its parts, and the rows that those are to hold.
-fn list(work: &Work, decision: &Decision, id: &str) -> Result<(Manifest, Vec<Source>)> {
-    let catalog = work.state.catalog.read();
-    work.check()?;
+/// The rounds that complete the latest batch that any held table has begun, as the first worker's pushes tell.
+fn level(state: &State) -> Saved {
+    let (catalog, mut saved) = (state.catalog.read(), Saved::default());
+    let tables = || {
+        catalog
+            .held
+            .iter()
+            .filter_map(|&id| Some((id, catalog.get(id).ok()?.rounds()?)))
+    };
+    let Some((rank, open)) = state.roster.read().first_pusher() else {
+        return saved;
+    };
+    let batch = tables()
+        .map(|(_, rounds)| rounds.applied_batch(rank))
+        .max()
+        .unwrap_or(0);
+    for (id, rounds) in tables() {
+        let (round, is_lacking) = rounds.end_of_batch(rank, batch, open == Some(batch));
+        saved.rounds.push((id, round));
+        saved.is_mid_batch |= is_lacking;
+    }
+    saved
+}
+
+/// Gives a table its part in the save, and returns its sets.
+fn freeze(table: &mut Table, room: &Arc<Room>, moment: Moment) -> Vec<Source> {
+    let frozen = [RowSet::Rows, RowSet::Candidates]
+        .map(|set| table.contents.set(set).filter(|_| table.is_sync()));
+    let freezer = Freezer::new(room, frozen);
+    table.freezer = Some(freezer.clone());
+    let source = |set| {
+        Some(Source {
+            set,
+            rows: table.contents.set(set)?.clone(),
+            watch: table.watch.clone(),
+            freezer: freezer.clone(),
+            place: table.place,
+            placement: table.placement,
+            moment,
+        })
+    };
+    RowSet::ALL.into_iter().filter_map(source).collect()
+}
+
+/// This server's manifest without its parts.
+fn list(work: &Work, catalog: &Catalog, decision: &Decision) -> Result<Manifest> {
     if decision.saved.len() > catalog.held.len() {
         return Err(Error::protocol("more tables are to be saved than are held"));
     }
@@ -241,8 +352,8 @@ fn list(work: &Work, decision: &Decision, id: &str) -> Result<(Manifest, Vec<Sou
         parts: Vec::new(),
         candidates: Vec::new(),
     };
-    let list = Manifest {
-        id: id.to_owned(),
+    Ok(Manifest {
+        id: Manifest::id_of(work.id.0),
         saved_at_ms: 0,
         servers: work.state.place()?.map.servers,
         step: decision.step,
@@ -252,29 +363,5 @@ fn list(work: &Work, decision: &Decision, id: &str) -> Result<(Manifest, Vec<Sou
             .map(|(schedule, _)| schedule.clone()),
         default_optimizer: catalog.default_optimizer.clone(),
         tables: tables.iter().map(entry).collect(),
-    };
-    let source = |table: &&Table| Source {
-        rows: table.contents.rows.clone(),
-        candidates: table.contents.candidates.clone(),
-        placement: table.placement,
-        moment: Moment {
-            step: decision.step as u32,
-            step_offset: table.step_offset,
-            now_us: table.now_us(&work.state),
-        },
-    };
-    Ok((list, tables.iter().map(source).collect()))
-}
-
-async fn write_rows(
-    work: &Work,
-    writer: &mut ShareWriter,
-    rows: &Rows,
-    source: &Source,
-) -> Result<Vec<PartEntry>> {
-    let mut rows = writer.rows(rows, source.placement, source.moment)?;
-    while let Some(bytes) = rows.step()? {
-        work.pause(bytes.max(1)).await?;
-    }
-    rows.finish()
+    })
 }

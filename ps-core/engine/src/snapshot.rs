@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::SeqCst;
 
 use serde::{Deserialize, Serialize};
-use sparsewire_protocol::{ClientId, Error, Result, TableId, TableSpec, hash_key};
+use sparsewire_protocol::{CheckpointInfo, ClientId, Error, Result, TableId, TableSpec, hash_key};
 use sparsewire_store::optim::{Optimizer, Schedule};
 
 use crate::contents::{Contents, stand_in};
@@ -21,6 +21,8 @@ use crate::table::Table;
 #[derive(Serialize, Deserialize)]
 struct Head {
     step: u64,
+    loads: u32,
+    checkpoint: Option<CheckpointInfo>,
     default_optimizer: Option<Optimizer>,
     schedule: Option<Schedule>,
     before_load: BTreeMap<TableId, TableSpec>,
@@ -38,6 +40,7 @@ struct TableHead {
     updates: u64,
     partial_updates: u64,
     step_offset: u32,
+    loaded: u32,
     eviction: Option<(Clock, [u64; 2])>,
     is_vacant: bool,
 }
@@ -49,6 +52,8 @@ fn put_shared(state: &State, blocks: &mut Blocks) {
         let catalog = state.catalog.read();
         blocks.put_json(&Head {
             step: state.step(),
+            loads: catalog.loads,
+            checkpoint: catalog.checkpoint.clone(),
             default_optimizer: catalog.default_optimizer.clone(),
             schedule: catalog.schedule.as_ref().map(|(it, _)| it.clone()),
             before_load: catalog.before_load.clone(),
@@ -73,6 +78,7 @@ fn put_table(table: &Table, blocks: &mut Blocks) {
         updates: table.updates.load(SeqCst),
         partial_updates: table.partial_updates.load(SeqCst),
         step_offset: table.step_offset,
+        loaded: table.loaded,
         eviction: (table.eviction.as_ref()).map(|it| (*it.clock.lock(), *it.hands.lock())),
         is_vacant: table.contents.is_vacant,
     });
@@ -124,6 +130,7 @@ pub(crate) fn restore(state: &State, mut bytes: &[u8]) -> Result<()> {
     let catalog = &mut *state.catalog.write();
     (catalog.default_optimizer, catalog.before_load, catalog.held) =
         (head.default_optimizer, head.before_load, held);
+    (catalog.loads, catalog.checkpoint) = (head.loads, head.checkpoint);
     if let Some(schedule) = head.schedule {
         let rate = state.config.registry.schedule(&schedule)?;
         catalog.schedule = Some((schedule, rate));
@@ -143,6 +150,7 @@ fn take_table(state: &State, bytes: &mut &[u8]) -> Result<Table> {
         (*own.clock.get_mut(), *own.hands.get_mut()) = theirs;
     }
     (table.created_with, table.step_offset) = (head.created_with, head.step_offset);
+    table.loaded = head.loaded;
     (table.updates, table.partial_updates) = (head.updates.into(), head.partial_updates.into());
     *table.claim.get_mut() = take_json(bytes)?;
     table.note_use();

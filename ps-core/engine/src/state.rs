@@ -113,6 +113,7 @@ impl State {
         let catalog = self.catalog.read();
         let mut stats = self.stats_of(catalog.tables());
         stats.default_optimizer = catalog.default_optimizer.clone();
+        stats.checkpoint = catalog.checkpoint.clone();
         stats
     }
 

@@ -17,11 +17,13 @@ use sparsewire_store::{Rounding, TierStats};
 
 use crate::contents::Contents;
 use crate::evict::Eviction;
+use crate::freeze::Freezer;
 use crate::roster::Roster;
 use crate::rounds::Rounds;
 use crate::shard::Writing;
 use crate::state::State;
 use crate::task::Waiters;
+use crate::watch::Watch;
 
 /// The mark that sends mapped readers of a failed table to the server, which says why.
 const FAILED: u64 = 1;
@@ -62,6 +64,13 @@ pub(crate) struct Table {
     pub contents: Contents,
     /// The copy that another kind of optimizer will take over. Every write goes there too.
     pub successor: Option<Contents>,
+    pub watch: Arc<Watch>,
+    /// While it is being saved.
+    pub freezer: Option<Arc<Freezer>>,
+    /// The number of the load that its rows began with, or 0.
+    pub loaded: u32,
+    /// Whether it is a follower's.
+    pub is_copy: bool,
     /// Rounds, or pushes that visited every server, applied under the current optimizer state.
     pub updates: AtomicU64,
     /// Pushes that left some servers out, and that this one counts for all.
@@ -130,6 +139,10 @@ impl Table {
             place,
             placement: Placement::new(&spec, place.map.servers),
             dim: spec.kind.row_len(),
+            watch: Watch::new(state.shards.count()).into(),
+            freezer: None,
+            loaded: 0,
+            is_copy: state.config.is_follower,
             contents,
             successor: None,
             updates: AtomicU64::new(0),
@@ -191,8 +204,20 @@ impl Table {
             successor.rows.remove(keys);
         }
         let removed = self.contents.set(set).map_or(0, |rows| rows.remove(keys));
+        if removed > 0 {
+            self.watch
+                .note_removed(writing.shard, set, keys, self.freezer.is_some());
+        }
         self.note_write(writing.shard);
         removed
+    }
+
+    /// Precedes a round's write to keys, or their eviction.
+    #[inline]
+    pub fn keep_for_save(&self, keys: &[u64]) {
+        for frozen in self.freezer.iter().flat_map(|it| it.sets()) {
+            frozen.keep(self.placement.stored(keys, &mut Vec::new()));
+        }
     }
 
     /// Puts its name before an error of its rows.
@@ -248,6 +273,7 @@ impl Table {
             table: self.id,
             spec: self.spec.clone(),
             used: self.is_used(),
+            is_copy: self.is_copy,
             max_gradient: self.contents.max_gradient,
             needs_every_push: self.needs_every_push(),
             round: self.rounds().map(|rounds| rounds.open()),
@@ -274,6 +300,7 @@ impl Table {
         drop(self.rounds());
         if !Arc::ptr_eq(&old.rows, &self.contents.rows) {
             old.rows.retire();
+            self.watch.note_replaced();
         }
         old
     }

@@ -329,8 +329,11 @@ impl ShardWrite {
             row.weights.copy_from_slice(batch.row(i, values, table.dim));
             stamp.put(row.counters);
         });
-        if let Some(candidates) = &table.contents.candidates {
-            candidates.remove(batch.keys);
+        table
+            .watch
+            .note_written(writing.shard, RowSet::Rows, stored);
+        if table.contents.candidates.is_some() {
+            table.remove(RowSet::Candidates, batch.keys, writing);
         }
         table.note_write(writing.shard);
         self.cancel();
@@ -381,7 +384,18 @@ impl ShardWrite {
                     settings.stamp.put(row.counters);
                     row.weights[0] = row.counters.pushes as f32;
                 });
-                candidates.remove(admitted);
+                table
+                    .watch
+                    .note_written(writing.shard, RowSet::Candidates, waiting);
+                let counted = admitted
+                    .iter()
+                    .zip(&*origins)
+                    .filter(|(_, origin)| origin.1 > 0);
+                table.remove(
+                    RowSet::Candidates,
+                    &Vec::from_iter(counted.map(|(&key, _)| key)),
+                    writing,
+                );
                 &admitted[..]
             }
             _ => {
@@ -400,6 +414,9 @@ impl ShardWrite {
                 stored
             }
         };
+        table
+            .watch
+            .note_written(writing.shard, RowSet::Rows, touched);
         if sweeps(table, settings) {
             let (stepped, zeros) = (self.touched.get_or_insert_default(), vec![0.0; table.dim]);
             stepped.reset(touched.len());
@@ -415,6 +432,7 @@ impl ShardWrite {
                 )
             });
             successor::follow_all(table, writing);
+            table.watch.note_swept(writing.shard);
         }
         table.note_write(writing.shard);
         self.cancel();

@@ -405,19 +405,37 @@ fn stage(
         .iter()
         .zip(batches)
         .filter(|((table, _), _)| table.is_sync());
+    if staged.clone().next().is_none() {
+        return Ok(reply);
+    }
+    let mut number = state.roster.read().batch(rank);
+    let is_in_batch = |table: &Table| table.rounds().is_some_and(|it| it.batch(rank) == number);
+    if staged
+        .clone()
+        .any(|((table, section), _)| !section.has(flag::CONTINUED) && is_in_batch(table))
+    {
+        number = state.roster.write().next_batch(rank);
+    }
     for ((table, section), batch) in staged.clone() {
         let rounds = || table.rounds().expect("it is synchronous");
-        let generation = stage_section(state, table, section, batch, rank, origin.operation.number)
-            .or_else(|cause| {
-                let mut rounds = rounds();
-                rounds.fail(cause);
-                rounds.check().map(|()| 0)
-            })?;
+        let generation = stage_section(
+            state,
+            table,
+            section,
+            batch,
+            (rank, number),
+            origin.operation.number,
+        )
+        .or_else(|cause| {
+            let mut rounds = rounds();
+            rounds.fail(cause);
+            rounds.check().map(|()| 0)
+        })?;
         if table.place.is_first() && table.placement.servers() > 1 && !section.has(flag::MORE) {
             reply.extend(generation.to_le_bytes());
         }
     }
-    let mut is_applied = staged.clone().next().is_some() && state.place()?.map.servers == 1;
+    let mut is_applied = state.place()?.map.servers == 1;
     for ((table, _), _) in staged {
         advance(state, catalog, table)?;
         is_applied = is_applied
@@ -438,7 +456,7 @@ fn stage_section(
     table: &Table,
     section: &Section<'_>,
     batch: &Batch,
-    rank: Rank,
+    (rank, number): (Rank, u64),
     id: u64,
 ) -> Result<u64> {
     let rounds = || table.rounds().expect("it is synchronous");
@@ -460,6 +478,7 @@ fn stage_section(
         .fallible(|| push.extend(shards, grads, table.dim, &state.pool))
         .map_err(|error| error.context("no room to stage a push"))?;
     (push.steps, push.lr) = (state.roster.read().steps(rank), section.lr);
+    push.batch = number;
     push.earliest = section.target.round.unwrap_or_default();
     push.has_gradient = !section.has(flag::NO_GRADIENT);
     let mut rounds = rounds();

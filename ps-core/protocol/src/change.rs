@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! Lock (first server)  Lock (others)  Prepare (all)  Commit (first server)  Commit (others)
-//!                                                   ^ a save has Write (all) here
+//!                                                   ^ a save has its steps (all) here
 //! ```
 //!
 //! The first server's lock orders changes, and its commit is the decision. Whatever can fail does
@@ -40,9 +40,12 @@ pub enum Change {
     SetSchedule {
         schedule: Schedule,
     },
-    /// Saves these tables, or all. With `is_last`, it is the save that exiting servers wait for.
+    /// Saves these tables, or all. With `is_last`, it is the save that exiting servers wait for. With a
+    /// `base`, servers write only what has changed since that checkpoint, where they can.
     Save {
         name: String,
+        #[serde(default)]
+        base: Option<String>,
         tables: Option<Vec<String>>,
         is_last: bool,
     },
@@ -53,6 +56,46 @@ pub enum Change {
         tables: Option<Vec<String>>,
         keep_modes: bool,
     },
+}
+
+/// One step of a save that is prepared. Each replies [`Saved`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SaveStep {
+    /// Applies rounds up to these, and says which complete the workers' batch.
+    Level(Vec<(TableId, u64)>),
+    /// Fixes the moment that is saved, and lets the tables apply rounds again.
+    Mark(Decision),
+    /// Writes the server's share.
+    Write,
+}
+
+/// The reply to a [`SaveStep`].
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Saved {
+    /// The bytes of rows that were written.
+    pub bytes: u64,
+    /// For each synchronous table, the last round of the batch that has closed.
+    pub rounds: Vec<(TableId, u64)>,
+    /// Whether more rounds of the batch are to come.
+    pub is_mid_batch: bool,
+}
+
+/// Which checkpoint one is.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct CheckpointInfo {
+    /// Its name in the checkpoint directory.
+    pub name: String,
+    /// Tells it from any other, of the same name too.
+    pub id: String,
+    /// When it was saved, in milliseconds since 1970.
+    pub saved_at_ms: u64,
+    /// Its global step.
+    pub step: u64,
+    /// The length of its parts, including those that it shares with other checkpoints.
+    pub bytes: u64,
 }
 
 /// Refuses a name that is not one plain file name.
@@ -89,6 +132,8 @@ pub struct Held {
     pub tables: Vec<HeldTable>,
     /// The global step.
     pub step: u64,
+    /// How many loads the server knows of.
+    pub loads: u32,
     /// For a load, the id of the save that was read.
     pub save: Option<String>,
     /// For a load, the bytes that were read.
@@ -132,6 +177,8 @@ pub struct Decision {
     pub saved: Vec<TableId>,
     /// The global step of a save.
     pub step: u64,
+    /// The count of loads, with this change. Rows that are read under one count belong together.
+    pub loads: u32,
 }
 
 /// Who holds the shares of tables, as errors name them.
@@ -197,6 +244,8 @@ impl Decision {
         let mut decision = Self {
             generation: latest.unwrap_or(0).saturating_add(1),
             step: held[0].step,
+            loads: (held.iter().map(|it| it.loads).max().unwrap_or(0))
+                .saturating_add(matches!(change, Change::Load { .. }).into()),
             ..Self::default()
         };
         for (name, shares) in &tables {

@@ -3,7 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Change, ChangeId, ClientId, ClusterMap, Decision, Error, Place, Rank, Round, TableId, TableSpec,
+    Change, ChangeId, ClientId, ClusterMap, Decision, Error, Place, Rank, Round, SaveStep, TableId,
+    TableSpec,
 };
 
 /// The protocol's version, checked by [`Control::Hello`].
@@ -53,10 +54,10 @@ pub enum Control {
         id: ChangeId,
         change: Change,
     },
-    /// Writes the server's share of a save; replies the bytes of rows.
-    Write {
+    /// Takes a save's next step; replies [`Saved`](crate::Saved).
+    Save {
         id: ChangeId,
-        decision: Decision,
+        step: SaveStep,
     },
     /// Makes the change, and frees the lock. Any client may send it, any number of times.
     Commit {
@@ -87,6 +88,18 @@ pub enum Control {
     },
     /// Replies a list of [`TableSpec`].
     List,
+    /// Replies a [`Listing`](crate::Listing), with or without its tables.
+    Catalog {
+        tables: bool,
+    },
+    /// Replies a list of [`CheckpointInfo`](crate::CheckpointInfo).
+    Checkpoints,
+    /// Replies a [`Delta`](crate::Delta): the keys that have changed since this client last asked. `turn` is one
+    /// more than it was then. With the same, the reply is repeated, and with any other all keys are listed again.
+    Changes {
+        table: TableId,
+        turn: u64,
+    },
     /// Replies [`Mapping`], after passing the descriptors of the segments from `from` on.
     Map {
         table: TableId,
@@ -177,10 +190,38 @@ impl Control {
             Open { .. }
                 | Describe { .. }
                 | List
+                | Catalog { .. }
+                | Changes { .. }
                 | Map { .. }
                 | Scan { .. }
                 | ClaimInit { .. }
                 | Barrier { .. }
+                | Unapplied { .. }
+                | Stats { .. }
+        )
+    }
+
+    /// Whether a client that may only read can ask for it.
+    pub fn is_read_only(&self) -> bool {
+        use Control::*;
+        matches!(
+            self,
+            Hello { .. }
+                | Join {
+                    rank: None,
+                    workers: None,
+                    ..
+                }
+                | Goodbye { .. }
+                | Open { .. }
+                | Describe { .. }
+                | List
+                | Catalog { .. }
+                | Checkpoints
+                | Changes { .. }
+                | Map { .. }
+                | Scan { .. }
+                | AdvanceStep { by: 0 }
                 | Unapplied { .. }
                 | Stats { .. }
         )
@@ -191,7 +232,12 @@ impl Control {
         use Control::*;
         matches!(
             self,
-            Prepare { .. } | Write { .. } | Commit { .. } | Shrink { .. } | Command { .. }
+            Prepare { .. }
+                | Save { .. }
+                | Checkpoints
+                | Commit { .. }
+                | Shrink { .. }
+                | Command { .. }
         )
     }
 }
@@ -235,6 +281,8 @@ pub struct Opened {
     pub max_gradient: f32,
     /// Whether its rule counts steps or moves untouched rows, so that a push must visit every server.
     pub needs_every_push: bool,
+    /// Whether it is a follower's copy, whose definition may differ from that of the table that is trained.
+    pub is_copy: bool,
     /// For a synchronous table, the first round that has not closed.
     pub round: Option<Round>,
 }
@@ -248,6 +296,8 @@ pub struct Mapping {
     pub generation: u64,
     /// The seed of its initialiser there, which a load may have changed.
     pub seed: u64,
+    /// The server's count of loads.
+    pub loads: u32,
     /// The offset and length of each segment whose descriptor was passed.
     pub segments: Vec<(u64, u64)>,
     /// In a cluster, what says for how long the rows may be read.

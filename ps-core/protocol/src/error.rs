@@ -123,6 +123,14 @@ impl Error {
         Self::new(ErrorKind::InvalidArgument, message)
     }
 
+    /// The answer to a write from a client that may only read.
+    pub fn read_only() -> Self {
+        Self::new(
+            ErrorKind::Refused,
+            "this client has the read token, and may only read",
+        )
+    }
+
     /// A [`Protocol`](ErrorKind::Protocol) error.
     pub fn protocol(message: impl Into<String>) -> Self {
         Self::new(ErrorKind::Protocol, message)

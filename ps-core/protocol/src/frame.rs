@@ -50,7 +50,8 @@ pub struct Header {
     pub flags: u8,
     /// In a data request, the number of sections. In a reply, the descriptors passed with it.
     pub sections: u16,
-    /// `id` minus the lowest id whose reply the client still awaits, or `u32::MAX` if that is more.
+    /// `id` minus the lowest id whose reply the client still awaits, or `u32::MAX` if that is more. In the
+    /// reply to a pull, the server's count of loads.
     pub behind: u32,
     /// Rises with each request that a client makes of any server. A reply repeats it.
     pub id: u64,

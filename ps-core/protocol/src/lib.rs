@@ -8,6 +8,7 @@ mod cluster;
 mod control;
 mod error;
 pub mod finite;
+mod follow;
 mod frame;
 mod ids;
 pub mod limits;
@@ -21,12 +22,13 @@ pub use change::*;
 pub use cluster::*;
 pub use control::*;
 pub use error::{Error, ErrorKind, Ranks, Result};
+pub use follow::*;
 pub use frame::*;
 pub use ids::*;
 pub use placement::{Place, Placement, ShardMap};
 pub use section::*;
 pub use spec::{Evict, Mode, Reduce, TableKind, TableOptions, TableSpec};
-pub use stats::{RequestStats, ServerStats, StatsSource, TableStats};
+pub use stats::{FollowerStats, RequestStats, ServerStats, StatsSource, TableStats};
 
 #[cfg(target_endian = "big")]
 compile_error!("frames are viewed in place, and they are little-endian");

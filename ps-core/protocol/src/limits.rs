@@ -29,3 +29,5 @@ pub const MAX_TASKS: usize = 64;
 pub const MAX_STAGED: usize = 2;
 /// Ranks that a server names as those that a request waits for. There may be more.
 pub const MAX_AWAITED_RANKS: usize = 64;
+/// Followers of one table.
+pub const MAX_FOLLOWERS: usize = 64;

@@ -322,6 +322,12 @@ impl TableSpec {
             .map_err(|error| error.context(format_args!("table {:?}", self.name)))
     }
 
+    /// The same for one that may be a follower's.
+    pub fn validate_copy(&self) -> Result<()> {
+        let options = self.options.clone().dtype(Dtype::Float32);
+        Self::new(&self.name, self.kind.clone(), &options).validate()
+    }
+
     fn validate_contents(&self) -> Result<()> {
         let row_len = self.kind.row_len();
         if row_len == 0 || self.kind.fixed_rows() == Some(0) {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::ClusterStats;
+use crate::{CheckpointInfo, ClusterStats};
 
 /// One server's state.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -56,6 +56,23 @@ pub struct ServerStats {
     /// What it knows of its cluster, if it has one. Its tables and clients are then those of the shards that
     /// it leads.
     pub cluster: Option<ClusterStats>,
+    /// The checkpoint that was loaded last.
+    pub checkpoint: Option<CheckpointInfo>,
+    /// How it keeps up, if it is a follower.
+    pub follower: Option<FollowerStats>,
+}
+
+/// How a follower keeps up.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct FollowerStats {
+    /// The servers or the directory that it follows.
+    pub source: String,
+    /// It has everything that its source had so long ago. It is unset until the first copy is whole.
+    pub lag_ms: Option<u64>,
+    /// What keeps it from catching up, if anything does.
+    pub error: Option<String>,
 }
 
 /// A way to reach servers, which is what a `ClientConfig` is.
@@ -83,6 +100,7 @@ impl ServerStats {
         self.clients = self.clients.max(shard.clients);
         self.workers = self.workers.or(shard.workers);
         self.step = self.step.max(shard.step);
+        self.checkpoint = self.checkpoint.take().or(shard.checkpoint);
         self.default_optimizer = self.default_optimizer.take().or(shard.default_optimizer);
         unite(&mut self.barrier_waiting_for, shard.barrier_waiting_for);
     }

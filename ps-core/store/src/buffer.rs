@@ -10,6 +10,8 @@ use crate::pool::Block;
 use crate::space::own;
 use crate::{Charge, OutOfMemory, Pool};
 
+const RECLAIMS: u32 = 12;
+
 /// A vector that keeps its greatest size. It is private memory while the limit allows more of that, and else a
 /// block that tables have left free, since the pool can give none of those back to the system.
 #[derive(Default)]
@@ -24,9 +26,14 @@ struct SharedBlock(Arc<Pool>, Block);
 
 impl SharedBlock {
     fn new(pool: &Arc<Pool>, bytes: u64) -> Result<Self, OutOfMemory> {
+        // Free memory may stay in pieces, and other threads may take it.
+        let mut tries = 0..RECLAIMS;
         loop {
             match pool.allocate(bytes) {
-                Err(_) if pool.reclaim(bytes) => {}
+                Err(_)
+                    if bytes <= pool.longest_block_bytes()
+                        && tries.next().is_some()
+                        && pool.reclaim(bytes) => {}
                 block => return Ok(Self(pool.clone(), block?)),
             }
         }

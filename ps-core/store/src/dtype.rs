@@ -131,15 +131,30 @@ fn unpack<T: Copy>(packed: &[T], values: &mut [f32], convert: impl Fn(T) -> f32)
     }
 }
 
-fn quantize(values: &[f32], words: &mut [f32]) {
-    let (scale, bytes) = words.split_last_mut().expect("a row has its scale");
+fn scale_of(values: &[f32]) -> f32 {
     let largest = values.iter().map(|it| it.to_bits() & !SIGN).max();
     // One place less, so that no multiple of it overflows.
-    *scale = f32::from_bits(largest.unwrap_or(0).saturating_sub(1)) / 127.0;
+    f32::from_bits(largest.unwrap_or(0).saturating_sub(1)) / 127.0
+}
+
+#[inline(always)]
+fn to_int8(value: f32, scale: f32) -> i8 {
+    // Adding this leaves the nearest whole number in the low bits.
+    const SHIFT: f32 = 1.5 * (1 << 23) as f32;
+    ((value / scale.max(f32::MIN_POSITIVE)).clamp(-127.0, 127.0) + SHIFT).to_bits() as i8
+}
+
+#[inline(always)]
+fn quantize(values: &[f32], words: &mut [f32]) {
+    let ((stored, bytes), scale) = (
+        words.split_last_mut().expect("a row has its scale"),
+        scale_of(values),
+    );
+    *stored = scale;
     let (bytes, padding) = view_mut::<i8>(bytes).split_at_mut(values.len());
     padding.fill(0);
-    for (byte, value) in bytes.iter_mut().zip(values) {
-        *byte = (value / *scale).round_ties_even().clamp(-127.0, 127.0) as i8;
+    for (byte, &value) in bytes.iter_mut().zip(values) {
+        *byte = to_int8(value, scale);
     }
 }
 
@@ -175,7 +190,10 @@ impl Dtype {
     pub fn encode(self, values: &[f32], words: &mut [f32], rounding: Rounding) {
         match self {
             Self::Float32 => words.copy_from_slice(values),
-            Self::Int8 => quantize(values, words),
+            Self::Int8 => tuned(
+                #[inline(always)]
+                || quantize(values, words),
+            ),
             _ => tuned(
                 #[inline(always)]
                 || self.encode_halves(values, words, rounding),
@@ -242,10 +260,15 @@ impl Dtype {
         )
     }
 
-    /// Makes each value the nearest that a 16-bit type has. Other types leave them as they are.
+    /// Gives a row the values that it would have if it were stored.
     #[inline]
     pub fn round(self, values: &mut [f32]) {
-        if let Self::BFloat16 | Self::Float16 = self {
+        if self == Self::Int8 {
+            let scale = scale_of(values);
+            values
+                .iter_mut()
+                .for_each(|it| *it = f32::from(to_int8(*it, scale)) * scale);
+        } else if let Self::BFloat16 | Self::Float16 = self {
             for values in values.chunks_mut(64) {
                 let words = &mut [0.0; 32][..self.words(values.len())];
                 self.encode(values, words, Rounding::NEAREST);
@@ -366,6 +389,9 @@ mod tests {
     fn int8_is_within_half_a_step_of_each_row() {
         for size in [0.0, 1e-30, 0.01, f32::MAX] {
             let row = [-1.0, 0.3, 0.0, 0.77, 1.0].map(|it| it * size);
+            let mut rounded = row;
+            Dtype::Int8.round(&mut rounded);
+            assert_eq!(stored(Dtype::Int8, &row, Rounding::NEAREST), rounded);
             for (got, value) in stored(Dtype::Int8, &row, Rounding::NEAREST).iter().zip(row) {
                 assert!((got - value).abs() <= size / 253.0, "{got} for {value}");
             }

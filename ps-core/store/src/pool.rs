@@ -44,7 +44,7 @@ struct Shared {
     features: KernelFeatures,
     limit_bytes: u64,
     /// The most shared memory that will be allocated.
-    ceiling_bytes: u64,
+    ceiling_bytes: AtomicU64,
     /// How much is allocated at a time.
     step_bytes: u64,
     /// Shared memory plus charges. It never exceeds the limit.
@@ -171,6 +171,23 @@ impl Pool {
             pool: self.clone(),
             bytes,
         })
+    }
+
+    /// A charge for as long as the pool is used. It comes out of the tables' part, and leaves other charges theirs.
+    pub fn set_aside(self: &Arc<Self>, bytes: u64) -> Result<Charge, OutOfMemory> {
+        let charge = self.charge(bytes)?;
+        let lower = |ceiling: u64| Some(ceiling.saturating_sub(bytes));
+        _ = self
+            .shared
+            .ceiling_bytes
+            .fetch_update(Relaxed, Relaxed, lower);
+        Ok(charge)
+    }
+
+    /// No longer block fits the segments that there are.
+    pub(crate) fn longest_block_bytes(&self) -> u64 {
+        let segments = self.shared.segments.lock();
+        segments.iter().map(|it| it.0.len).max().unwrap_or(0)
     }
 
     pub(crate) fn out_of_memory(&self, needed_bytes: u64) -> OutOfMemory {
@@ -303,7 +320,7 @@ impl Shared {
             space: Space::new(),
             features,
             limit_bytes,
-            ceiling_bytes,
+            ceiling_bytes: AtomicU64::new(ceiling_bytes),
             step_bytes: 1
                 << (limit_bytes / 16)
                     .clamp(page_bytes, FRAME_BYTES as u64)
@@ -353,7 +370,8 @@ impl Shared {
     /// How much more shared memory the limit allows.
     fn unallocated_bytes(&self) -> u64 {
         let unspent_bytes = self.limit_bytes - self.spent_bytes.load(Relaxed);
-        unspent_bytes.min(self.ceiling_bytes - self.shared_bytes.load(Relaxed))
+        let ceiling_bytes = self.ceiling_bytes.load(Relaxed);
+        unspent_bytes.min(ceiling_bytes.saturating_sub(self.shared_bytes.load(Relaxed)))
     }
 
     /// How much the allocator holds ready: little beside what is in use, and none near the limit.

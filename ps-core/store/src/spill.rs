@@ -23,6 +23,14 @@ pub trait Shelf: Send + Sync {
     /// Waits until about a megabyte more can be written. Fails if the disk is full.
     fn make_room(&self) -> io::Result<()>;
 
+    /// The same for work that cannot be refused, and that adds no row. It fails only if the disk does.
+    fn keep_pace(&self) -> io::Result<()>;
+
+    /// Fails unless there is room to write every record once more.
+    fn check_rewrite(&self) -> io::Result<()> {
+        self.make_room()
+    }
+
     /// Sets a record, or with `None` deletes it. It does not wait for the disk.
     fn write(&self, key: ShelfKey, record: Option<&[u8]>);
 

@@ -41,7 +41,9 @@ impl Stamp {
     /// Notes a write.
     #[inline(always)]
     pub fn put(self, counters: &mut Counters) {
-        (counters.last_step, counters.written_us) = (self.step, self.written_us);
+        // Writes of two threads may reach a row in another order than they were dated in.
+        (counters.last_step, counters.written_us) =
+            (self.step, self.written_us.max(counters.written_us));
     }
 }
 

@@ -77,7 +77,7 @@ impl Spiller {
                 format!("cannot use the spill directory {directory:?}: {cause}"),
             )
         };
-        let memory = pool.charge((pool.limit_bytes() / MEMORY_SHARE).min(MOST_MEMORY_BYTES))?;
+        let memory = pool.set_aside((pool.limit_bytes() / MEMORY_SHARE).min(MOST_MEMORY_BYTES))?;
         let (folder, (readers, reads)) = (
             Folder::create(directory).map_err(failed)?,
             channel::unbounded::<Work>(),
@@ -195,16 +195,19 @@ impl Disk {
             > 0
     }
 
-    fn make_room(&self, tree: &Tree) -> io::Result<()> {
+    /// With `adds_rows` it keeps to the limit, and does not wait for ever.
+    fn make_room(&self, tree: &Tree, adds_rows: bool) -> io::Result<()> {
         let (start, mut status) = (Instant::now(), self.status.lock());
         loop {
             let buffered_bytes = self.buffered_bytes.load(Relaxed);
-            let is_full = self.bytes.load(Relaxed) >= self.limit_bytes;
+            let is_full = adds_rows && self.bytes.load(Relaxed) >= self.limit_bytes;
             if buffered_bytes >= self.buffer_bytes / 2 || is_full {
                 self.has_changed.notify_all();
             }
+            // No other merge runs beside that of a whole tree, which can take minutes.
+            let is_behind = tree.is_behind() && !self.trees().iter().any(|it| it.is_shrinking());
             let cause = match status.failure.clone().or_else(|| tree.failure()) {
-                _ if !is_full && buffered_bytes < self.buffer_bytes && !tree.is_behind() => {
+                _ if !is_full && buffered_bytes < self.buffer_bytes && !is_behind => {
                     return Ok(());
                 }
                 Some(failure) => failure,
@@ -214,7 +217,7 @@ impl Disk {
                         self.limit_bytes
                     )
                 }
-                None if status.is_closed || start.elapsed() >= PATIENCE => {
+                None if status.is_closed || (adds_rows && start.elapsed() >= PATIENCE) => {
                     format!(
                         "{:?} has taken no more for {:.0?}",
                         self.folder.path(),

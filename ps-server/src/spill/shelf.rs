@@ -98,10 +98,16 @@ impl Tree {
         self.tree.l0_run_count() >= MOST_RUNS
     }
 
+    pub fn is_shrinking(&self) -> bool {
+        self.is_shrinking.load(Relaxed)
+    }
+
     /// Whether compacting it whole is under way, or might free a good part of its space.
     pub fn may_shrink(&self) -> bool {
-        self.is_shrinking.load(Relaxed)
-            || self.writes.load(Relaxed) * 8 > self.tree.approximate_len() as u64
+        let len = self.tree.approximate_len() as u64;
+        self.is_shrinking()
+            || self.writes.load(Relaxed) * 8 > len
+            || self.deletions.load(Relaxed) * 32 > len
     }
 
     /// Runs what writes files. If that fails, the half-written ones must not keep the disk full.
@@ -162,15 +168,16 @@ impl Tree {
     fn try_compact(&self, is_full: bool) -> io::Result<bool> {
         let file_bytes = self.disk.buffer_bytes.clamp(1 << 20, 64 << 20);
         let deletions = self.deletions.load(Relaxed);
-        if deletions * 4 > self.tree.approximate_len() as u64
-            || (is_full && (deletions > 0 || self.may_shrink()))
-        {
+        if deletions * 4 > self.tree.approximate_len() as u64 || (is_full && self.may_shrink()) {
             self.is_shrinking.store(true, Relaxed);
-            self.writes.store(0, Relaxed);
-            self.deletions.store(0, Relaxed);
+            let writes = self.writes.load(Relaxed);
             let result = self
                 .flush()
                 .and_then(|()| self.writing(|| self.tree.major_compact(file_bytes, LATEST)));
+            if result.is_ok() {
+                self.writes.fetch_sub(writes, Relaxed);
+                self.deletions.fetch_sub(deletions, Relaxed);
+            }
             self.disk.measure();
             self.is_shrinking.store(false, Relaxed);
             return result.map(|()| true);
@@ -195,7 +202,24 @@ impl Tree {
 
 impl Shelf for Tree {
     fn make_room(&self) -> io::Result<()> {
-        self.disk.make_room(self)
+        self.disk.make_room(self, true)
+    }
+
+    fn keep_pace(&self) -> io::Result<()> {
+        self.disk.make_room(self, false)
+    }
+
+    fn check_rewrite(&self) -> io::Result<()> {
+        self.make_room()?;
+        let (system, needed) = (rustix::fs::statvfs(&self.path)?, 2 * self.disk_bytes());
+        if system.f_bavail.saturating_mul(system.f_frsize) < needed {
+            let message = format!(
+                "{:?} lacks the {needed} free bytes that a step of every row needs",
+                self.path
+            );
+            return Err(io::Error::other(message));
+        }
+        Ok(())
     }
 
     fn write(&self, key: ShelfKey, record: Option<&[u8]>) {

@@ -61,6 +61,7 @@ struct Inner {
     transport: &'static str,
     peer: String,
     skipped: Vec<Skipped>,
+    is_guest: bool,
 }
 
 impl Channel {
@@ -71,6 +72,7 @@ impl Channel {
         skipped: Vec<Skipped>,
         config: &Config,
     ) -> Self {
+        let is_guest = made.is_guest;
         let state = State::new(made, format!("{transport} channel to {peer}").into());
         let waiter = Waiter::new(config);
         Self(ForgetOnFork::new(Box::new(Inner {
@@ -79,6 +81,7 @@ impl Channel {
             transport,
             peer,
             skipped,
+            is_guest,
         })))
     }
 
@@ -226,6 +229,12 @@ impl Channel {
     /// The peer's address.
     pub fn peer(&self) -> &str {
         &self.0.peer
+    }
+
+    /// Whether the client has proved only the listener's [second token](Config::guest_token).
+    #[inline]
+    pub fn is_guest(&self) -> bool {
+        self.0.is_guest
     }
 
     /// The transports that were tried first, each with the reason it was passed over.

@@ -49,6 +49,7 @@ pub(crate) struct Established {
     pub notifier: Notifier,
     pub socket: Arc<Fd>,
     pub takes_socket: bool,
+    pub is_guest: bool,
     pub max_message_bytes: usize,
 }
 
@@ -57,6 +58,7 @@ pub(crate) struct Authenticated<'a> {
     control: &'a mut Control,
     config: &'a Config,
     role: Role,
+    is_guest: bool,
     ring_bytes: usize,
     max_message_bytes: usize,
 }
@@ -93,31 +95,44 @@ pub(crate) fn authenticate<'a>(
     } else {
         (&other, &own)
     };
-    let mac = |prover| {
-        let key = config.get_token().unwrap_or("").as_bytes();
+    let mac = |key: &str, prover| {
         let label = if prover == Role::Client {
             "sparsewire client"
         } else {
             "sparsewire server"
         };
-        let mac = Hmac::<Sha256>::new_from_slice(key).expect("HMAC takes a key of any length");
+        let mac =
+            Hmac::<Sha256>::new_from_slice(key.as_bytes()).expect("HMAC takes a key of any length");
         mac.chain_update(label)
             .chain_update(client.as_bytes())
             .chain_update(server.as_bytes())
     };
-    let proof = Frame::Proof(mac(role).finalize().into_bytes().into());
-    exchange(control, role, proof, |control, frame| match frame {
-        Frame::Proof(proof) if mac(peer_role).verify_slice(&proof).is_ok() => Ok(()),
-        Frame::Proof(_) => Err(refuse(
+    let proof = |key| Frame::Proof(mac(key, role).finalize().into_bytes().into());
+    let token = config.get_token().unwrap_or("");
+    if role == Role::Client {
+        control.send(&proof(token))?;
+    }
+    let theirs = match control.recv()? {
+        Frame::Proof(proof) => proof,
+        frame => return Err(unexpected(frame)),
+    };
+    let guest_token =
+        (config.guest_token.as_deref()).filter(|_| role == Role::Server && !token.is_empty());
+    let mut keys = [token].into_iter().chain(guest_token);
+    let Some(key) = keys.find(|key| mac(key, peer_role).verify_slice(&theirs).is_ok()) else {
+        return Err(refuse(
             control,
             "the tokens differ: give both sides the same SPARSEWIRE_TOKEN",
-        )),
-        frame => Err(unexpected(frame)),
-    })?;
+        ));
+    };
+    if role == Role::Server {
+        control.send(&proof(key))?;
+    }
     Ok(Authenticated {
         control,
         config,
         role,
+        is_guest: key != token,
         ring_bytes: own.ring_bytes.min(other.ring_bytes).get() as usize,
         max_message_bytes: own.max_message_bytes.min(other.max_message_bytes).get() as usize,
     })
@@ -286,6 +301,7 @@ impl Authenticated<'_> {
                     notifier: setup.notifier,
                     socket: setup.control.socket().clone(),
                     takes_socket: setup.takes_socket,
+                    is_guest: self.is_guest,
                     max_message_bytes: self.max_message_bytes,
                 },
             )),

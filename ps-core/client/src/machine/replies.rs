@@ -8,6 +8,7 @@ use sparsewire_protocol::{Control, Header, Op, ServerId, Waiting, from_json};
 use super::{Machine, Own};
 use crate::call::{Answer, Call, FollowUp};
 use crate::network::ConnectionId;
+use crate::pull::Loads;
 use crate::{Error, ErrorKind, Result};
 
 /// How long a deadlock must last to count. The news of it may be old, and another thread of either
@@ -76,6 +77,7 @@ impl Machine {
             (Op::Done, Some(at)) => {
                 let key = link.sent[at].1;
                 let call = &mut self.calls[key.call];
+                call.loads.add(Loads::One(header.behind));
                 let answer = match own {
                     _ if call.follow_up != FollowUp::None => call.keep_for_follow_up(body),
                     Some((own, sink)) if *own == key.call => match sink(key.number, body) {

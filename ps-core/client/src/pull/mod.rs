@@ -12,7 +12,8 @@ use self::plan::PullPlan;
 pub(crate) use self::requests::piece_bytes;
 use crate::exchange::Ticket;
 use crate::recycle::Recycled;
-use crate::{Bags, Error, Result};
+use crate::state::TableState;
+use crate::{Bags, Error, ErrorKind, Result};
 use crate::{Session, Table};
 
 /// One table's part of [`Client::pull_many`](crate::Client::pull_many).
@@ -49,6 +50,60 @@ impl<'a> Pull<'a> {
     /// The number of values in its result.
     pub fn output_len(&self) -> usize {
         self.bags.map_or(self.keys.len(), |bags| bags.len()) * self.table.dim()
+    }
+}
+
+/// The servers' count of loads when rows were read. Rows of different counts may be from two checkpoints.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Loads {
+    #[default]
+    Unknown,
+    One(u32),
+    Mixed,
+}
+
+impl Loads {
+    #[inline]
+    pub fn add(&mut self, other: Self) {
+        if *self == Self::Unknown {
+            *self = other;
+        } else if other != Self::Unknown && other != *self {
+            *self = Self::Mixed;
+        }
+    }
+}
+
+/// The attempts at a pull that has met a load.
+#[derive(Default)]
+struct Retries {
+    paused: Option<Duration>,
+}
+
+impl Retries {
+    /// Precedes the next. Tables that the load has left alone are mapped again too, to learn its count.
+    #[cold]
+    fn pause(&mut self, session: &Session, pulls: &[Pull<'_>]) -> Result<()> {
+        for pull in pulls {
+            pull.table
+                .state
+                .locations
+                .iter()
+                .for_each(|it| it.store(None));
+        }
+        let timeout = session.exchange.config.transport.get_timeout();
+        let Some(paused) = &mut self.paused else {
+            self.paused = Some(Duration::ZERO);
+            return Ok(());
+        };
+        if *paused >= timeout {
+            let message = format!(
+                "some servers have loaded a checkpoint, and others have not after {timeout:?}"
+            );
+            return Err(Error::new(ErrorKind::TimedOut, message));
+        }
+        let pause = (*paused / 4).clamp(Duration::from_micros(100), Duration::from_millis(100));
+        *paused += pause;
+        session.exchange.enter()?.pause(pause)
     }
 }
 
@@ -104,30 +159,38 @@ pub(crate) fn pull(
     )?;
     let read = read(session, pulls, outs, priority);
     // The rows may lack a push that has failed meanwhile.
-    session.check_streams().and(read)
+    session.check_streams().and(read.map(drop))
 }
 
-fn read(
+/// Returns the count of loads that all the rows belong to.
+pub(crate) fn read(
     session: &Session,
     pulls: &[Pull<'_>],
     outs: &mut [&mut [f32]],
     priority: i32,
-) -> Result<()> {
-    let mut plan = Recycled::<PullPlan>::new();
-    for may_map in [true, false] {
-        if let Some(mut call) = plan.fetch(session, pulls, outs, may_map, priority)? {
+) -> Result<Loads> {
+    let (mut plan, mut may_map, mut retries) =
+        (Recycled::<PullPlan>::new(), true, Retries::default());
+    loop {
+        let call = plan.fetch(session, pulls, outs, may_map, priority)?;
+        let mut loads = plan.loads();
+        if let Some(mut call) = call {
             call.priority = priority;
             plan.prepare(outs);
-            session
+            let call = session
                 .exchange
                 .run(call, &mut |request, body| plan.absorb(request, body, outs))?;
+            loads.add(call.loads);
         }
-        if !plan.is_overtaken() {
-            break;
+        if plan.is_overtaken() {
+            may_map = false;
+        } else if loads == Loads::Mixed {
+            retries.pause(session, pulls)?;
+        } else {
+            plan.finish(outs);
+            return Ok(loads);
         }
     }
-    plan.finish(outs);
-    Ok(())
 }
 
 pub(crate) fn pull_async(
@@ -145,6 +208,11 @@ pub(crate) fn pull_async(
         let call = pending
             .plan
             .fetch(session, pulls, &mut [], may_map, priority)?;
+        let loads = pending.plan.loads();
+        let requests = call.as_ref().map_or(0, |call| call.requests().len());
+        if loads == Loads::Mixed || requests + usize::from(loads != Loads::Unknown) > 1 {
+            pending.plan.remember(pulls);
+        }
         pending.ticket = call
             .map(|mut call| {
                 call.priority = priority;
@@ -156,6 +224,26 @@ pub(crate) fn pull_async(
         }
     }
     Ok(pending)
+}
+
+#[cold]
+fn read_again(session: &Arc<Session>, plan: &PullPlan, outs: &mut [&mut [f32]]) -> Result<()> {
+    let handle = |state: &Arc<TableState>| Table {
+        session: session.clone(),
+        state: state.clone(),
+        priority: 0,
+    };
+    let owned = Vec::from_iter(
+        plan.parts()
+            .iter()
+            .map(|part| (part, handle(part.table()), part.offsets())),
+    );
+    let pulls = Vec::from_iter(
+        owned
+            .iter()
+            .map(|(part, table, offsets)| part.recall(table, offsets)),
+    );
+    read(session, &pulls, outs, 0).map(drop)
 }
 
 /// A pull in flight. It sees this client's earlier pushes. Dropping it discards the rows.
@@ -183,10 +271,18 @@ impl PendingPull {
         plan.prepare(outs);
         let read = ticket
             .map(|ticket| ticket.finish(&mut |request, body| plan.absorb(request, body, outs)));
-        session.map_or(Ok(()), |session| session.check_streams())?;
-        read.transpose()?;
-        plan.finish(outs);
-        Ok(())
+        session
+            .as_ref()
+            .map_or(Ok(()), |session| session.check_streams())?;
+        let mut loads = plan.loads();
+        loads.add(read.transpose()?.map_or(Loads::Unknown, |call| call.loads));
+        match session {
+            Some(session) if loads == Loads::Mixed => read_again(&session, &plan, outs),
+            _ => {
+                plan.finish(outs);
+                Ok(())
+            }
+        }
     }
 
     /// Waits up to `timeout`, which may be zero, and returns whether the result is there.

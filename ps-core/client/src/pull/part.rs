@@ -5,13 +5,13 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
-use super::Pull;
 use super::requests::Requests;
+use super::{Loads, Pull};
 use crate::Session;
 use crate::limits::MAX_REPLY_BYTES;
 use crate::route::{BagRun, BagShare, Route};
 use crate::state::{Location, TableState};
-use crate::{Pooling, Result};
+use crate::{Bags, Pooling, Result, Table};
 use sparsewire_protocol::{flag, take_array};
 use sparsewire_store::{Dtype, PoolView};
 
@@ -52,6 +52,11 @@ pub(super) struct Part {
     /// The table's count of synchronous pushes when the pull began.
     pushed: u64,
     mapped: bool,
+    /// That of its mapped reads.
+    pub loads: Loads,
+    /// For a pull that may have to be made again: its keys, and whether missing ones give zeros.
+    keys: Vec<u64>,
+    zeros: bool,
 }
 
 impl Part {
@@ -62,7 +67,9 @@ impl Part {
     /// Readies it for another pull, and returns the bytes that it holds on to.
     pub fn reset(&mut self) -> usize {
         self.table = None;
-        (self.rows.capacity() + self.asked.capacity()) * 4 + self.route.capacity_bytes()
+        (self.rows.capacity() + self.asked.capacity()) * 4
+            + self.keys.capacity() * 8
+            + self.route.capacity_bytes()
     }
 
     /// Whether another thread has pushed to its synchronous table since its mapped reads began.
@@ -96,6 +103,7 @@ impl Part {
         self.pushed = table.pushed.load(SeqCst);
         self.mapped = may_map && session.any_mapped && table.is_settled();
         self.pooling = pull.bags.map(|bags| bags.pooling());
+        self.loads = Loads::Unknown;
         self.ends.clear();
         self.asked.clear();
         self.weights.clear();
@@ -116,6 +124,27 @@ impl Part {
         if self.path == Path::Staged && self.rows.len() < pull.keys.len() * self.dim {
             self.rows.resize(pull.keys.len() * self.dim, 0.0);
         }
+    }
+
+    pub fn remember(&mut self, pull: &Pull<'_>) {
+        pull.keys.clone_into(&mut self.keys);
+        self.zeros = pull.zeros;
+    }
+
+    /// Where its bags start.
+    pub fn offsets(&self) -> Vec<usize> {
+        sparsewire_protocol::pooling::ranges_of(&self.ends)
+            .map(|bag| bag.start)
+            .collect()
+    }
+
+    /// The pull that was [remembered](Self::remember).
+    pub fn recall<'a>(&'a self, table: &'a Table, offsets: &'a [usize]) -> Pull<'a> {
+        let pull = Pull::new(table, &self.keys).zeros_for_missing(self.zeros);
+        let bags = self.pooling.map(|pooling| Bags::new(offsets, pooling));
+        bags.map_or(pull, |bags| {
+            pull.bags(self.weights().map_or(bags, |it| bags.weights(it)))
+        })
     }
 
     /// Reads what is mapped, and requests the rest.
@@ -148,7 +177,9 @@ impl Part {
                     fill(seed, pull.keys[i], row)
                 })
             };
-            if crate::mapped::read_mapped(session, table, ServerId::FIRST, read)? {
+            if let Some(loads) = crate::mapped::read_mapped(session, table, ServerId::FIRST, read)?
+            {
+                self.loads = Loads::One(loads);
                 return Ok(());
             }
             try_mapped = false;
@@ -196,7 +227,8 @@ impl Part {
                         fill(seed, keys[i], row)
                     })
                 };
-                if crate::mapped::read_mapped(session, table, server, read)? {
+                if let Some(loads) = crate::mapped::read_mapped(session, table, server, read)? {
+                    self.loads.add(Loads::One(loads));
                     continue;
                 }
             }

@@ -5,9 +5,9 @@ use std::sync::atomic::Ordering::Acquire;
 use std::sync::atomic::fence;
 use std::thread::LocalKey;
 
-use super::Pull;
 use super::part::Part;
 use super::requests::{Piece, Requests};
+use super::{Loads, Pull};
 use crate::Result;
 use crate::Session;
 use crate::call::{Access, Call};
@@ -99,6 +99,24 @@ impl PullPlan {
     pub fn is_overtaken(&self) -> bool {
         fence(Acquire);
         self.parts[..self.len].iter().any(Part::is_overtaken)
+    }
+
+    pub fn parts(&self) -> &[Part] {
+        &self.parts[..self.len]
+    }
+
+    /// That of its mapped reads.
+    pub fn loads(&self) -> Loads {
+        let mut loads = Loads::Unknown;
+        self.parts().iter().for_each(|part| loads.add(part.loads));
+        loads
+    }
+
+    pub fn remember(&mut self, pulls: &[Pull<'_>]) {
+        self.parts
+            .iter_mut()
+            .zip(pulls)
+            .for_each(|(part, pull)| part.remember(pull));
     }
 
     pub fn prepare(&self, outs: &mut [&mut [f32]]) {

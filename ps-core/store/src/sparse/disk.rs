@@ -234,9 +234,14 @@ impl Sparse {
         tier.reads.fetch_add(copies.keys.len() as u64, Relaxed);
         let (mut reservation, reserved) = (Reservation::default(), copies.keys.len());
         self.reserve_slots(shard, &copies.keys, &mut reservation)?;
-        let moves = tier.pins[shard].lock();
+        let mut moves = tier.pins[shard].lock();
         if moves.rewrites != rewrites {
-            copies = self.read_disk(&copies.keys)?;
+            // Other writers need this lock, so it is held for a read only after a second race.
+            let rewrites = moves.rewrites;
+            copies = MutexGuard::unlocked(&mut moves, || self.read_disk(&copies.keys))?;
+            if moves.rewrites != rewrites {
+                copies = self.read_disk(&copies.keys)?;
+            }
         }
         for (key, record) in copies.records() {
             let mut slot = self.lock(key).expect("it is reserved");
@@ -260,7 +265,7 @@ impl Sparse {
         keys: &[u64],
     ) -> (Option<MutexGuard<'_, Moves>>, usize) {
         // A deletion takes little room, and frees more.
-        self.shelf().inspect(|shelf| _ = shelf.make_room());
+        self.shelf().inspect(|shelf| _ = shelf.keep_pace());
         let mut moves = self.lock_moves(shard);
         let (Some(tier), Some(state), Some(shelf)) = (&self.tier, &mut moves, self.shelf()) else {
             return (moves, 0);
@@ -273,7 +278,8 @@ impl Sparse {
         for keys in absent.chunks(self.rows_a_step()) {
             match self.read_disk(keys) {
                 Ok(copies) => present.extend(copies.keys),
-                Err(error) => self.fail(error),
+                // The read was only to count the rows, and most keys that are removed have one.
+                Err(_) => present.extend_from_slice(keys),
             }
         }
         present
@@ -331,7 +337,7 @@ impl Sparse {
                 );
             }
             let unwritable = |cause| RowsError::Disk(format!("cannot write rows to disk: {cause}"));
-            shelf.make_room().map_err(unwritable)?;
+            shelf.keep_pace().map_err(unwritable)?;
             for (key, record) in changed.records() {
                 shelf.write(self.shelf_key(key), Some(record.as_bytes()));
             }
@@ -348,7 +354,7 @@ impl Sparse {
             )
         };
         self.shelf()
-            .map_or(Ok(()), |shelf| shelf.make_room().map_err(full))
+            .map_or(Ok(()), |shelf| shelf.check_rewrite().map_err(full))
     }
 
     /// Removes all rows that are only on disk, and all records. Nothing else writes to the table meanwhile.

@@ -45,6 +45,10 @@ impl Shelf for Map {
         unless(&self.0.is_full)
     }
 
+    fn keep_pace(&self) -> io::Result<()> {
+        self.make_room()
+    }
+
     fn write(&self, key: ShelfKey, record: Option<&[u8]>) {
         match record {
             Some(record) => self.1.lock().unwrap().insert(key, record.to_vec()),

@@ -1,26 +1,23 @@
 //! One table's share of a server: the safe face of sparse tables and arrays.
 
+mod passes;
+
 use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 
-use arrayvec::ArrayVec;
-
 use crate::arena::Arena;
 use crate::array::Array;
 use crate::chunks::{Geometry, Shape};
-use crate::prefetch::BLOCK;
 use crate::read::Batch;
 use crate::records::{Edit, Shaped};
 use crate::space::own;
-use crate::sparse::{Copies, Sparse};
+use crate::sparse::Sparse;
 use crate::{
-    Address, Counters, Dtype, Layout, OutOfMemory, Pool, Reservation, Rounding, Row, RowMut,
-    RowsError, Sharding, TierStats,
+    Address, Dtype, Layout, OutOfMemory, Pool, Reservation, Rounding, Row, RowMut, RowsError,
+    Sharding, TierStats,
 };
 
-/// A scan copies about so many words before it shows them.
-const SCAN_WORDS: usize = 1 << 18;
 const MAX_DIM: usize = 1 << 16;
 const MAX_STATE_LEN: usize = 1 << 28;
 
@@ -298,6 +295,36 @@ impl Rows {
         Ok(())
     }
 
+    /// Shows `f` one row as it is stored, if there is one, and leaves it where it is. `f` may run under its lock.
+    pub fn peek_words(&self, key: u64, f: &mut dyn FnMut(Row<'_>)) -> Result<(), RowsError> {
+        let mut is_found = false;
+        let mut show = |row: RowMut<'_>| {
+            is_found = true;
+            f(Row {
+                weights: row.weights,
+                state: row.state,
+                counters: *row.counters,
+            })
+        };
+        match self.kind() {
+            Kind::Sparse(sparse) => sparse.get(key, show),
+            Kind::Array(array) => {
+                array.visit(&array.geometry.shape, 1, |_| key, |_, row| show(row))
+            }
+        }
+        if let Some(sparse) = self.tiered().filter(|_| !is_found) {
+            for (_, counters, words) in sparse.read_disk(&[key])?.rows() {
+                let (weights, state) = words.split_at(self.layout.words());
+                f(Row {
+                    weights,
+                    state,
+                    counters,
+                });
+            }
+        }
+        Ok(())
+    }
+
     /// Those of the keys whose rows may be on disk, which keeps the others from going there soon.
     pub fn cold_keys(&self, keys: &[u64]) -> Vec<u64> {
         let spilled = self.tiered().filter(|sparse| sparse.spills() == Ok(true));
@@ -477,149 +504,6 @@ impl Rows {
     /// Removes all of a sparse table's rows that are on disk. Nothing else may write to it meanwhile.
     pub fn clear_disk(&self) {
         self.sparse().clear_disk();
-    }
-
-    /// Shows the counters of a sparse table's next few thousand rows, whose [positions](Self::position_of) are
-    /// from `cursor` to `last`. Returns the next cursor, as a [`scan`](Self::scan) does.
-    pub fn list(
-        &self,
-        cursor: u64,
-        last: u64,
-        mut f: impl FnMut(u64, Counters),
-    ) -> Result<Option<u64>, RowsError> {
-        self.sparse().list_page(cursor, last, &mut f)
-    }
-
-    /// Removes those of a sparse table's next few thousand rows for which `keep` is false, as they were a moment
-    /// before. Cursors are those of a [`scan`](Self::scan).
-    pub fn retain(
-        &self,
-        cursor: u64,
-        mut keep: impl FnMut(u64, Counters) -> bool,
-    ) -> Result<Option<u64>, RowsError> {
-        let mut doomed = Vec::new();
-        let next = self.list(cursor, u64::MAX, |key, counters| {
-            doomed.extend((!keep(key, counters)).then_some(key))
-        })?;
-        self.remove(&doomed);
-        self.check().map(|()| next)
-    }
-
-    /// Takes a brief step towards giving the pool the memory of rows that were removed. Says whether there are
-    /// more. A pool that is full does this by itself.
-    pub fn compact(&self) -> bool {
-        matches!(self.kind(), Kind::Sparse(sparse) if sparse.is_wasteful() && sparse.compact_step())
-    }
-
-    /// Lends every row of a shard to `f` once, which says how its weights are stored. Rows that come or go
-    /// meanwhile may be left out.
-    pub fn for_each_mut(&self, shard: usize, mut f: impl FnMut(u64, RowMut<'_>) -> Rounding) {
-        let mut values = Vec::new();
-        let mut f = |key, row: RowMut<'_>| lend(self.layout, &mut values, row, |row| f(key, row));
-        match self.kind() {
-            Kind::Sparse(sparse) => sparse.for_each_mut(shard, &mut f),
-            Kind::Array(array) => {
-                let mut ids = self
-                    .sharding
-                    .rows_of(shard, array.len, self.layout.dim)
-                    .peekable();
-                while ids.peek().is_some() {
-                    let block = ArrayVec::<_, BLOCK>::from_iter(ids.by_ref().take(BLOCK));
-                    self.update_words(&block, &mut Reservation::default(), &mut |i, row| {
-                        f(block[i], row)
-                    });
-                }
-            }
-        }
-    }
-
-    /// The shard of a sparse table whose rows a [`scan`](Self::scan) from `cursor` shows.
-    pub fn shard_at(&self, cursor: u64) -> usize {
-        self.sparse().shard_at(cursor)
-    }
-
-    /// The last cursor from which a [`scan`](Self::scan) shows `key`. Tables of one kind, seed and sharding
-    /// agree on it.
-    pub fn position_of(&self, key: u64) -> u64 {
-        match self.kind() {
-            Kind::Sparse(sparse) => sparse.position_of(key),
-            Kind::Array(_) => key,
-        }
-    }
-
-    /// Shows `f` copies of about `max_rows` rows from `cursor` on, and returns the next cursor, or
-    /// `None` at the end. Start at 0. No lock is held while `f` runs.
-    ///
-    /// A row that is there throughout a scan comes exactly once, and no row comes twice.
-    pub fn scan(
-        &self,
-        cursor: u64,
-        max_rows: usize,
-        mut f: impl FnMut(u64, Row<'_>),
-    ) -> Result<Option<u64>, RowsError> {
-        let (Layout { dtype, dim, .. }, mut values) = (self.layout, Vec::new());
-        self.scan_words(cursor, max_rows, |key, row| {
-            if dtype == Dtype::Float32 {
-                return f(key, row);
-            }
-            values.resize(dim, 0.0);
-            dtype.decode(dim, row.weights, None, &mut values);
-            f(
-                key,
-                Row {
-                    weights: &values,
-                    ..row
-                },
-            )
-        })
-    }
-
-    /// The same, with weights as they are stored.
-    pub fn scan_words(
-        &self,
-        mut cursor: u64,
-        max_rows: usize,
-        mut f: impl FnMut(u64, Row<'_>),
-    ) -> Result<Option<u64>, RowsError> {
-        let (start, mut left, mut copies) = (cursor, max_rows.max(1), Copies::default());
-        let at_once = SCAN_WORDS.div_ceil(4 + self.layout.words() + self.layout.state_len);
-        loop {
-            copies.clear();
-            let next = match self.kind() {
-                Kind::Sparse(sparse) if sparse.shard_at(cursor) != sparse.shard_at(start) => {
-                    return Ok(Some(cursor));
-                }
-                Kind::Sparse(sparse) => sparse.copy_page(cursor, left.min(at_once), &mut copies)?,
-                Kind::Array(array) => {
-                    let count = array
-                        .len
-                        .saturating_sub(cursor)
-                        .min(left.min(at_once) as u64);
-                    let key = |i| cursor + i as u64;
-                    array.visit(&array.geometry.shape, count as usize, key, |i, row| {
-                        copies.push(key(i), &row)
-                    });
-                    Some(cursor + count).filter(|&next| next < array.len)
-                }
-            };
-            for (key, counters, words) in copies.rows() {
-                let (weights, state) = words.split_at(self.layout.words());
-                f(
-                    key,
-                    Row {
-                        weights,
-                        state,
-                        counters,
-                    },
-                );
-            }
-            // An empty page counts as a row, so that a call ends soon in an emptied table too.
-            left = left.saturating_sub(copies.keys.len().max(1));
-            match next {
-                Some(next) if left > 0 => cursor = next,
-                next => return Ok(next),
-            }
-        }
     }
 }
 
