@@ -11,7 +11,7 @@ use crate::{failed, invalid};
 
 /// How this host takes part.
 #[derive(Debug, PartialEq)]
-pub(crate) struct Endpoint {
+pub struct Endpoint {
     listen: IpAddr,
     /// Empty on the coordinator's host, which each member already has a way to.
     host: String,
@@ -51,6 +51,10 @@ impl Endpoint {
         if is_loopback(&meeting.host) {
             return Ok(Self::at(listen_for(&meeting.host)));
         }
+        Self::toward(meeting, deadline)
+    }
+
+    fn toward(meeting: &Meeting, deadline: &Deadline) -> Result<Self> {
         let awaited = format!("a route to the coordinator on {}", meeting.host);
         deadline.retry(&awaited, || {
             let target = (meeting.host.clone(), meeting.port);
@@ -59,6 +63,11 @@ impl Endpoint {
                 Err(cause) => Attempt::NotYet(cause.to_string()),
             })
         })
+    }
+
+    /// Whether this is the coordinator's host. It waits for that host's name to resolve.
+    pub(crate) fn is_first_host(meeting: &Meeting, deadline: &Deadline) -> Result<bool> {
+        Ok(is_loopback(&meeting.host) || Self::toward(meeting, deadline)?.host.is_empty())
     }
 
     fn routed(local: IpAddr, coordinator: IpAddr) -> Self {

@@ -1,6 +1,9 @@
 //! Recognises `srun` and `mpirun`, under which each `launch` is one node of a larger job.
 
+use std::io::IsTerminal;
 use std::net::IpAddr;
+
+use rustix::process::{Pid, getpgid, getpgrp};
 
 use crate::env::Variables;
 use crate::meeting::{Meeting, Shape};
@@ -9,8 +12,6 @@ use sparsewire_protocol::limits::MAX_WORKERS;
 
 use crate::{guard, invalid};
 
-/// Derived ports stay below the kernel's range for outgoing connections, and below torchrun's 29500.
-const PORTS: std::ops::Range<u64> = 15_000..29_000;
 /// Slurm's batch, extern and interactive steps are numbered from here up, and run no tasks.
 const FIRST_SPECIAL_STEP: u32 = 0xffff_fff0;
 
@@ -53,9 +54,6 @@ impl Node {
             })?,
         };
         let job = variables.job_id(task.job);
-        let hash = xxhash_rust::xxh3::xxh3_64(job.as_bytes());
-        let derived = (PORTS.start + hash % (PORTS.end - PORTS.start)) as u16;
-        let port = variables.port("SPARSEWIRE_PORT")?.unwrap_or(derived);
         let shape = Shape {
             servers: 0,
             workers: 0,
@@ -63,7 +61,10 @@ impl Node {
         };
         Ok(Some(Self {
             index: task.index,
-            meeting: Meeting::new(job, &host, port, shape),
+            meeting: match variables.port("SPARSEWIRE_PORT")? {
+                Some(port) => Meeting::new(job, &host, port, shape),
+                None => Meeting::with_spare_port(job, &host, None, shape),
+            },
         }))
     }
 }
@@ -76,11 +77,33 @@ fn place(variables: &Variables, by: &str, index: &str, count: &str) -> Result<Op
     Ok(Some((variables.required(by, index, 0, count - 1)?, count)))
 }
 
+/// Whether this process comes from a command typed into the shell of `srun --pty`. The step's other
+/// tasks then run no `launch`.
+///
+/// The variable alone does not tell: the tasks of an `srun` in that shell inherit it, but have no
+/// terminal. A script that `srun --pty` runs has one, but gives its commands no groups of their own.
+fn is_typed(variables: &Variables) -> bool {
+    if variables.text("SLURM_PTY_PORT").is_none() {
+        return false;
+    }
+    let look_at_task = || {
+        let task: i32 = variables.text("SLURM_TASK_PID")?.parse().ok()?;
+        let input = std::fs::read_link(format!("/proc/{task}/fd/0")).ok()?;
+        let group = getpgid(Some(Pid::from_raw(task)?)).ok()?;
+        Some(input.starts_with("/dev/pts") && group != getpgrp())
+    };
+    // A container may hide the task.
+    look_at_task().unwrap_or_else(|| std::io::stdin().is_terminal())
+}
+
 fn slurm(variables: &Variables) -> Result<Option<Task>> {
     let step = variables.text("SLURM_STEP_ID").and_then(|s| s.parse().ok());
     let Some(step) = step.filter(|&step: &u32| step < FIRST_SPECIAL_STEP) else {
         return Ok(None);
     };
+    if is_typed(variables) {
+        return Ok(None);
+    }
     let either = |of_step, of_job| match variables.text(of_step) {
         Some(_) => of_step,
         None => of_job,

@@ -11,13 +11,10 @@ use crate::meeting::Meeting;
 use crate::roll::Roll;
 use sparsewire_protocol::{Error, ErrorKind, Result};
 use sparsewire_protocol::{from_json, to_json};
-use sparsewire_transport::{self as transport, Acceptor, ChannelId, Config, Event};
-use sparsewire_transport::{Listener, Poller};
+use sparsewire_transport::{self as transport, Acceptor, ChannelId, Config, Event, Poller};
 
-use crate::{address, failed, spawn_thread};
+use crate::{failed, ports, spawn_thread};
 
-/// How long the job before this one may take to free the port.
-const PORT_WAIT: Duration = Duration::from_secs(3);
 /// How long the last words may take, for all members together.
 const PARTING: Duration = Duration::from_secs(2);
 /// A member that lets this much pile up is not reading.
@@ -35,12 +32,14 @@ impl Coordinator {
         // Each member keeps a connection.
         crate::resources::raise_descriptor_limit();
         let poller = Poller::new(&config)?;
-        let acceptor = bind(meeting, &config)?.serve(vec![poller.handle()])?;
+        let listeners = ports::listen(meeting, &config)?.into_iter();
+        let acceptors = listeners.map(|listener| listener.serve(vec![poller.handle()]));
+        let acceptors = acceptors.collect::<Result<_, _>>()?;
         let stop = Arc::new(AtomicBool::new(false));
         let desk = Desk {
             roll: Roll::new(meeting.job.clone(), meeting.shape, deadline.left()),
             poller,
-            acceptor: Some(acceptor),
+            acceptors,
             channels: HashMap::new(),
             reminder: Reminder::new(deadline.timeout()),
             since: Instant::now(),
@@ -72,26 +71,10 @@ impl Drop for Coordinator {
     }
 }
 
-fn bind(meeting: &Meeting, config: &Config) -> Result<Listener> {
-    let address = std::net::SocketAddr::new(address::listen_for(&meeting.host), meeting.port);
-    let since = Instant::now();
-    loop {
-        match Listener::bind(&address.to_string(), config) {
-            Ok(listener) => return Ok(listener),
-            Err(error) if error.kind() != transport::ErrorKind::Io => return Err(error.into()),
-            Err(_) if since.elapsed() < PORT_WAIT => std::thread::sleep(TICK),
-            Err(error) => {
-                let remedy = "If another job has the port, give this one its own in SPARSEWIRE_PORT or DMLC_PS_ROOT_PORT";
-                return Err(failed("the coordinator", format_args!("{error}. {remedy}")));
-            }
-        }
-    }
-}
-
 struct Desk {
     roll: Roll,
     poller: Poller,
-    acceptor: Option<Acceptor>,
+    acceptors: Vec<Acceptor>,
     channels: HashMap<usize, ChannelId>,
     reminder: Reminder,
     since: Instant,
@@ -125,7 +108,7 @@ impl Desk {
             }
             if self.roll.has_ended() || self.roll.outcome().is_some() {
                 // Before anyone hears of the end, so that a restart finds the port free.
-                self.acceptor = None;
+                self.acceptors.clear();
             }
             self.write();
             if let Some(outcome) = self.roll.outcome() {

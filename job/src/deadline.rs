@@ -60,6 +60,11 @@ impl Deadline {
         self.timeout
     }
 
+    /// What ends the wait early.
+    pub fn interrupt(&self) -> Option<Interrupt> {
+        self.interrupt.clone()
+    }
+
     /// The time that remains.
     pub fn left(&self) -> Duration {
         self.timeout.saturating_sub(self.since.elapsed())

@@ -8,7 +8,7 @@ use crate::meeting::{Meeting, Shape};
 use sparsewire_protocol::limits::{MAX_SERVERS, MAX_WORKERS};
 use sparsewire_protocol::{Error, Result};
 
-/// Set by `launch` to [`Variables::torchrun_mark`], so that ranks which it inherited do not count.
+/// Set by `launch` to its worker's [`Variables::torchrun_mark`], so that only a `torchrun` within it changes ranks.
 pub const OUTER_TORCHRUN: &str = "SPARSEWIRE_OUTER_TORCHRUN";
 
 /// A copy of the environment. An empty variable counts as unset.
@@ -145,10 +145,8 @@ pub struct Listed {
 pub struct Place {
     /// In the whole job.
     pub rank: u32,
-    /// On its node.
-    pub local_rank: u32,
-    /// The node's number.
-    pub node: u32,
+    /// Its rank on its node, and the node's number, if the launcher tells of nodes.
+    pub local: Option<(u32, u32)>,
 }
 
 impl Job {
@@ -198,30 +196,29 @@ impl Job {
         Ok(Self::Dmlc(Meeting::new(id, host, port, shape), role))
     }
 
-    fn torchrun(variables: &Variables, rank: u32, workers: u32) -> Result<Self> {
+    pub(crate) fn torchrun(variables: &Variables, rank: u32, workers: u32) -> Result<Self> {
         const BY: &str = "torchrun";
         let here = variables.number("LOCAL_WORLD_SIZE", 1, workers)?;
-        let here = here.unwrap_or(workers);
         let nodes = variables.number("GROUP_WORLD_SIZE", 1, MAX_SERVERS as u32)?;
+        let knows_nodes = here.is_some() || nodes.is_some() || workers == 1;
+        let here = here.unwrap_or(workers);
         let nodes = nodes.unwrap_or(workers.div_ceil(here));
         let local_rank = variables.number("LOCAL_RANK", 0, here - 1)?;
         let node = variables.number("GROUP_RANK", 0, nodes - 1)?;
+        let local = (
+            local_rank.unwrap_or(rank % here),
+            node.unwrap_or(rank / here),
+        );
         let place = Place {
             rank,
-            local_rank: local_rank.unwrap_or(rank % here),
-            node: node.unwrap_or(rank / here),
+            local: knows_nodes.then_some(local),
         };
         let host = match variables.text("MASTER_ADDR") {
+            Some(host) if !knows_nodes => host,
             _ if nodes == 1 => "127.0.0.1",
             host => host.ok_or_else(|| unset(BY, "MASTER_ADDR"))?,
         };
         let master_port = variables.port("MASTER_PORT")?;
-        let port = match variables.port("SPARSEWIRE_PORT")? {
-            Some(port) => port,
-            None => master_port
-                .and_then(|port| port.checked_add(1))
-                .ok_or_else(|| unset(BY, "SPARSEWIRE_PORT, or a MASTER_PORT below 65535"))?,
-        };
         let run = variables.text("TORCHELASTIC_RUN_ID").unwrap_or("none");
         // Each node counts restarts by itself, and only those that it caused, so on several nodes
         // the count is no part of the id. There the old job's end frees the port for the new one.
@@ -229,11 +226,18 @@ impl Job {
         let restart = restart.filter(|_| nodes == 1).unwrap_or("0");
         let id = format!("torchrun-{run}-{}-{restart}", master_port.unwrap_or(0));
         let shape = Shape {
-            servers: nodes,
+            servers: if knows_nodes { nodes } else { 0 },
             workers,
             nodes: 0,
         };
-        let meeting = Meeting::new(variables.job_id(id), host, port, shape);
+        let id = variables.job_id(id);
+        let meeting = match (variables.port("SPARSEWIRE_PORT")?, master_port) {
+            (Some(port), _) => Meeting::new(id, host, port, shape),
+            (None, Some(master)) => {
+                Meeting::with_spare_port(id, host, master.checked_add(1), shape)
+            }
+            (None, None) => return Err(unset(BY, "MASTER_PORT or SPARSEWIRE_PORT")),
+        };
         Ok(Self::Torchrun(meeting, place))
     }
 }

@@ -7,9 +7,10 @@ use sparsewire_transport::Config;
 
 use crate::Role;
 use crate::deadline::Deadline;
-use crate::env::{Job, Listed, Variables};
+use crate::env::{Job, Listed, Place, Variables};
 use crate::lineage::{self, Mark};
-use crate::meeting::{Attendee, Kind, Meeting, Member, Start};
+use crate::meeting::{Attendee, Kind, Meeting, Member, Request, Start};
+use crate::pods;
 use sparsewire_protocol::{Error, Result};
 
 const NO_JOB: &str = "there is no job to join: start this program with `sparsewire launch -- PROGRAM`, \
@@ -68,6 +69,15 @@ fn earlier_start() -> Option<Start> {
     })
 }
 
+/// Tells the coordinator that this worker has ended, though its process has not.
+pub(crate) fn report_end() {
+    with_membership(|held| {
+        if let Some((attendee, _)) = held.as_mut().and_then(|it| it.meeting.as_mut()) {
+            attendee.tell(&Request::Done);
+        }
+    });
+}
+
 /// The settings that a client connects with.
 #[derive(Clone)]
 pub struct Settings {
@@ -110,11 +120,12 @@ pub fn find(
                 "DMLC_ROLE is {role}, and only a worker joins with a client: run `sparsewire role` in this process's place"
             )));
         }
-        Job::Torchrun(meeting, place) => {
+        Job::Torchrun(mut meeting, place) => {
+            pods::adjust(&mut meeting, place, &variables, transport, deadline)?;
             let refuse = |_: &Config, _: &Deadline| Err(Error::invalid(NO_SERVER));
-            let start_server = match start_server {
-                Some(start) => Some(start).filter(|_| place.local_rank == 0),
-                None => Some(&refuse as StartServer<'_>),
+            let server = match start_server {
+                Some(start) => (start, Some(place)),
+                None => (&refuse as StartServer<'_>, None),
             };
             meet(
                 &key,
@@ -122,7 +133,7 @@ pub fn find(
                 transport,
                 deadline,
                 Some(place.rank),
-                start_server,
+                Some(server),
             )?
         }
     };
@@ -133,25 +144,35 @@ pub fn find(
     Ok(settings)
 }
 
+/// `server` is called if this process is the one at its place to start a server, or if it has no place.
 fn meet(
     key: &str,
     meeting: Meeting,
     transport: &Config,
     deadline: &Deadline,
     rank: Option<u32>,
-    start_server: Option<StartServer<'_>>,
+    server: Option<(StartServer<'_>, Option<Place>)>,
 ) -> Result<Listed> {
-    let attend = |kind, index| meeting.attend(&Member::new(kind, index), transport, deadline);
+    let attend = |member| meeting.attend(&member, transport, deadline);
     let is_worker = become_worker(key)?;
     let start = if !is_worker {
-        attend(Kind::Observer, None)?.1
+        attend(Member::new(Kind::Observer, None))?.1
     } else if let Some(start) = earlier_start() {
         start
     } else {
         meeting.transport(transport)?;
-        let server = start_server.map(|start| start(transport, deadline));
-        let server = server.transpose()?;
-        let (attendee, start) = attend(Kind::Worker, rank)?;
+        let claim = match server {
+            Some((_, Some(place))) => pods::claim_server(&meeting, place, deadline)?,
+            _ => Some(pods::Claim::default()),
+        };
+        let server = server.filter(|_| claim.is_some());
+        let server = server
+            .map(|(start, _)| start(transport, deadline))
+            .transpose()?;
+        let (attendee, start) = attend(Member {
+            has_server: server.is_some(),
+            ..Member::new(Kind::Worker, rank)
+        })?;
         server.into_iter().for_each(|confirm| confirm());
         with_membership(|held| {
             if let Some(membership) = held {

@@ -10,8 +10,9 @@ use serde::{Deserialize, Serialize};
 use sparsewire_transport::{self as transport, Channel, Config, Spin};
 
 use crate::deadline::{Attempt, Deadline, TICK};
+use crate::ports::{self, retry_unless_refused};
 use crate::replicas::Cluster;
-use sparsewire_protocol::{Error, ErrorKind, Result};
+use sparsewire_protocol::{Error, Result};
 use sparsewire_protocol::{from_json, to_json};
 
 /// Room for the longest list of servers.
@@ -22,7 +23,7 @@ const SLACK: Duration = Duration::from_secs(5);
 /// How many members of each kind a job has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Shape {
-    /// Servers that come by themselves.
+    /// Servers that come by themselves. With workers, 0 means as many as those have started.
     pub servers: u32,
     /// Workers that come by themselves.
     pub workers: u32,
@@ -30,9 +31,17 @@ pub struct Shape {
     pub nodes: u32,
 }
 
+impl Shape {
+    /// Whether the number of servers shows only as the workers come.
+    pub fn is_open(self) -> bool {
+        self.servers == 0 && self.workers > 0
+    }
+}
+
 impl fmt::Display for Shape {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.nodes {
+            0 if self.is_open() => write!(f, "{} workers on any number of hosts", self.workers),
             0 => write!(f, "{} servers and {} workers", self.servers, self.workers),
             nodes => write!(f, "{nodes} nodes"),
         }
@@ -68,6 +77,14 @@ pub struct Member {
     pub host: String,
     /// From the first node of a job with replicas.
     pub cluster: Option<Cluster>,
+    /// From the first node: an address that it keeps free for PyTorch's store.
+    pub store: Option<String>,
+    /// Whether the start is to wait for it, if it has the first server.
+    #[serde(default)]
+    pub prepares: bool,
+    /// Whether this worker has started a server.
+    #[serde(default)]
+    pub has_server: bool,
 }
 
 impl Member {
@@ -81,6 +98,9 @@ impl Member {
             ranks: (kind == Kind::Worker).into(),
             host: system.nodename().to_string_lossy().into_owned(),
             cluster: None,
+            store: None,
+            prepares: false,
+            has_server: false,
         }
     }
 }
@@ -109,6 +129,8 @@ pub enum Request {
         /// Why not.
         error: Error,
     },
+    /// The answer to [`Reply::Prepare`].
+    Prepared,
     /// A server has seen the last worker leave, or a node's workers have ended.
     Done,
     /// The job cannot go on.
@@ -121,7 +143,9 @@ pub enum Request {
 pub enum Reply {
     /// The member is counted, and others are awaited.
     Registered,
-    /// Everyone is here.
+    /// Everyone is here, and waits for this member to prepare these servers.
+    Prepare(Vec<String>),
+    /// The job runs.
     Start(Start),
     /// Every worker has ended.
     End,
@@ -142,6 +166,8 @@ pub struct Start {
     pub rank: u32,
     /// What the servers join, if the job has replicas.
     pub cluster: Option<Cluster>,
+    /// Where rank 0 of a launch may put PyTorch's store.
+    pub store: Option<String>,
 }
 
 /// A job and its coordinator's address.
@@ -153,6 +179,8 @@ pub struct Meeting {
     pub host: String,
     /// The port.
     pub port: u16,
+    /// A second one, unless the user chose the first. The coordinator needs only one of them.
+    pub spare_port: Option<u16>,
     /// Who is expected.
     pub shape: Shape,
 }
@@ -179,7 +207,20 @@ impl Meeting {
             job,
             host: host.trim_matches(['[', ']']).to_owned(),
             port,
+            spare_port: None,
             shape,
+        }
+    }
+
+    /// A meeting at ports that no one chose, and that another program may therefore have.
+    pub fn with_spare_port(job: String, host: &str, port: Option<u16>, shape: Shape) -> Self {
+        let port = port.unwrap_or_else(|| ports::derive(&job, 0));
+        let spare_port = (1..)
+            .map(|seed| ports::derive(&job, seed))
+            .find(|&it| it != port);
+        Self {
+            spare_port,
+            ..Self::new(job, host, port, shape)
         }
     }
 
@@ -204,17 +245,21 @@ impl Meeting {
         config: &Config,
         deadline: &Deadline,
     ) -> Result<(Attendee, Start)> {
-        let config = self.transport(config)?;
-        let address = address(&self.host, self.port);
-        let awaited = format!("the coordinator at {address}");
-        let (attendee, mut start) = deadline.retry(&awaited, || {
-            let (address, config) = (address.clone(), config.clone());
-            let connect = move || transport::connect(&address, &config);
-            let mut attendee = match deadline.wait_for(&awaited, connect)? {
-                Ok(channel) => Attendee(channel),
-                Err(error) if error.is_overload() => return Ok(Attempt::NotYet(error.to_string())),
-                Err(error) => return retry_unless_refused(error.into()),
-            };
+        self.attend_preparing(member, config, deadline, &mut |_| Ok(()))
+    }
+
+    /// The same. If the member [prepares](Member::prepares) and has the first server, `prepare` is
+    /// given all the servers before anyone may use them.
+    pub fn attend_preparing(
+        &self,
+        member: &Member,
+        config: &Config,
+        deadline: &Deadline,
+        prepare: &mut dyn FnMut(Vec<String>) -> Result<()>,
+    ) -> Result<(Attendee, Start)> {
+        let awaited = format!("the coordinator at {}", address(&self.host, self.port));
+        let (attendee, mut start) = ports::reach(self, config, deadline, |channel| {
+            let mut attendee = Attendee(channel);
             let request = Request::Register {
                 job: self.job.clone(),
                 shape: self.shape,
@@ -227,6 +272,14 @@ impl Meeting {
                 match attendee.listen(TICK) {
                     Ok(None) => deadline.check(SLACK, &format!("word from {awaited}"))?,
                     Ok(Some(Reply::Registered)) => is_registered = true,
+                    Ok(Some(Reply::Prepare(servers))) => {
+                        let servers = servers.iter().map(|it| self.complete(it));
+                        if let Err(error) = prepare(servers.collect()) {
+                            attendee.leave(&Err(error.clone()));
+                            return Err(error);
+                        }
+                        attendee.tell(&Request::Prepared);
+                    }
                     Ok(Some(Reply::Start(start))) => return Ok(Attempt::Ready((attendee, start))),
                     Ok(Some(Reply::Failed(error))) => return Err(error),
                     Ok(Some(Reply::OtherJob(job))) => {
@@ -245,14 +298,14 @@ impl Meeting {
             .iter_mut()
             .flat_map(|it| &mut it.etcd)
             .map(|it| &mut it.0);
-        for server in start.servers.iter_mut().chain(etcd) {
+        for server in start.servers.iter_mut().chain(etcd).chain(&mut start.store) {
             *server = self.complete(server);
         }
         Ok((attendee, start))
     }
 
     /// Gives an address on the coordinator's host the name that this member knows it by.
-    pub(crate) fn complete(&self, server: &str) -> String {
+    pub fn complete(&self, server: &str) -> String {
         match server.strip_prefix(':').map(str::parse) {
             Some(Ok(port)) => address(&self.host, port),
             _ => server.to_owned(),
@@ -261,27 +314,20 @@ impl Meeting {
 
     /// Fails the job in the name of a member that cannot attend, if the coordinator is up.
     pub fn withdraw(&self, member: &Member, config: &Config, error: Error) {
-        let address = address(&self.host, self.port);
-        if let Ok(config) = self.transport(config)
-            && let Ok(channel) = transport::connect(&address, &config.timeout(SLACK))
-        {
+        let Ok(config) = self.transport(config).map(|it| it.timeout(SLACK)) else {
+            return;
+        };
+        let connect = |port| transport::connect(&address(&self.host, port), &config);
+        // The first to answer may be another job's.
+        for channel in ports::of(self).flat_map(connect) {
             let mut attendee = Attendee(channel);
             attendee.tell(&Request::Withdraw {
                 job: self.job.clone(),
                 member: member.clone(),
-                error,
+                error: error.clone(),
             });
             _ = attendee.0.close();
         }
-    }
-}
-
-fn retry_unless_refused<T>(error: Error) -> Result<Attempt<T>> {
-    match error.kind() {
-        ErrorKind::Refused | ErrorKind::InvalidArgument | ErrorKind::Protocol => {
-            Err(error.context("cannot join the job"))
-        }
-        _ => Ok(Attempt::NotYet(error.to_string())),
     }
 }
 

@@ -11,17 +11,29 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use crate::deadline::Deadline;
 use crate::env::{Job, Variables};
 use sparsewire_protocol::Result;
 use sparsewire_transport::Config;
 
 use crate::coordinator::Coordinator;
-use crate::role::Serve;
-use crate::{child, failed, invalid, role, spawn_thread};
+use crate::role::{Serve, Server};
+use crate::{child, exit, failed, invalid, pods, replicas, role, spawn_thread};
 
 pub(crate) const READY: &str = "listening on ";
 const FAILED: &str = "cannot serve: ";
+/// Comes before the address, from a server that has work to do after the last worker.
+const SAVES: &str = "saves on exit";
+
+/// What `launch` tells each server of a list, once all addresses are known. The first prints its
+/// address again when the workers may start.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Listing {
+    pub servers: Vec<String>,
+    pub is_first: bool,
+}
 
 /// Passes `transport` on to a process that reads its settings from the environment.
 pub(crate) fn pass_settings(command: &mut Command, transport: &Config) {
@@ -47,13 +59,27 @@ pub fn start(
     let mut server = spawned.map_err(|cause| child::cannot_run(&command, &cause))?;
     let mut stdin = server.stdin.take().expect("it is piped");
     let stdout = server.stdout.take().expect("it is piped");
-    spawn_thread("sw-reap", move || server.wait())?;
-    let line = deadline.wait_for("this node's server", move || {
-        let mut lines = BufReader::new(stdout).lines().map_while(Result::ok);
-        lines.find(|line| line.starts_with(READY) || line.starts_with(FAILED))
+    let reaper = spawn_thread("sw-reap", move || {
+        server.wait().is_ok_and(|it| it.success())
     })?;
+    let (line, saves) = deadline.wait_for("this node's server", move || {
+        let lines = BufReader::new(stdout).lines().map_while(Result::ok);
+        let mut saves = false;
+        let mut lines = lines.inspect(|line| saves |= line == SAVES);
+        (
+            lines.find(|line| line.starts_with(READY) || line.starts_with(FAILED)),
+            saves,
+        )
+    })?;
+    let timeout = deadline.timeout();
+    let confirm = move || {
+        _ = stdin.write_all(b"\n");
+        if saves {
+            exit::await_server(reaper, timeout);
+        }
+    };
     let cause = match line.as_deref().map(|line| line.strip_prefix(FAILED)) {
-        Some(None) => return Ok(Box::new(move || _ = stdin.write_all(b"\n"))),
+        Some(None) => return Ok(Box::new(confirm)),
         Some(Some(cause)) => cause,
         None => "it ended without a word",
     };
@@ -71,41 +97,76 @@ pub fn serve_torchrun(transport: &Config, start: Serve<'_>) -> Result<u8> {
     let interrupt = Arc::new(move || is_abandoned.load(SeqCst));
     let deadline = Deadline::new(crate::deadline::timeout_from_env()?, Some(interrupt));
     let variables = Variables::of_process();
-    let Some(Job::Torchrun(meeting, place)) = Job::find(&variables)? else {
+    let Some(Job::Torchrun(mut meeting, place)) = Job::find(&variables)? else {
         return Err(invalid("this command is for a worker of torchrun to run"));
     };
-    let started = (place.node == 0)
+    pods::adjust(&mut meeting, place, &variables, transport, &deadline)?;
+    let index = place.local.map(|(_, node)| node);
+    let started = (index.unwrap_or(place.rank) == 0)
         .then(|| Coordinator::start(&meeting, transport, &deadline))
         .transpose()
         .and_then(|coordinator| {
-            let index = Some(place.node);
             let server =
                 role::start_server(start, transport, &meeting, index, &variables, &deadline)?;
             Ok((coordinator, server))
         });
-    let (coordinator, (server, member)) = match started {
+    let (coordinator, (mut server, member)) = match started {
         Ok(started) => started,
         Err(error) => {
             _ = writeln!(std::io::stdout(), "{FAILED}{error}");
             return Ok(1);
         }
     };
-    _ = writeln!(std::io::stdout(), "{READY}{}", server.address());
-    let (mut attendee, _) = meeting.attend(&member, transport, &deadline)?;
-    while !attendee.has_ended(Duration::from_secs(60))? {}
-    attendee.leave(&Ok(()));
-    drop(server);
+    if server.saves_on_exit() {
+        _ = writeln!(std::io::stdout(), "{SAVES}");
+    }
+    announce(server.address());
+    let mut attendee = role::attend(&mut *server, &meeting, &member, transport, &deadline)?;
+    let outcome = loop {
+        match attendee.has_ended(Duration::from_secs(60)) {
+            Ok(false) => {}
+            ended => break ended.map(drop),
+        }
+    };
+    attendee.leave(&outcome);
+    role::first_failure(outcome, server.finish())?;
     let timeout = Some(transport.get_timeout());
     coordinator.map_or(Ok(()), |coordinator| coordinator.finish(timeout))?;
     Ok(0)
 }
 
-/// Runs a server of `launch`, and returns it when its stdin has ended. `start` is given what tells the launcher
+fn announce(address: &str) {
+    _ = writeln!(std::io::stdout(), "{READY}{address}");
+}
+
+/// Runs a server of a `launch` without replicas, until its stdin ends.
+pub fn serve_listed(start: impl FnOnce() -> Result<Box<dyn Server>>) -> Result<()> {
+    child::outlast_signals()?;
+    crate::resources::raise_descriptor_limit();
+    let mut server = start()?;
+    announce(server.address());
+    let Some(Listing { servers, is_first }) = replicas::read_line()? else {
+        return Ok(());
+    };
+    let drain = || _ = std::io::copy(&mut std::io::stdin(), &mut std::io::sink());
+    let parent = Arc::new(spawn_thread("sw-parent", drain)?);
+    let first = servers.first().cloned().unwrap_or_default();
+    if is_first {
+        let parent = parent.clone();
+        server.lead(servers, Some(Arc::new(move || parent.is_finished())))?;
+        announce(server.address());
+    }
+    server.begin(&first)?;
+    drain();
+    server.finish()
+}
+
+/// Runs a replicated server of `launch`, and returns it when its stdin has ended. `start` is given what tells the launcher
 /// the address.
 pub fn serve_launched<S>(start: impl FnOnce(&dyn Fn(&str)) -> Result<S>) -> Result<S> {
     child::outlast_signals()?;
     crate::resources::raise_descriptor_limit();
-    let server = start(&|address| _ = writeln!(std::io::stdout(), "{READY}{address}"))?;
+    let server = start(&announce)?;
     _ = std::io::copy(&mut std::io::stdin(), &mut std::io::sink());
     Ok(server)
 }

@@ -37,17 +37,19 @@ pub fn default_limit_bytes() -> u64 {
 fn cgroup_limit(membership: &str, root: &Path) -> Option<u64> {
     let limit_of = |line: &str| {
         let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-        let (mount, file) = match controllers {
-            "" => (root.to_owned(), "memory.max"),
+        let (mount, files): (_, &[&str]) = match controllers {
+            // Above `memory.high` the kernel throttles the group, and tables cannot be reclaimed.
+            "" => (root.to_owned(), &["memory.max", "memory.high"]),
             _ if controllers.split(',').any(|name| name == "memory") => {
-                (root.join("memory"), "memory.limit_in_bytes")
+                (root.join("memory"), &["memory.limit_in_bytes"])
             }
             _ => return None,
         };
         let groups = Path::new(path.trim_start_matches('/')).ancestors();
         groups
-            .filter_map(|group| {
-                fs::read_to_string(mount.join(group).join(file))
+            .flat_map(|group| files.iter().map(move |file| group.join(file)))
+            .filter_map(|file| {
+                fs::read_to_string(mount.join(file))
                     .ok()?
                     .trim()
                     .parse()
@@ -79,6 +81,19 @@ mod tests {
             ("job/step/memory.max", "max\n"),
         ];
         assert_eq!(limit("0::/job/step\n", &files), Some(1000));
+    }
+
+    #[test]
+    fn the_lower_of_high_and_max_binds() {
+        for (high, max, expected) in [
+            ("700", "1000", 700),
+            ("max", "1000", 1000),
+            ("700", "max", 700),
+            ("900", "800", 800),
+        ] {
+            let files = [("job/memory.high", high), ("job/step/memory.max", max)];
+            assert_eq!(limit("0::/job/step\n", &files), Some(expected));
+        }
     }
 
     #[test]

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::Role;
-use crate::deadline::{Deadline, TICK};
+use crate::deadline::{Deadline, Interrupt, TICK};
 use crate::env::{Job, Variables};
 use crate::meeting::{Attendee, Kind, Meeting, Member};
 use sparsewire_protocol::{Error, ErrorKind, Result};
@@ -33,6 +33,14 @@ pub trait Server {
     fn wait_for_workers(&self, timeout: Duration) -> Result<bool>;
     /// How long a client whose connection broke has to resume.
     fn grace(&self) -> Duration;
+    /// Makes it the first of the job's `servers`, which restores and saves for all. No worker has begun.
+    fn lead(&mut self, servers: Vec<String>, interrupt: Option<Interrupt>) -> Result<()>;
+    /// The job has started, with this first server.
+    fn begin(&mut self, first: &str) -> Result<()>;
+    /// Whether [`finish`](Self::finish) saves.
+    fn saves_on_exit(&self) -> bool;
+    /// Ends a server whose job had begun.
+    fn finish(self: Box<Self>) -> Result<()>;
 }
 
 /// Starts a server.
@@ -48,11 +56,11 @@ pub fn play(transport: &Config, start: Serve<'_>) -> Result<()> {
             Coordinator::start(&meeting, &transport, &deadline)?.finish(None)
         }
         Some(Job::Dmlc(meeting, Role::Server)) => {
-            let (server, member) =
+            let (mut server, member) =
                 start_server(start, &transport, &meeting, None, &variables, &deadline)?;
-            let (mut attendee, _) = meeting.attend(&member, &transport, &deadline)?;
+            let mut attendee = attend(&mut *server, &meeting, &member, &transport, &deadline)?;
             let outcome = serve(&*server, &mut attendee);
-            drop(server);
+            let outcome = first_failure(outcome, server.finish());
             attendee.leave(&outcome);
             outcome
         }
@@ -82,7 +90,32 @@ pub(crate) fn start_server(
     })?;
     let mut member = Member::new(Kind::Server, index);
     member.addresses = vec![endpoint.advertise(server.address())?];
+    member.prepares = true;
     Ok((server, member))
+}
+
+/// Waits for the job to start, and has the server restore first if it is the one to.
+pub(crate) fn attend(
+    server: &mut dyn Server,
+    meeting: &Meeting,
+    member: &Member,
+    transport: &Config,
+    deadline: &Deadline,
+) -> Result<Attendee> {
+    let mut lead = |servers| server.lead(servers, deadline.interrupt());
+    let (attendee, start) = meeting.attend_preparing(member, transport, deadline, &mut lead)?;
+    if let Some(first) = start.servers.first() {
+        server.begin(first)?;
+    }
+    Ok(attendee)
+}
+
+/// How the job went, or else its last save. Neither failure goes unsaid.
+pub(crate) fn first_failure(job: Result<()>, save: Result<()>) -> Result<()> {
+    if let (Err(_), Err(error)) = (&job, &save) {
+        tracing::error!("{error}");
+    }
+    job.and(save)
 }
 
 fn serve(server: &dyn Server, attendee: &mut Attendee) -> Result<()> {

@@ -24,6 +24,8 @@ pub struct Roll {
     members: BTreeMap<usize, Member>,
     /// What an observer is told, once the job has started.
     start: Option<Start>,
+    /// The member that the start waits for, once everyone is here.
+    preparing: Option<usize>,
     has_ended: bool,
     outcome: Option<Result<()>>,
     /// Servers and nodes that are done, and wait for the end.
@@ -41,6 +43,7 @@ impl Roll {
             deadline: timeout,
             members: BTreeMap::new(),
             start: None,
+            preparing: None,
             has_ended: false,
             outcome: None,
             done: BTreeMap::new(),
@@ -83,6 +86,8 @@ impl Roll {
                     self.fail(error.context(describe(&member)));
                 }
             }
+            Request::Prepared if self.preparing == Some(connection) => self.begin(),
+            Request::Prepared => {}
             Request::Done if self.start.is_some() => {
                 if let Some(member) = self.members.remove(&connection) {
                     self.done.insert(connection, member);
@@ -100,7 +105,11 @@ impl Roll {
 
     fn admit(&self, connection: usize, shape: Shape, member: &Member) -> Result<()> {
         let conflict = |message| Err(Error::new(ErrorKind::Conflict, message));
-        let mut names = member.addresses.iter().chain([&member.host]);
+        let mut names = member
+            .addresses
+            .iter()
+            .chain([&member.host])
+            .chain(&member.store);
         let (servers, ranks) = (member.addresses.len(), member.ranks);
         let is_sound = match member.kind {
             Kind::Server => (servers, ranks) == (1, 0),
@@ -134,7 +143,13 @@ impl Roll {
                 return conflict(format!("{noun} {index} is taken by a process on {host}"));
             }
         }
-        if self.start.is_some() || self.of(member.kind).count() == expected as usize {
+        // A server may come before the worker that started it.
+        let room = match member.kind {
+            Kind::Server if self.shape.is_open() => self.shape.workers,
+            _ => expected,
+        };
+        let is_complete = self.start.is_some() || self.preparing.is_some();
+        if is_complete || self.of(member.kind).count() == room as usize {
             let job = &self.job;
             return conflict(format!("job {job:?} already has its {expected} {noun}s"));
         }
@@ -151,12 +166,13 @@ impl Roll {
         }
         self.members.insert(connection, member);
         self.outbox.push((connection, Reply::Registered));
-        if COUNTED.iter().all(|&kind| self.absent(kind) == 0) {
+        if self.preparing.is_none() && COUNTED.iter().all(|&kind| self.absent(kind) == 0) {
             self.begin();
         }
     }
 
-    /// Numbers the members that have no number, host by host, and tells everyone.
+    /// Numbers the members that have no number, host by host. It tells everyone, unless the first
+    /// server has yet to prepare.
     fn begin(&mut self) {
         for kind in COUNTED {
             let free = self.untaken(kind);
@@ -180,11 +196,19 @@ impl Roll {
         if workers > MAX_WORKERS.into() {
             return self.fail(Error::limit("workers", workers, MAX_WORKERS));
         }
+        let first = order.iter().find(|(_, m)| !m.addresses.is_empty());
+        if self.preparing.take().is_none()
+            && let Some(&(&connection, _)) = first.filter(|(_, member)| member.prepares)
+        {
+            self.preparing = Some(connection);
+            return self.outbox.push((connection, Reply::Prepare(servers)));
+        }
         let mut start = Start {
             servers,
             workers: workers as u32,
             rank: 0,
             cluster: order.iter().find_map(|(_, member)| member.cluster.clone()),
+            store: order.iter().find_map(|(_, member)| member.store.clone()),
         };
         self.start = Some(start.clone());
         for (&connection, member) in order {
@@ -204,7 +228,7 @@ impl Roll {
         };
         let when = match (member.kind, &self.start) {
             (Kind::Observer, _) => return,
-            (_, None) if is_clean => return,
+            (_, None) if is_clean && self.preparing.is_none() => return,
             // The servers see how a worker ended, and tell the others.
             (Kind::Worker, Some(_)) => return self.end_if_complete(),
             (_, None) => "before the job started",
@@ -253,6 +277,9 @@ impl Roll {
 
     /// Who the start waits for, in words.
     pub fn missing(&self) -> Option<String> {
+        if self.preparing.is_some() && self.outcome.is_none() {
+            return Some("the end of the first server's restore".into());
+        }
         let kinds = COUNTED.into_iter().filter(|&kind| self.absent(kind) > 0);
         let parts = kinds.map(|kind| {
             let (absent, expected, noun) = (self.absent(kind), self.expected(kind), noun(kind));
@@ -293,11 +320,14 @@ impl Roll {
     }
 
     fn absent(&self, kind: Kind) -> usize {
-        self.expected(kind) as usize - self.of(kind).count()
+        (self.expected(kind) as usize).saturating_sub(self.of(kind).count())
     }
 
     fn expected(&self, kind: Kind) -> u32 {
         match kind {
+            Kind::Server if self.shape.is_open() => {
+                self.members.values().filter(|m| m.has_server).count() as u32
+            }
             Kind::Server => self.shape.servers,
             Kind::Worker => self.shape.workers,
             Kind::Node => self.shape.nodes,
@@ -375,6 +405,32 @@ mod tests {
             }
         }
         assert!(started > 100, "{started}");
+    }
+
+    #[test]
+    fn no_one_starts_before_the_first_server_has_prepared() {
+        let mut roll = Roll::new("job".into(), SHAPE, Duration::MAX);
+        let servers = [1, 0].map(|index| (Kind::Server, Some(index)));
+        let others =
+            [Kind::Worker, Kind::Worker, Kind::Worker, Kind::Observer].map(|it| (it, None));
+        for (connection, (kind, index)) in servers.into_iter().chain(others).enumerate() {
+            let mut request = register(kind, index);
+            if let Request::Register { member, .. } = &mut request {
+                member.prepares = kind == Kind::Server;
+            }
+            roll.receive(connection, request, Duration::ZERO);
+        }
+        roll.receive(0, Request::Prepared, Duration::ZERO);
+        roll.outbox
+            .retain(|(_, it)| !matches!(it, Reply::Registered));
+        assert!(matches!(roll.outbox[..], [(1, Reply::Prepare(_))]));
+        roll.outbox.clear();
+        roll.receive(1, Request::Prepared, Duration::ZERO);
+        let starts = roll
+            .outbox
+            .iter()
+            .filter(|it| matches!(it.1, Reply::Start(_)));
+        assert_eq!(starts.count(), 6);
     }
 
     #[test]

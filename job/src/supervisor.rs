@@ -177,6 +177,13 @@ impl Supervisor {
         wanted.map(|p| p.address.clone()).collect()
     }
 
+    /// Makes a process's address unknown, until it tells it again.
+    pub fn forget_address(&mut self, source: Source) {
+        if let Some(process) = self.latest(source) {
+            process.address = None;
+        }
+    }
+
     fn latest(&mut self, source: Source) -> Option<&mut Process> {
         self.processes.iter_mut().rfind(|p| p.source == source)
     }

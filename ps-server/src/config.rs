@@ -5,13 +5,14 @@ use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use sparsewire::Result;
 use sparsewire::optim::Registry;
-use sparsewire::{Error, Result};
 use sparsewire_engine::EngineConfig;
+use sparsewire_job::numa::Share;
 use sparsewire_transport::Config;
 
 use crate::ClusterConfig;
-use crate::cli::parse_bytes;
+use crate::cli::serve::options::ServerOptions;
 
 /// A server's settings. By default it listens on a free port of the loopback interface.
 ///
@@ -54,30 +55,21 @@ impl Default for ServerConfig {
 }
 
 /// An empty variable counts as unset.
-fn variable(name: &str) -> Option<OsString> {
+pub(crate) fn variable(name: &str) -> Option<OsString> {
     std::env::var_os(name).filter(|value| !value.is_empty())
 }
 
-pub(crate) fn parsed<T, E: fmt::Display>(
-    name: &str,
-    parse: fn(&str) -> Result<T, E>,
-) -> Result<Option<T>> {
-    let value = variable(name).map(|text| parse(text.to_string_lossy().trim()));
-    value
-        .transpose()
-        .map_err(|cause| Error::invalid(format!("{name}: {cause}")))
-}
-
 impl ServerConfig {
-    /// The defaults, changed by `SPARSEWIRE_CHECKPOINT_DIR`, `_SPILL_DIR`, `_SPILL_LIMIT` and `_METRICS_TOKEN`,
-    /// and by the transport's variables.
+    /// The defaults, changed by `SPARSEWIRE_THREADS`, `_MEMORY_LIMIT`, `_CHECKPOINT_DIR`, `_SPILL_DIR`,
+    /// `_SPILL_LIMIT` and `_METRICS_TOKEN`, and by the transport's variables.
     pub fn from_env() -> Result<Self> {
+        let config = ServerOptions::default()
+            .or_variables()?
+            .config(Share::WHOLE)?;
+        // That address is for the job's server, and not for one that a worker embeds.
         Ok(Self {
-            checkpoint_dir: variable("SPARSEWIRE_CHECKPOINT_DIR").map(Into::into),
-            spill_dir: variable("SPARSEWIRE_SPILL_DIR").map(Into::into),
-            spill_limit_bytes: parsed("SPARSEWIRE_SPILL_LIMIT", parse_bytes)?,
-            metrics_token: crate::metrics::token_from_env()?,
-            ..Self::default().transport(Config::from_env()?)
+            metrics: None,
+            ..config
         })
     }
 

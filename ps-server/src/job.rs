@@ -15,13 +15,15 @@
 //! ```
 
 use std::ffi::OsString;
-use std::time::Duration;
 
 use sparsewire::{Client, ClientConfig, Result};
 use sparsewire_job::node;
 use sparsewire_job::role::{self, Assignment};
 pub use sparsewire_job::{Launch, Line, Source};
 
+use crate::cli::serve::autosave::AutoSave;
+use crate::cli::serve::in_job::JobServer;
+use crate::cli::serve::options::{ServerOptions, value};
 use crate::{Server, ServerConfig};
 
 /// Like [`Client::join`], and it also works under a bare `torchrun`, where each node's local rank 0
@@ -45,42 +47,44 @@ pub fn connect(config: &ClientConfig, command: &[OsString]) -> Result<Client> {
 /// Plays the role in `DMLC_ROLE`, `server` or `scheduler`, and returns when the last worker has
 /// left and running saves have finished.
 ///
-/// The job decides the address, the id and the number of workers; the rest comes from `config`. It
+/// The job decides the address, the id and the number of workers. `SPARSEWIRE_RESTORE`, `_SAVE_EVERY`,
+/// `_SAVE_ON_EXIT`, `_KEEP` and `_METRICS` apply, and the rest comes from `config`. It
 /// fails if the job does not start within `SPARSEWIRE_ROUND_TIMEOUT`, or if a worker or a server
 /// died. The [module's page](self) has an example.
 pub fn run_server(config: &ServerConfig) -> Result<()> {
-    role::play(&config.transport, &|assignment| start(config, assignment))
+    let options = ServerOptions::default().or_variables()?;
+    let config = ServerConfig {
+        metrics: value(&options.metrics),
+        ..config.clone()
+    };
+    role::play(&config.transport, &|assignment| {
+        start(assign(&config, assignment), &options)
+    })
 }
 
-pub(crate) fn start(
-    config: &ServerConfig,
-    assignment: Assignment,
-) -> Result<Box<dyn role::Server>> {
+pub(crate) fn assign(config: &ServerConfig, assignment: Assignment) -> ServerConfig {
     let Assignment {
         listen,
         job,
         workers,
         transport,
     } = assignment;
-    let config = config
+    config
         .clone()
         .listen(listen)
         .job(job)
         .workers(workers)
-        .transport(transport);
-    Ok(Box::new(Server::start(&config)?))
+        .transport(transport)
 }
 
-impl role::Server for Server {
-    fn address(&self) -> &str {
-        self.address()
-    }
-
-    fn wait_for_workers(&self, timeout: Duration) -> Result<bool> {
-        self.wait_for_workers(timeout)
-    }
-
-    fn grace(&self) -> Duration {
-        self.engine_config.grace
-    }
+pub(crate) fn start(
+    config: ServerConfig,
+    options: &ServerOptions,
+) -> Result<Box<dyn role::Server>> {
+    let autosave = AutoSave::new(options, &config, false)?;
+    Ok(Box::new(JobServer::new(
+        Server::start(&config)?,
+        config,
+        autosave,
+    )))
 }

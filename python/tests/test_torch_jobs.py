@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -53,6 +54,31 @@ def test_workers_under_distributed_data_parallel() -> None:
     output = run(*SPARSEWIRE, "launch", "--workers", 2, "--", sys.executable, worker).stdout
     assert "rank 0 passed" in output
     assert "rank 1 passed" in output
+
+
+def test_the_store_of_a_process_group_has_its_time_out() -> None:
+    dist, swt = map(importlib.import_module, ["torch.distributed", "sparsewire.torch"])
+    with sw.Server() as server, sw.connect(server.address, rank=0, workers=1) as client:
+        for options, seconds in [({"timeout": timedelta(seconds=77)}, 77), ({}, 1800)]:
+            swt.init_process_group(client, "gloo", **options)
+            try:
+                store = dist.distributed_c10d._get_default_store()
+                assert store.timeout == timedelta(seconds=seconds)
+            finally:
+                dist.destroy_process_group()
+
+
+def test_a_launch_gives_pytorch_what_torchrun_would() -> None:
+    program = """if True:
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        total = torch.tensor([dist.get_rank() + 1])
+        dist.all_reduce(total)
+        print("total", total.item(), "of", dist.get_node_local_rank())
+        dist.destroy_process_group()
+    """
+    output = run(*SPARSEWIRE, "launch", "--workers", 2, "--", sys.executable, "-c", program).stdout
+    assert sorted(output.splitlines()) == [f"[worker {it}] total 3 of {it}" for it in (0, 1)]
 
 
 def test_lightning_accelerate_and_distributed_checkpoints(

@@ -16,6 +16,7 @@ use std::process::Command;
 use anyhow::Result;
 
 pub(crate) use self::machine::check_cpus;
+pub(crate) use self::machine::describe as describe_machine;
 use self::peer::Peer;
 use self::report::Report;
 use crate::cli::bench::Args;

@@ -1,15 +1,22 @@
 //! `sparsewire launch` and `sparsewire role`, and the hidden commands that a job runs for itself.
 
+use std::cell::OnceCell;
 use std::ffi::OsString;
-use std::path::PathBuf;
 use std::time::Duration;
 
+use sparsewire_job::numa::Share;
+use sparsewire_job::role::{self, Serve, Server as _};
+use sparsewire_job::{guard, node, replicas};
+use sparsewire_transport::Config;
+
+use super::serve::autosave::AutoSave;
 use super::serve::cluster::EtcdArgs;
-use super::serve::spill::SpillArgs;
+use super::serve::in_job::JobServer;
+use super::serve::options::{ServerOptions, value};
+use super::serve::placement;
+use crate::ClusterConfig;
 use crate::cluster::launched;
 use crate::job::{self, Launch};
-use crate::{ClusterConfig, Server, ServerConfig};
-use sparsewire_job::{guard, node, replicas};
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {
@@ -17,21 +24,9 @@ pub(super) enum Command {
     /// Play the server or scheduler role of a job that the DMLC_* variables describe
     ///
     /// It exits when the last worker has left.
-    Role(ServerArgs),
+    Role(Box<ServerOptions>),
     #[command(hide = true)]
-    LaunchServer {
-        listen: String,
-        #[arg(long)]
-        job: String,
-        #[arg(long)]
-        threads: usize,
-        #[arg(long)]
-        memory_limit_bytes: u64,
-        #[arg(long)]
-        replicated: bool,
-        #[command(flatten)]
-        etcd: EtcdArgs,
-    },
+    LaunchServer(Box<LaunchedArgs>),
     #[command(hide = true)]
     LaunchEtcd {
         listen: String,
@@ -60,17 +55,14 @@ pub(super) struct Args {
     /// Copies of the command on this machine. Leave it at 1 around torchrun, whose ranks then count
     #[arg(long, value_name = "W", default_value_t = 1)]
     workers: u32,
-    /// The transports to try [default: SPARSEWIRE_TRANSPORT, or shm,rdma,tcp]
-    #[arg(long, value_name = "LIST")]
-    transport: Option<String>,
-    /// Where the servers keep checkpoints [default: SPARSEWIRE_CHECKPOINT_DIR]
-    #[arg(long, value_name = "DIR")]
-    checkpoint_dir: Option<PathBuf>,
+    /// Run a whole job on this machine, even as a task of srun or mpirun
+    #[arg(long)]
+    standalone: bool,
     #[command(flatten)]
-    server: ServerArgs,
+    options: ServerOptions,
     #[command(flatten)]
     etcd: EtcdArgs,
-    /// How long workers have to end after a signal, before they are killed
+    /// How long workers have to end after a signal, and servers then to save, before they are killed
     #[arg(long, value_name = "SECONDS", default_value_t = 30)]
     grace: u32,
     /// The workers' program and its arguments
@@ -78,25 +70,20 @@ pub(super) struct Args {
     program: Vec<OsString>,
 }
 
-#[derive(clap::Args)]
-pub(super) struct ServerArgs {
-    /// A server's serving threads [default: half the cores, at most 8; launch divides them]
-    #[arg(long, value_name = "N")]
-    threads: Option<usize>,
-    /// A server's most memory for tables, such as 8GiB [default: 80% of the cgroup's or the
-    /// machine's; launch divides it]
-    #[arg(long, value_name = "SIZE", value_parser = super::size::parse_bytes)]
-    memory_limit: Option<u64>,
-    #[command(flatten)]
-    spill: SpillArgs,
-}
-
 impl Args {
     fn run(self, cli: &[OsString]) -> sparsewire::Result<u8> {
+        // Each server would find the same faults, but only after the start of all the rest.
+        let options = self.options.or_variables()?;
+        AutoSave::new(
+            &options,
+            &options.config(Share::WHOLE)?,
+            self.replicas.is_some(),
+        )?;
         let mut launch = Launch::new(cli)
             .etcd(self.etcd.flags())
             .workers(self.workers)
             .grace(Duration::from_secs(self.grace.into()))
+            .standalone(self.standalone)
             .forward_signals(true);
         if let Some(servers) = self.servers {
             launch = launch.servers(servers);
@@ -104,69 +91,91 @@ impl Args {
         if let Some(replicas) = self.replicas {
             launch = launch.replicas(replicas);
         }
-        if let Some(list) = self.transport {
+        // The workers get these two as well.
+        if let Some(list) = value(&options.transport) {
             launch = launch.transports(list);
         }
-        if let Some(dir) = self.checkpoint_dir {
+        if let Some(dir) = value(&options.checkpoint_dir) {
             launch = launch.checkpoint_dir(dir);
         }
-        if let Some(threads) = self.server.threads {
-            launch = launch.threads(threads);
+        for (name, text) in options.variables() {
+            launch = launch.server_variable(name, text);
         }
-        if let Some(bytes) = self.server.memory_limit {
-            launch = launch.memory_limit_bytes(bytes);
-        }
-        self.server.spill.pass_on(launch).run(self.program)
+        launch.run(self.program)
     }
+}
+
+/// A server of `launch`. Its options come as variables.
+#[derive(clap::Args)]
+pub(super) struct LaunchedArgs {
+    listen: String,
+    #[arg(long)]
+    job: String,
+    #[arg(long)]
+    index: usize,
+    #[arg(long)]
+    servers: usize,
+    #[arg(long)]
+    replicated: bool,
+    #[command(flatten)]
+    etcd: EtcdArgs,
+}
+
+impl LaunchedArgs {
+    fn run(self) -> sparsewire::Result<()> {
+        let share = Share {
+            index: self.index,
+            servers: self.servers,
+        };
+        let options = ServerOptions::default().or_variables()?;
+        let config = options.config(share)?.listen(self.listen).job(self.job);
+        let _placement = placement::enter(&options, &config, share);
+        if !self.replicated {
+            return node::serve_listed(|| job::start(config, &options));
+        }
+        let autosave = AutoSave::new(&options, &config, true)?;
+        let complete = |mut cluster: ClusterConfig| {
+            cluster.etcd.urls = self.etcd.etcd.clone();
+            self.etcd.apply(cluster)
+        };
+        let served = node::serve_launched(|announce| {
+            let Some((server, cluster)) = launched::start(config.clone(), announce, complete)?
+            else {
+                return Ok(None);
+            };
+            let mut server = JobServer::new(server, config, autosave);
+            server.begin(cluster.advertise.as_deref().unwrap_or_default())?;
+            Ok(Some((server, cluster)))
+        })?;
+        if let Some((server, cluster)) = served {
+            launched::finish(server.into_server(), &cluster);
+        }
+        Ok(())
+    }
+}
+
+/// Has `play` run a server to which its job assigns the address.
+fn serve_assigned<T>(
+    options: ServerOptions,
+    play: impl FnOnce(&Config, Serve<'_>) -> sparsewire::Result<T>,
+) -> sparsewire::Result<T> {
+    let options = options.or_variables()?;
+    let (config, placed) = (options.config(Share::WHOLE)?, OnceCell::new());
+    play(&config.transport, &|assignment| {
+        let config = job::assign(&config, assignment);
+        placed.get_or_init(|| placement::enter(&options, &config, Share::WHOLE));
+        job::start(config, &options)
+    })
 }
 
 /// `cli` is how to run the `sparsewire` command again.
 pub(super) fn run(command: Command, cli: &[OsString]) -> anyhow::Result<u8> {
     Ok(match command {
         Command::Launch(args) => args.run(cli)?,
-        Command::Role(args) => {
-            let mut config = ServerConfig::from_env()?;
-            config.threads = args.threads.unwrap_or(config.threads);
-            config.memory_limit_bytes = args.memory_limit;
-            args.spill.apply(&mut config);
-            job::run_server(&config).map(|()| 0)?
-        }
-        Command::LaunchServer {
-            listen,
-            job,
-            threads,
-            memory_limit_bytes,
-            replicated,
-            etcd,
-        } => {
-            let config = ServerConfig::from_env()?.listen(listen).job(job);
-            let config = config
-                .threads(threads)
-                .memory_limit_bytes(memory_limit_bytes);
-            if replicated {
-                let complete = |mut cluster: ClusterConfig| {
-                    cluster.etcd.urls = etcd.etcd.clone();
-                    etcd.apply(cluster)
-                };
-                let served =
-                    node::serve_launched(|announce| launched::start(config, announce, complete))?;
-                served
-                    .into_iter()
-                    .for_each(|(server, cluster)| launched::finish(server, &cluster));
-            } else {
-                node::serve_launched(|announce| {
-                    Server::start(&config).inspect(|it| announce(it.address()))
-                })?;
-            }
-            0
-        }
+        Command::Role(options) => serve_assigned(*options, role::play).map(|()| 0)?,
+        Command::LaunchServer(args) => args.run().map(|()| 0)?,
         Command::LaunchEtcd { listen } => replicas::serve_etcd(&listen, launched::secure)?,
         Command::LaunchGuard { id } => guard::run(&id)?,
-        Command::TorchrunServer => {
-            let config = ServerConfig::from_env()?;
-            node::serve_torchrun(&config.transport, &|assignment| {
-                job::start(&config, assignment)
-            })?
-        }
+        Command::TorchrunServer => serve_assigned(ServerOptions::default(), node::serve_torchrun)?,
     })
 }

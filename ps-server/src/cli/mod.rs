@@ -5,7 +5,7 @@ mod checkpoint;
 mod cluster;
 mod doctor;
 mod launch;
-mod serve;
+pub(crate) mod serve;
 mod size;
 mod stats;
 

@@ -1,10 +1,11 @@
 //! `sparsewire serve`.
 
-mod autosave;
+pub(crate) mod autosave;
 pub(super) mod cluster;
-pub(super) mod spill;
+pub(crate) mod in_job;
+pub(crate) mod options;
+pub(super) mod placement;
 
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -13,11 +14,11 @@ use std::time::Duration;
 use signal_hook::consts::{SIGINT, SIGTERM, SIGXFSZ};
 use signal_hook::flag;
 use signal_hook::iterator::Signals;
-use sparsewire_transport::Config;
+use sparsewire_job::numa::Share;
 
 use self::autosave::AutoSave;
 use self::cluster::ClusterArgs;
-use self::spill::SpillArgs;
+use self::options::ServerOptions;
 use crate::ServerConfig;
 
 /// Run a server until it is signalled.
@@ -30,51 +31,26 @@ pub(super) struct Args {
     /// SPARSEWIRE_TOKEN or --insecure
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:7070")]
     listen: String,
-    /// Serving threads [default: half the cores, at most 8]
-    #[arg(long, value_name = "N")]
-    threads: Option<usize>,
     /// The number of workers, which rounds and barriers wait for
     #[arg(long, value_name = "N")]
     workers: Option<u32>,
-    /// The most memory for tables, such as 8GiB [default: 80% of the cgroup's or the machine's]
-    #[arg(long, value_name = "SIZE", value_parser = super::size::parse_bytes)]
-    memory_limit: Option<u64>,
-    /// Where checkpoints go; one shared directory for all servers [default:
-    /// SPARSEWIRE_CHECKPOINT_DIR]
-    #[arg(long, value_name = "DIR")]
-    checkpoint_dir: Option<PathBuf>,
-    /// The transports to offer [default: SPARSEWIRE_TRANSPORT, or shm,rdma,tcp]
-    #[arg(long, value_name = "LIST")]
-    transport: Option<String>,
-    /// Serve /metrics and /health over HTTP at this host:port
-    #[arg(long, value_name = "ADDR")]
-    metrics: Option<String>,
     /// Without a token, let in anyone: other users, and other hosts if --listen allows
     #[arg(long)]
     insecure: bool,
+    /// For the first server of a list: the others, in order. It restores and saves for all
+    #[arg(long, value_name = "ADDR,...", value_delimiter = ',')]
+    peers: Vec<String>,
     #[command(flatten)]
-    spill: SpillArgs,
-    #[command(flatten)]
-    autosave: AutoSave,
+    options: ServerOptions,
     #[command(flatten)]
     cluster: ClusterArgs,
 }
 
 impl Args {
-    fn config(&self) -> anyhow::Result<ServerConfig> {
-        let mut transport = Config::from_env()?.insecure(self.insecure);
-        if let Some(list) = &self.transport {
-            transport = transport.transports(list)?;
-        }
-        let mut config = ServerConfig::from_env()?
-            .listen(&self.listen)
-            .transport(transport);
-        config.metrics = self.metrics.clone();
-        config.threads = self.threads.unwrap_or(config.threads);
+    fn config(&self, options: &ServerOptions) -> anyhow::Result<ServerConfig> {
+        let mut config = options.config(Share::WHOLE)?.listen(&self.listen);
+        config.transport = config.transport.insecure(self.insecure);
         config.engine.workers = self.workers;
-        config.memory_limit_bytes = self.memory_limit;
-        config.checkpoint_dir = self.checkpoint_dir.clone().or(config.checkpoint_dir);
-        self.spill.apply(&mut config);
         config.cluster = self.cluster.config()?;
         Ok(config)
     }
@@ -95,7 +71,11 @@ pub(super) fn run(args: Args) -> anyhow::Result<u8> {
         .spawn(move || signalled.send(signals.forever().next()))?;
 
     sparsewire_job::resources::raise_descriptor_limit();
-    let (config, autosave) = (args.config()?, &args.autosave);
+    let options = args.options.clone().or_variables()?;
+    let config = args.config(&options)?;
+    let mut autosave = AutoSave::new(&options, &config, config.cluster.is_some())?;
+    autosave.peers = args.peers;
+    let _placement = placement::enter(&options, &config, Share::WHOLE);
     let server = autosave.start(&config, &stop)?;
     println!("listening on {}", server.address());
     if let Some(address) = server.metrics_address() {
@@ -103,9 +83,7 @@ pub(super) fn run(args: Args) -> anyhow::Result<u8> {
     }
     let interval = autosave.save_every.unwrap_or(Duration::MAX);
     while signal.recv_timeout(interval) == Err(RecvTimeoutError::Timeout) {
-        if let Err(error) = autosave.save_now(&server, &config) {
-            tracing::error!("{error:#}");
-        }
+        autosave.save_now(&server, &config);
     }
     autosave.finish(&server, &config)?;
     if let Some(Err(error)) = config.cluster.is_some().then(|| server.drain()) {

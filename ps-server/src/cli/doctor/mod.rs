@@ -1,11 +1,13 @@
 //! `sparsewire doctor`: a list of checks, each with a remedy if it finds a problem.
 
 mod host;
+mod report;
 mod trials;
 
 use std::io::Write;
+use std::path::PathBuf;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use sparsewire::ClientConfig;
 use sparsewire_transport::Config;
 use sparsewire_transport::rdma::{Rdma, Report};
@@ -23,12 +25,16 @@ pub(super) struct Args {
     /// program's place, under the same launcher
     #[arg(long, conflicts_with = "address")]
     job: bool,
+    /// Also time every pair of hosts over each transport, and write it all to FILE, without secrets.
+    /// Run it alone, or in your program's place under any launcher
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["address", "job"])]
+    report: Option<PathBuf>,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Status {
     Ok,
@@ -38,7 +44,7 @@ enum Status {
     Failed,
 }
 
-#[derive(Serialize)]
+#[derive(Clone, Serialize, Deserialize)]
 struct Check {
     name: String,
     status: Status,
@@ -121,7 +127,12 @@ fn examine(address: Option<&str>) -> (Vec<Check>, Option<Report>) {
 }
 
 pub(super) fn run(args: Args, cli: &[std::ffi::OsString]) -> anyhow::Result<u8> {
-    let (checks, rdma) = if args.job {
+    let (checks, rdma) = if let Some(path) = &args.report {
+        let Some(checks) = report::run(path)? else {
+            return Ok(0);
+        };
+        (checks, None)
+    } else if args.job {
         (trials::job(cli), None)
     } else {
         examine(args.address.as_deref())

@@ -1,17 +1,19 @@
-//! The checkpoints that `serve` makes and restores by itself. The first server of a list does this
+//! The checkpoints that a server makes and restores by itself. The first server of a list does this
 //! as a client of the whole list, so they are as consistent as any client's.
 
+use std::fs::{File, TryLockError};
 use std::num::NonZeroUsize;
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
-use sparsewire::{CheckpointOptions, Client, ClientConfig, ErrorKind};
+use sparsewire::{CheckpointOptions, Client, ClientConfig, Error, ErrorKind};
 use sparsewire_checkpoint::Directory;
 use sparsewire_cluster::Service;
-use sparsewire_protocol::check_checkpoint_name;
 
+use super::options::{NEWEST, ServerOptions, value};
 use crate::cli::checkpoint::Meter;
 use crate::{Server, ServerConfig};
 
@@ -19,28 +21,24 @@ use crate::{Server, ServerConfig};
 const PREFIX: &str = "auto-";
 /// How long a restore waits for the other servers to start.
 const START_UP_TIMEOUT: Duration = Duration::from_secs(30 * 60);
+const ONLY_FOR_LISTS: &str = "--restore, --save-on-exit and --peers are for a list of servers. A cluster outlives each of its own, so a client loads it and saves it at the end";
+const DEFAULT_KEEP: usize = 3;
+/// How often a server that waits for the last save looks whether the first server is still there.
+const PROBE: Duration = Duration::from_secs(1);
 
-#[derive(clap::Args)]
-#[command(next_help_heading = "Checkpoints")]
-pub(super) struct AutoSave {
-    /// Load this checkpoint before serving. Without a name, the newest, if there is one
-    #[arg(long, value_name = "NAME")]
-    restore: Option<Option<String>>,
-    /// Save as auto-NUMBER at this interval, such as 90s, 10m or 2h
-    #[arg(long, value_name = "TIME", value_parser = parse_interval)]
+#[derive(Clone)]
+pub(crate) struct AutoSave {
+    restore: Option<String>,
     pub save_every: Option<Duration>,
-    /// Save as auto-NUMBER on SIGTERM or SIGINT. Give it to every server of a list
-    #[arg(long)]
-    save_on_exit: bool,
-    /// How many auto-NUMBER checkpoints to keep
-    #[arg(long, value_name = "N", default_value = "3")]
-    keep: NonZeroUsize,
-    /// For the first server of a list: the others, in order. It restores and saves for all
-    #[arg(long, value_name = "ADDR,...", value_delimiter = ',')]
-    peers: Vec<String>,
+    pub save_on_exit: bool,
+    keep: usize,
+    /// For the first server of a list: the others, in order.
+    pub peers: Vec<String>,
+    /// In a job: the address of its first server, or of this one if it has replicas.
+    pub first: Option<String>,
 }
 
-fn parse_interval(text: &str) -> Result<Duration, String> {
+pub(super) fn parse_interval(text: &str) -> Result<Duration, String> {
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
     let units = [("", 1.0), ("s", 1.0), ("m", 60.0), ("h", 3600.0)];
     let seconds = units.iter().find(|(name, _)| *name == unit);
@@ -59,39 +57,87 @@ enum Role {
 }
 
 impl AutoSave {
+    /// It fails if the options do not go together.
+    pub fn new(
+        options: &ServerOptions,
+        config: &ServerConfig,
+        is_replicated: bool,
+    ) -> sparsewire::Result<Self> {
+        let this = Self {
+            restore: value(&options.restore),
+            save_every: value(&options.save_every),
+            save_on_exit: value(&options.save_on_exit).unwrap_or(false),
+            keep: value(&options.keep).map_or(DEFAULT_KEEP, NonZeroUsize::get),
+            peers: Vec::new(),
+            first: None,
+        };
+        let needs_list = this.restore.is_some() || this.save_on_exit;
+        if is_replicated && needs_list {
+            return Err(Error::invalid(ONLY_FOR_LISTS));
+        }
+        if config.checkpoint_dir.is_none() && (needs_list || this.save_every.is_some()) {
+            return Err(Error::invalid(
+                "--restore, --save-every and --save-on-exit need --checkpoint-dir or SPARSEWIRE_CHECKPOINT_DIR",
+            ));
+        }
+        Ok(this)
+    }
+
     /// Starts the server, with its tables restored before any other client is served.
     pub fn start(&self, config: &ServerConfig, stop: &Arc<AtomicBool>) -> anyhow::Result<Server> {
-        let is_wanted = self.restore.is_some() || self.save_every.is_some() || self.save_on_exit;
-        if config.cluster.is_some()
-            && (self.restore.is_some() || self.save_on_exit || !self.peers.is_empty())
-        {
-            bail!(
-                "--restore, --save-on-exit and --peers are for a list of servers. A cluster outlives each of its own, so a client loads it and saves it at the end"
-            );
+        if config.cluster.is_some() && !self.peers.is_empty() {
+            bail!(ONLY_FOR_LISTS);
         }
-        let name = match (&self.restore, &config.checkpoint_dir) {
-            (_, None) if is_wanted => {
-                bail!("--restore, --save-every and --save-on-exit need --checkpoint-dir")
-            }
-            (Some(Some(name)), _) => check_checkpoint_name(name).map(|()| Some(name.clone()))?,
-            (Some(None), Some(directory)) => newest(&Directory::create(directory)?)?,
-            _ => None,
-        };
-        let Some(name) = name else {
+        let Some(name) = self.name_to_restore(config, &|| stop.load(SeqCst))? else {
             return Ok(Server::start(config)?);
         };
         let restore = |address: &str| {
             let stop = stop.clone();
             let list = self.list(config, address);
-            let client = self.await_peers(&list.interrupt(move || stop.load(SeqCst)))?;
-            let meter = Meter::new("restoring");
-            client.load_with(&name, reporting(CheckpointOptions::default(), &meter))
+            self.load(&name, &list.interrupt(move || stop.load(SeqCst)))
         };
         Ok(Server::start_after(config, Some(&restore))?)
     }
 
+    /// Restores the servers of a job, which holds its workers back meanwhile.
+    pub fn restore_running(
+        &self,
+        server: &Server,
+        config: &ServerConfig,
+        is_stopped: impl Fn() -> bool + Send + Sync + 'static,
+    ) -> anyhow::Result<()> {
+        if let Some(name) = self.name_to_restore(config, &is_stopped)? {
+            self.load(
+                &name,
+                &self.list(config, server.address()).interrupt(is_stopped),
+            )?;
+        }
+        Ok(())
+    }
+
+    fn name_to_restore(
+        &self,
+        config: &ServerConfig,
+        is_stopped: &dyn Fn() -> bool,
+    ) -> anyhow::Result<Option<String>> {
+        match (self.restore.as_deref(), &config.checkpoint_dir) {
+            (Some(NEWEST), Some(directory)) => {
+                let directory = Directory::create(directory)?;
+                await_predecessor(directory.path(), is_stopped)?;
+                newest(&directory)
+            }
+            _ => Ok(self.restore.clone()),
+        }
+    }
+
+    fn load(&self, name: &str, list: &ClientConfig) -> sparsewire::Result<()> {
+        let (client, meter) = (self.await_peers(list)?, Meter::new("restoring"));
+        client.load_with(name, reporting(CheckpointOptions::default(), &meter))
+    }
+
     fn list(&self, config: &ServerConfig, own_address: &str) -> ClientConfig {
         let peers = self.peers.iter().map(String::as_str);
+        let own_address = self.first.as_deref().unwrap_or(own_address);
         ClientConfig::default()
             .servers([own_address].into_iter().chain(peers))
             .transport(config.transport.clone())
@@ -104,6 +150,7 @@ impl AutoSave {
                 Err(error)
                     if matches!(error.kind(), ErrorKind::Disconnected | ErrorKind::TimedOut)
                         && !self.peers.is_empty()
+                        && self.first.is_none()
                         && start.elapsed() < START_UP_TIMEOUT =>
                 {
                     if !std::mem::replace(&mut has_warned, true) {
@@ -139,11 +186,14 @@ impl AutoSave {
         }
     }
 
-    /// The save of `--save-every`.
-    pub fn save_now(&self, server: &Server, config: &ServerConfig) -> anyhow::Result<()> {
-        match self.role(server)? {
+    /// The save of `--save-every`. A failure is logged.
+    pub fn save_now(&self, server: &Server, config: &ServerConfig) {
+        let saved = self.role(server).and_then(|role| match role {
             Role::First => self.save(server, config, CheckpointOptions::default()),
             Role::Empty | Role::Other => Ok(()),
+        });
+        if let Err(error) = saved {
+            tracing::error!("{error:#}");
         }
     }
 
@@ -155,10 +205,21 @@ impl AutoSave {
         let timeout = config.transport.get_timeout();
         match self.role(server)? {
             Role::Empty => Ok(()),
-            Role::First => self.save(server, config, CheckpointOptions::default().last()),
-            Role::Other => match await_last_save(server, timeout) {
+            Role::First => {
+                // For `await_predecessor`. Without the lock the save is as good.
+                let directory = config
+                    .checkpoint_dir
+                    .as_ref()
+                    .and_then(|it| File::open(it).ok());
+                let _lock = directory.inspect(|it| _ = it.try_lock_shared());
+                self.save(server, config, CheckpointOptions::default().last())
+            }
+            Role::Other => match await_last_save(server, config, self.first.as_deref()) {
                 Some(true) => Ok(()),
                 Some(false) => bail!("the save on exit failed; the first server's log says why"),
+                None if self.first.is_some() => bail!(
+                    "nothing was saved on exit: the first server has ended, or began no save within {timeout:?}. Every node needs --save-on-exit"
+                ),
                 None => bail!(
                     "nothing was saved on exit: the first server began no save within {timeout:?}. It needs --save-on-exit, --peers and a signal too"
                 ),
@@ -190,7 +251,7 @@ impl AutoSave {
         let client = Client::connect(&self.list(config, server.address()));
         let client = client.context("cannot reach the servers to save them")?;
         client.save_with(&name_of(number), reporting(options, &Meter::new("saving")))?;
-        for (_, name) in numbered.iter().rev().skip(self.keep.get() - 1) {
+        for (_, name) in numbered.iter().rev().skip(self.keep - 1) {
             if let Err(error) = directory.remove(name) {
                 tracing::warn!("an old checkpoint stays: {error}");
             }
@@ -200,18 +261,40 @@ impl AutoSave {
 }
 
 /// Waits for the first server to lead the list's last save, and returns whether that succeeded. Gives
-/// `None` once nothing has been going on for `timeout`.
-fn await_last_save(server: &Server, timeout: Duration) -> Option<bool> {
-    let mut busy_at = Instant::now();
+/// `None` once nothing has been going on for the time-out, or the server at `first` is gone.
+fn await_last_save(server: &Server, config: &ServerConfig, first: Option<&str>) -> Option<bool> {
+    let timeout = config.transport.get_timeout();
+    let (mut busy_at, mut probed_at, mut is_gone) = (Instant::now(), Instant::now(), false);
     loop {
         let status = server.checkpoint_statuses().next()?;
         if status.is_running {
             busy_at = Instant::now();
-        } else if status.last_save.is_some() || busy_at.elapsed() >= timeout {
+        } else if status.last_save.is_some() || is_gone || busy_at.elapsed() >= timeout {
             return status.last_save;
+        } else if let Some(first) = first.filter(|_| probed_at.elapsed() >= PROBE) {
+            let probe = sparsewire_transport::connect(first, &config.transport);
+            (is_gone, probed_at) = (probe.is_err_and(|it| it.is_vacant()), Instant::now());
         }
         std::thread::sleep(crate::server::POLL);
     }
+}
+
+/// Waits while a server of this host saves on exit there. `torchrun` restarts a job without waiting for that.
+fn await_predecessor(directory: &Path, is_stopped: &dyn Fn() -> bool) -> anyhow::Result<()> {
+    let is_saving = || {
+        File::open(directory).is_ok_and(|it| matches!(it.try_lock(), Err(TryLockError::WouldBlock)))
+    };
+    let since = Instant::now();
+    if is_saving() {
+        tracing::warn!("waiting for another server's last save to {directory:?}");
+    }
+    while is_saving() {
+        if is_stopped() || since.elapsed() >= START_UP_TIMEOUT {
+            bail!("gave up waiting for another server's last save to {directory:?}");
+        }
+        std::thread::sleep(crate::server::POLL);
+    }
+    Ok(())
 }
 
 fn name_of(number: u64) -> String {

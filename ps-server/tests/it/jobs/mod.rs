@@ -4,7 +4,9 @@ mod coordinator;
 mod launch;
 mod meeting;
 mod nodes;
+mod options;
 mod replication;
+mod report;
 mod torchrun;
 
 use std::fs::{self, File};

@@ -110,3 +110,40 @@ fn missing_nodes_are_listed_and_a_signal_ends_the_wait() {
     start(1, "--threads 0").expect_exit(1);
     assert_has(&first.expect_exit(1), "node 1 on ");
 }
+
+#[test]
+fn workers_get_the_variables_of_torchrun() {
+    let script = "echo place $RANK/$WORLD_SIZE $LOCAL_RANK/$LOCAL_WORLD_SIZE $GROUP_RANK/$GROUP_WORLD_SIZE \
+        ${OMP_NUM_THREADS-all}; echo store $MASTER_ADDR:$MASTER_PORT";
+    let job = job_id();
+    let nodes = [0, 1].map(|task| {
+        let node = launch(&format!("--workers {}", task + 1), &["sh", "-c", script]);
+        Running::start(&mut srun(&job, task, 2, node))
+    });
+    let output = nodes.map(|node| node.expect_exit(0)).concat();
+    let places = ["0/3 0/1 0/2 all", "1/3 0/2 1/2 1", "2/3 1/2 1/2 1"];
+    assert_eq!(after(&output, "place "), places);
+    let stores = after(&output, "store ");
+    assert_eq!(stores, [stores[0].as_str(); 3]);
+    assert!(stores[0].parse::<std::net::SocketAddr>().is_ok());
+
+    let run = |options, variables: [(&str, &str); 2]| {
+        Running::start(launch(options, &["sh", "-c", script]).envs(variables)).expect_exit(0)
+    };
+    let chosen = run(
+        "--workers 2",
+        [("OMP_NUM_THREADS", "4"), ("MASTER_PORT", "7")],
+    );
+    assert_has(&chosen, "place 1/2 1/2 0/1 4\n");
+    assert_has(&chosen, "store 127.0.0.1:7\n");
+    assert_has(
+        &run("", [("RANK", "4"), ("WORLD_SIZE", "5")]),
+        "place 4/5 / / all\n",
+    );
+}
+
+#[test]
+fn a_standalone_launch_waits_for_no_other_task() {
+    let mut task = srun(&job_id(), 1, 2, launch("--standalone", &DOCTOR));
+    assert_job_ran(&Running::start(&mut task).expect_exit(0), 1, 1);
+}

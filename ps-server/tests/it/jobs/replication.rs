@@ -174,3 +174,11 @@ fn a_frozen_server_does_not_hold_up_the_end_of_a_job() {
     let mut command = launch("--replicas 2", &words(&this_test("worker")));
     assert_has(&Running::start(&mut command).expect_exit(0), "1 passed");
 }
+
+#[test]
+#[ignore = "needs etcd"]
+fn a_launch_with_replicas_saves_at_an_interval() {
+    if !options::count() {
+        options::check_periodic_saves("--replicas 2");
+    }
+}

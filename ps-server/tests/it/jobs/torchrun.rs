@@ -9,7 +9,7 @@ pub(super) fn connect() -> sparsewire::Result<Client> {
 }
 
 /// Two workers on each of `nodes`, which meet at `port`.
-fn torchrun(nodes: u32, port: u16, program: &[&str]) -> Vec<Command> {
+pub(super) fn torchrun(nodes: u32, port: u16, program: &[&str]) -> Vec<Command> {
     let worker = |rank: u32| {
         let mut worker = command(program);
         worker.env("MASTER_ADDR", "localhost");
@@ -29,7 +29,7 @@ fn torchrun(nodes: u32, port: u16, program: &[&str]) -> Vec<Command> {
     (0..2 * nodes).map(worker).collect()
 }
 
-fn complete(mut workers: Vec<Command>) -> String {
+pub(super) fn complete(mut workers: Vec<Command>) -> String {
     let all: Vec<_> = workers.iter_mut().rev().map(Running::start).collect();
     all.into_iter().map(|each| each.expect_exit(0)).collect()
 }
@@ -73,13 +73,19 @@ fn a_server_whose_job_never_starts_ends_with_its_parent() {
     expect_gone(&server);
 }
 
-#[test]
-fn a_taken_port_is_reported_and_another_can_be_named() {
-    let port = free_port();
+/// A listener that never says a word.
+fn take(port: u16) -> std::net::TcpListener {
     // A process that another test is starting may still hold the socket that found the port.
     let bind = || std::net::TcpListener::bind(("127.0.0.1", port)).ok();
-    let _taken = super::eventually(|| format!("port {port} to come free"), bind);
+    eventually(|| format!("port {port} to come free"), bind)
+}
+
+#[test]
+fn a_named_port_that_is_taken_is_reported_and_another_can_be_named() {
+    let port = free_port();
+    let _taken = take(port);
     let mut workers = torchrun(1, port, &DOCTOR);
+    workers[0].env("SPARSEWIRE_PORT", port.to_string());
     assert_has(
         &Running::start(&mut workers[0]).expect_exit(1),
         "SPARSEWIRE_PORT",
@@ -89,6 +95,44 @@ fn a_taken_port_is_reported_and_another_can_be_named() {
         .iter_mut()
         .for_each(|worker| _ = worker.env("SPARSEWIRE_PORT", &other));
     assert_job_ran(&complete(workers), 1, 2);
+}
+
+#[test]
+fn the_port_after_the_masters_may_be_anyones() {
+    let port = free_port();
+    let _silent = take(port);
+    assert_job_ran(&complete(torchrun(1, port, &DOCTOR)), 1, 2);
+
+    let port = free_port();
+    let mut refusing = command(&[SPARSEWIRE, "serve", &format!("--listen=127.0.0.1:{port}")]);
+    let refusing = Running::start(refusing.env("SPARSEWIRE_TOKEN", "another"));
+    refusing.expect_lines("listening on ", 1);
+    assert_job_ran(&complete(torchrun(2, port, &DOCTOR)), 2, 4);
+}
+
+#[test]
+fn a_wrong_token_is_still_refused_at_once() {
+    let mut workers = torchrun(1, free_port(), &DOCTOR);
+    let first = Running::start(workers[0].env("SPARSEWIRE_TOKEN", "right"));
+    let wrong = Running::start(workers[1].env("SPARSEWIRE_TOKEN", "wrong"));
+    assert_has(&wrong.expect_exit(1), "cannot join the job");
+    let second = Running::start(workers[1].env("SPARSEWIRE_TOKEN", "right"));
+    assert_job_ran(&(first.expect_exit(0) + &second.expect_exit(0)), 1, 2);
+}
+
+/// `scripts/test-launchers` puts such workers on several hosts.
+#[test]
+fn workers_on_one_host_that_are_told_nothing_of_nodes_share_a_server() {
+    let mut workers = torchrun(2, free_port(), &DOCTOR);
+    for name in [
+        "LOCAL_RANK",
+        "LOCAL_WORLD_SIZE",
+        "GROUP_RANK",
+        "GROUP_WORLD_SIZE",
+    ] {
+        workers.iter_mut().for_each(|it| _ = it.env_remove(name));
+    }
+    assert_job_ran(&complete(workers), 1, 4);
 }
 
 #[test]
