@@ -42,16 +42,19 @@ pub(crate) fn adjust(
     if place.local.is_some() {
         return Ok(());
     }
+    let is_first_pod = place.rank == 0 && variables.text("KUBERNETES_SERVICE_HOST").is_some();
     if transport.get_token().is_none() {
+        if is_first_pod {
+            tracing::warn!(
+                "without SPARSEWIRE_TOKEN, only the workers of this pod can join the job"
+            );
+        }
         // Then the job must be on one host. A worker on another fails, and asks for a token.
         if place.rank == 0 || Endpoint::is_first_host(meeting, deadline)? {
             meeting.host = "127.0.0.1".into();
         }
-    } else if place.rank == 0
-        && is_loopback(&meeting.host)
-        && variables.text("KUBERNETES_SERVICE_HOST").is_some()
-    {
-        // Kubeflow's older operator gives the first pod `localhost`, and the others its name.
+    } else if is_first_pod && is_loopback(&meeting.host) {
+        // Some operators give the first pod `localhost`, and the others its name.
         meeting.host = "0.0.0.0".into();
     }
     Ok(())

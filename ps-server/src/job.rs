@@ -48,9 +48,9 @@ pub fn connect(config: &ClientConfig, command: &[OsString]) -> Result<Client> {
 /// left and running saves have finished.
 ///
 /// The job decides the address, the id and the number of workers. `SPARSEWIRE_RESTORE`, `_SAVE_EVERY`,
-/// `_SAVE_ON_EXIT`, `_KEEP` and `_METRICS` apply, and the rest comes from `config`. It
-/// fails if the job does not start within `SPARSEWIRE_ROUND_TIMEOUT`, or if a worker or a server
-/// died. The [module's page](self) has an example.
+/// `_SAVE_ON_EXIT`, `_KEEP` and `_METRICS` apply, and the rest comes from `config`. It fails if the job does not start
+/// within `SPARSEWIRE_ROUND_TIMEOUT`, or if a worker or a server died.
+/// The [module's page](self) has an example.
 pub fn run_server(config: &ServerConfig) -> Result<()> {
     let options = ServerOptions::default().or_variables()?;
     let config = ServerConfig {

@@ -7,6 +7,7 @@ use std::net::TcpListener;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
+use rustix::fs::{MemfdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
 use sparsewire::{Error, ErrorKind, Result};
 use sparsewire_job::deadline::TICK;
@@ -63,7 +64,8 @@ pub(super) struct Running {
 
 impl Running {
     fn start(command: &mut Command) -> io::Result<Self> {
-        let output = tempfile::tempfile()?;
+        // A container may have no directory to write to.
+        let output = File::from(memfd_create("perftest", MemfdFlags::CLOEXEC)?);
         command
             .stdin(Stdio::null())
             .stdout(output.try_clone()?)
