@@ -1,5 +1,5 @@
-//! The HTTP endpoint: `/metrics` and `/health`. Each connection gets one answer, from a thread of
-//! its own, so a stalled one holds up no other.
+//! The HTTP endpoint: `/metrics`, `/health` and `/ready`. Each connection gets one answer, from a
+//! thread of its own, so a stalled one holds up no other.
 
 use std::collections::VecDeque;
 use std::io::{self, Read, Write};
@@ -12,12 +12,13 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, poll};
 use sparsewire::{Error, ErrorKind, Result};
-use sparsewire_cluster::Service;
+use sparsewire_cluster::{Node, Service};
 use sparsewire_transport::fork::CloseOnFork;
 
 use super::Monitor;
 use super::access::Access;
 use super::exposition::{self, Detail};
+use super::readiness::Readiness;
 use crate::ServerConfig;
 
 /// One more cuts off the oldest.
@@ -52,6 +53,7 @@ struct Pages {
     /// A stuck serving thread may hold a lock that a scrape needs. Then one scrape waits for it,
     /// and not one thread more with each attempt.
     scraping: Mutex<()>,
+    readiness: Mutex<Readiness>,
 }
 
 impl Endpoint {
@@ -69,6 +71,7 @@ impl Endpoint {
             monitor,
             access: Access::new(config)?,
             scraping: Mutex::default(),
+            readiness: Mutex::default(),
         };
         let is_open = config.transport.get_token().is_some() || config.transport.get_insecure();
         Self::bind(address, is_open, pages)
@@ -203,6 +206,7 @@ impl Pages {
     fn answer(&self, mut stream: &TcpStream) -> io::Result<()> {
         const TEXT: &str = "text/plain; charset=utf-8";
         const UNAVAILABLE: &str = "503 Service Unavailable";
+        const NO_CLUSTER: &str = "only a cluster's server has /ready: try /health\n";
         const WRONG_TOKEN: &str = "the bearer token is not the server's SPARSEWIRE_METRICS_TOKEN\n";
         let Request {
             method,
@@ -222,6 +226,13 @@ impl Pages {
                 [] => ("200 OK", TEXT, "ok\n".into()),
                 problems => (UNAVAILABLE, TEXT, problems.join("\n") + "\n"),
             },
+            ("GET" | "HEAD", "/ready") => match self.service.upgrade().as_deref() {
+                Some(Service::Member(node)) => match self.obstacle(node) {
+                    None => ("200 OK", TEXT, "ok\n".into()),
+                    Some(obstacle) => (UNAVAILABLE, TEXT, format!("{obstacle}\n")),
+                },
+                _ => ("404 Not Found", TEXT, NO_CLUSTER.into()),
+            },
             ("GET" | "HEAD", _) => ("404 Not Found", TEXT, "try /metrics or /health\n".into()),
             ("", _) => ("400 Bad Request", TEXT, String::new()),
             _ => ("405 Method Not Allowed", TEXT, String::new()),
@@ -234,6 +245,17 @@ impl Pages {
         );
         stream.set_write_timeout(Some(TIMEOUT))?;
         stream.write_all(answer.as_bytes())
+    }
+
+    /// Why a cluster's server is not ready.
+    fn obstacle(&self, node: &Node) -> Option<&'static str> {
+        if !self.monitor.problems().is_empty() {
+            return Some("a serving thread is stuck or has ended: see /health");
+        }
+        match self.readiness.try_lock_for(SCRAPE_PATIENCE) {
+            Some(mut readiness) => readiness.obstacle(node),
+            None => Some("busy: see /health"),
+        }
     }
 
     fn scrape(&self, detail: Detail) -> Option<String> {

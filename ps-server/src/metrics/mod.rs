@@ -4,6 +4,7 @@ mod access;
 mod endpoint;
 mod exposition;
 mod meter;
+mod readiness;
 pub(crate) mod text;
 
 use std::sync::Arc;
@@ -69,9 +70,9 @@ impl Monitor {
 }
 
 impl ServerConfig {
-    /// Serves `/metrics` for Prometheus and `/health` over HTTP at `host:port`. Port 0 picks a
-    /// free port. An address beyond loopback needs a token or `insecure`, but HTTP clients are not
-    /// asked for that token. Tables are named only to the server's own user and to holders of the
+    /// Serves `/metrics` for Prometheus, `/health` and, in a cluster, `/ready` over HTTP at `host:port`.
+    /// Port 0 picks a free port. An address beyond loopback needs a token or `insecure`, but HTTP clients
+    /// are not asked for that token. Tables are named only to the server's own user and to holders of the
     /// [metrics token](Self::metrics_token), unless the server itself is open to anyone.
     ///
     /// ```

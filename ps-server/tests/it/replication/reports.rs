@@ -8,6 +8,7 @@ use sparsewire::{Client, ErrorKind};
 
 use super::{Etcd, Replicated};
 use crate::jobs::assert_has;
+use crate::metrics::get;
 use crate::sparse::plain_sgd;
 use crate::support::{Cluster, assert_error, eventually, sparsewire};
 
@@ -104,8 +105,50 @@ fn copies_lag_and_problems_are_shown() {
 }
 
 #[test]
+#[ignore = "needs etcd"]
+fn a_server_is_ready_from_when_all_copies_exist_until_it_drains() {
+    let mut cluster = Replicated::empty(Etcd::start(&[]), "shm", 3, &["--replicas=3"]);
+    let add = |cluster: &mut Replicated| {
+        cluster.add(&["--metrics", "127.0.0.1:0"]);
+        let server = cluster.servers.last_mut().unwrap();
+        server.expect_line("metrics on ")
+    };
+    let says = |address: &str, status: u16, words: &str| {
+        let answer = get(address, "/ready");
+        answer.0 == status && answer.1.contains(words)
+    };
+    let first = add(&mut cluster);
+    assert!(says(&first, 503, "has not formed"));
+    assert_eq!(get(&first, "/health").0, 200);
+    add(&mut cluster);
+    add(&mut cluster);
+    eventually(|| says(&first, 200, "ok"));
+
+    // Two servers cannot hold three copies, and only the new one waits for them.
+    cluster.servers[1].kill();
+    cluster.servers[2].kill();
+    let new = add(&mut cluster);
+    cluster.await_status(3, |it| {
+        it.servers.len() == 2 && it.servers[1].address == it.address
+    });
+    assert!(says(&new, 503, "lack copies"));
+    assert!(says(&first, 200, "ok"));
+    add(&mut cluster);
+    eventually(|| says(&new, 200, "ok"));
+
+    assert!(cluster.run(&["cluster", "drain", &cluster.addresses[3]]).0);
+    assert!(says(&new, 503, "draining"));
+    cluster.etcd.kill();
+    cluster.await_status(0, |it| !it.problems.is_empty());
+    assert!(says(&first, 200, "ok"));
+}
+
+#[test]
 fn a_server_without_a_cluster_says_so() {
-    let cluster = Cluster::start("shm", 1);
+    let mut cluster = Cluster::with_args("shm", 1, &["--metrics", "127.0.0.1:0"]);
+    let (status, body) = get(&cluster.servers[0].expect_line("metrics on "), "/ready");
+    assert_eq!(status, 404);
+    assert_has(&body, "only a cluster's server");
     for verb in ["status", "drain", "verify"] {
         let output = sparsewire()
             .args(["cluster", verb, &cluster.addresses[0]])
