@@ -30,6 +30,7 @@ RUN_ELSEWHERE = {
     "pip install": "scripts/test-packages",
     "export SPARSEWIRE_TOKEN=$(openssl": "scripts/test-launchers, on fewer nodes",
     "sparsewire serve --listen node1:7070 --etcd": "ps-server/tests/it/replication",
+    "kubectl create secret": "scripts/test-kubernetes",
     "python examples/dlrm": "test_torch_jobs.py, on fewer samples",
     "sparsewire bench": "ps-server/tests/it/bench.rs, on smaller tables",
     "benches/run": "it takes an idle machine and its peers",
