@@ -3,16 +3,19 @@
 use std::ffi::OsString;
 use std::fmt;
 use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use sparsewire::Result;
 use sparsewire::optim::Registry;
+use sparsewire::{Dtype, Error, Result};
 use sparsewire_engine::EngineConfig;
 use sparsewire_job::numa::Share;
 use sparsewire_transport::Config;
 
 use crate::ClusterConfig;
 use crate::cli::serve::options::ServerOptions;
+use crate::follow::Source;
 
 /// A server's settings. By default it listens on a free port of the loopback interface.
 ///
@@ -34,6 +37,11 @@ pub struct ServerConfig {
     pub(crate) transport: Config,
     pub(crate) engine: EngineConfig,
     pub(crate) cluster: Option<ClusterConfig>,
+    pub(crate) follow: Option<Source>,
+    pub(crate) dtype: Option<Dtype>,
+    pub(crate) read_token: Option<String>,
+    /// Set when the command is signalled, which ends a start that waits.
+    pub(crate) stop: Arc<AtomicBool>,
 }
 
 impl Default for ServerConfig {
@@ -50,6 +58,10 @@ impl Default for ServerConfig {
             transport: Config::default(),
             engine: EngineConfig::default(),
             cluster: None,
+            follow: None,
+            dtype: None,
+            read_token: None,
+            stop: Arc::default(),
         }
     }
 }
@@ -59,9 +71,15 @@ pub(crate) fn variable(name: &str) -> Option<OsString> {
     std::env::var_os(name).filter(|value| !value.is_empty())
 }
 
+/// The text of a variable that holds a secret.
+pub(crate) fn secret(name: &str) -> Result<Option<String>> {
+    let text = variable(name).map(OsString::into_string).transpose();
+    text.map_err(|_| Error::invalid(format!("{name} is not UTF-8")))
+}
+
 impl ServerConfig {
     /// The defaults, changed by `SPARSEWIRE_THREADS`, `_MEMORY_LIMIT`, `_CHECKPOINT_DIR`, `_SPILL_DIR`,
-    /// `_SPILL_LIMIT` and `_METRICS_TOKEN`, and by the transport's variables.
+    /// `_SPILL_LIMIT`, `_READ_TOKEN` and `_METRICS_TOKEN`, and by the transport's variables.
     pub fn from_env() -> Result<Self> {
         let config = ServerOptions::default()
             .or_variables()?
@@ -133,6 +151,29 @@ impl ServerConfig {
         self
     }
 
+    /// A second token, with which clients and followers can only read. They give it as their token. The server
+    /// needs a token of its own, and an empty one is none.
+    pub fn read_token(mut self, token: impl Into<String>) -> Self {
+        self.read_token = Some(token.into()).filter(|token| !token.is_empty());
+        self
+    }
+
+    /// How it listens.
+    pub(crate) fn listening(&self) -> Result<Config> {
+        let largest = EngineConfig::max_request_bytes(self.limit_bytes());
+        let largest = largest.min(self.transport.get_max_message_bytes());
+        let transport = self.transport.clone().max_message_bytes(largest);
+        let Some(read_token) = &self.read_token else {
+            return Ok(transport);
+        };
+        match transport.get_token() {
+            Some(token) if token != read_token => Ok(transport.guest_token(read_token)),
+            _ => Err(Error::invalid(
+                "a server with SPARSEWIRE_READ_TOKEN needs a SPARSEWIRE_TOKEN too, and a different one",
+            )),
+        }
+    }
+
     /// The job's id. Clients of another job are refused.
     pub fn job(mut self, job: impl Into<String>) -> Self {
         self.engine.job = Some(job.into());
@@ -158,7 +199,7 @@ impl ServerConfig {
         mut self,
         handler: impl Fn(i32, &str) -> Result<String> + Send + Sync + 'static,
     ) -> Self {
-        self.engine.command_handler = Some(std::sync::Arc::new(handler));
+        self.engine.command_handler = Some(Arc::new(handler));
         self
     }
 
@@ -179,6 +220,7 @@ impl fmt::Debug for ServerConfig {
             .field("checkpoint_dir", &self.checkpoint_dir)
             .field("spill_dir", &self.spill_dir)
             .field("cluster", &self.cluster)
+            .field("follow", &self.follow)
             .field("transport", &self.transport)
             .finish_non_exhaustive()
     }

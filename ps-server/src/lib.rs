@@ -20,6 +20,7 @@ mod budget;
 pub mod cli;
 mod cluster;
 mod config;
+mod follow;
 mod host;
 pub mod job;
 mod metrics;

@@ -17,6 +17,7 @@ use sparsewire_transport::{Acceptor, Config, Listener, Poller};
 use crate::ServerConfig;
 use crate::budget::Budget;
 use crate::cluster::Keeper;
+use crate::follow::Following;
 use crate::host::Threads;
 use crate::metrics::{Endpoint, Monitor};
 use crate::serving::{self, ThreadHandle};
@@ -41,6 +42,7 @@ pub struct Server {
     origin: Origin,
     pub(crate) metrics: Option<Endpoint>,
     spiller: Option<Spiller>,
+    following: Option<Following>,
 }
 
 impl Server {
@@ -55,10 +57,8 @@ impl Server {
     }
 
     pub(crate) fn bind(config: &ServerConfig) -> Result<Listener> {
-        let largest = EngineConfig::max_request_bytes(config.limit_bytes());
-        let largest = largest.min(config.transport.get_max_message_bytes());
-        let transport = config.transport.clone().max_message_bytes(largest);
-        Ok(Listener::bind(&config.listen, &transport)?)
+        config.check_follower()?;
+        Ok(Listener::bind(&config.listen, &config.listening()?)?)
     }
 
     /// The same, on what [`bind`](Self::bind) has given.
@@ -80,7 +80,12 @@ impl Server {
             ));
         }
         let engine_config = EngineConfig {
-            shards: config.threads.next_power_of_two().min(MAX_SHARDS),
+            // One thread writes a follower's rows.
+            shards: match config.follow {
+                Some(_) => 1,
+                None => config.threads.next_power_of_two().min(MAX_SHARDS),
+            },
+            is_follower: config.follow.is_some(),
             checkpoints: config
                 .checkpoint_dir
                 .as_deref()
@@ -123,6 +128,7 @@ impl Server {
                 Service::Member(Node::new(settings, engine_config.clone(), pool, host)?)
             }
         });
+        let progress = monitor.follower.clone();
         let mut server = Self {
             metrics: Endpoint::start(config, &service, monitor)?,
             address,
@@ -130,6 +136,7 @@ impl Server {
             engine_config,
             transport: config.transport.clone(),
             spiller,
+            following: None,
             keeper: None,
             acceptor: None,
             threads: Vec::new(),
@@ -153,6 +160,11 @@ impl Server {
             let address = private.local_addr().to_owned();
             let _acceptor = private.serve(targets.clone())?;
             prepare(&address)?;
+        }
+        if let (Some(source), Some(progress), Service::Alone(engine)) =
+            (&config.follow, progress, &*server.service)
+        {
+            server.following = Some(Following::start(config, source, engine, progress)?);
         }
         server.acceptor = Some(listener.serve(targets)?);
         if let Some((cluster, node)) = config.cluster.as_ref().zip(server.node()) {
@@ -233,8 +245,14 @@ impl Drop for Server {
         if self.origin.is_inherited() {
             // The threads do not run in a forked child, and their state is not to be touched.
             let threads = std::mem::take(&mut self.threads);
-            return std::mem::forget((threads, self.keeper.take(), self.spiller.take()));
+            let others = (
+                self.keeper.take(),
+                self.spiller.take(),
+                self.following.take(),
+            );
+            return std::mem::forget((threads, others));
         }
+        self.following = None;
         sparsewire_transport::goodbye::hasten_for(&self.address);
         // A cluster's other servers take a save up again.
         match self.node() {

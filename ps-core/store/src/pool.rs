@@ -464,7 +464,11 @@ impl Shared {
         let len_bytes = len_bytes.clamp(FIRST_SEGMENT_BYTES, MAX_SEGMENT_BYTES);
         let len_bytes = len_bytes.next_multiple_of(FRAME_BYTES as u64);
         let file = SegmentFile::create(
-            len_bytes.min(self.ceiling_bytes - shared_bytes),
+            len_bytes.min(
+                self.ceiling_bytes
+                    .load(Relaxed)
+                    .saturating_sub(shared_bytes),
+            ),
             self.features,
         )?;
         if (file.mapping.len() as u64) < block_bytes {

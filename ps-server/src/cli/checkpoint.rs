@@ -1,20 +1,22 @@
 //! `sparsewire checkpoint`.
 
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
-use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::{HumanBytes, HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
-use sparsewire::TableKind;
-use sparsewire_checkpoint::{Checkpoint, MANIFEST, Manifest, TableEntry};
+use sparsewire::{CheckpointInfo, Dtype};
+use sparsewire_checkpoint::{Checkpoint, Directory, Manifest, TableEntry};
+
+use super::stats::columns;
 
 /// How often progress is printed where there is no terminal for a bar.
 const LINE_INTERVAL: Duration = Duration::from_secs(10);
 
-/// Look into a checkpoint, or export a table from it. No server is needed.
+/// List checkpoints, look into one, or export its tables. No server is needed.
 #[derive(clap::Args)]
 pub(super) struct Args {
     #[command(subcommand)]
@@ -23,6 +25,14 @@ pub(super) struct Args {
 
 #[derive(clap::Subcommand)]
 enum Command {
+    /// List the checkpoints in a directory, the oldest first
+    List {
+        /// What the servers' --checkpoint-dir is
+        directory: PathBuf,
+        /// Print one JSON array
+        #[arg(long)]
+        json: bool,
+    },
     /// List a checkpoint's tables, and verify every part
     Inspect {
         /// The checkpoint's own directory: DIR/NAME
@@ -34,13 +44,16 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Write one table's keys and weights as a safetensors file
+    /// Write tables' sorted keys and weights as a safetensors file
     Export {
         /// The checkpoint's own directory: DIR/NAME
         path: PathBuf,
-        /// The table or dense tensor
+        /// A table or dense tensor; repeat it for several. By default all
         #[arg(long, value_name = "NAME")]
-        table: String,
+        table: Vec<String>,
+        /// The type of the tables' weights: float32, bfloat16, float16 or int8. By default each one's own
+        #[arg(long, value_name = "TYPE")]
+        dtype: Option<Dtype>,
         /// The file to write
         #[arg(long, short, value_name = "FILE")]
         output: PathBuf,
@@ -48,59 +61,103 @@ enum Command {
 }
 
 pub(super) fn run(args: Args) -> anyhow::Result<u8> {
-    match args.command {
+    let out = &mut io::stdout().lock();
+    let printed = match args.command {
+        Command::List { directory, json } => {
+            let checkpoints = Directory::find(&directory)?.list()?;
+            match json {
+                true => writeln!(out, "{}", json!(checkpoints)),
+                false => list(out, &checkpoints),
+            }
+        }
         Command::Inspect {
             path,
             no_verify,
             json,
         } => {
-            let checkpoint = open(&path)?;
+            let checkpoint = Checkpoint::open(&path)?;
             let manifest = checkpoint.manifest();
             if !no_verify {
                 checkpoint.verify(&mut Meter::new("verifying").towards(manifest.bytes()))?;
             }
-            let out = &mut io::stdout().lock();
-            let printed = match json {
-                true => writeln!(out, "{}", summary(manifest, !no_verify)),
-                false => describe(out, manifest, !no_verify),
-            };
-            match printed {
-                Err(error) if error.kind() != io::ErrorKind::BrokenPipe => return Err(error.into()),
-                _ => {}
+            let rows = manifest
+                .tables
+                .iter()
+                .map(|it| rows(&checkpoint, it, !no_verify));
+            let rows = rows.collect::<sparsewire::Result<Vec<_>>>()?;
+            match json {
+                true => writeln!(out, "{}", summary(manifest, &rows, !no_verify)),
+                false => describe(out, manifest, &rows, !no_verify),
             }
         }
         Command::Export {
             path,
             table,
+            dtype,
             output,
         } => {
-            let checkpoint = open(&path)?;
-            let parts = &checkpoint.table(&table)?.parts;
-            let bytes = parts.iter().map(|part| part.bytes).sum();
-            checkpoint.export(&table, &output, &mut Meter::new("exporting").towards(bytes))?;
+            let checkpoint = Checkpoint::open(&path)?;
+            let mut names = Vec::from_iter(table.iter().map(String::as_str));
+            if names.is_empty() {
+                let tables = checkpoint.manifest().tables.iter();
+                names.extend(
+                    tables
+                        .filter(|it| !it.definition.is_scratch())
+                        .map(TableEntry::name),
+                );
+            }
+            let parts = names
+                .iter()
+                .flat_map(|name| checkpoint.table(name))
+                .flat_map(|it| &it.parts);
+            let mut tick = Meter::new("exporting").towards(parts.map(|part| part.bytes).sum());
+            checkpoint.export(&names, dtype, &output, &mut tick)?;
+            Ok(())
         }
+    };
+    match printed {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(0),
     }
-    Ok(0)
 }
 
-/// Takes the manifest's path as well as the directory's.
-fn open(path: &Path) -> sparsewire::Result<Checkpoint> {
-    let is_manifest = path.ends_with(MANIFEST) && path.is_file();
-    Checkpoint::open(path.parent().filter(|_| is_manifest).unwrap_or(path))
+fn list(out: &mut impl Write, checkpoints: &[CheckpointInfo]) -> io::Result<()> {
+    let line = |it: &CheckpointInfo| {
+        let saved_at = SystemTime::UNIX_EPOCH + Duration::from_millis(it.saved_at_ms);
+        let age = HumanDuration(saved_at.elapsed().unwrap_or_default());
+        [
+            it.name.clone(),
+            it.step.to_string(),
+            HumanBytes(it.bytes).to_string(),
+            format!("{age} ago"),
+        ]
+    };
+    let mut lines = vec![["NAME", "STEP", "SIZE", "SAVED"].map(Into::into)];
+    lines.extend(checkpoints.iter().map(line));
+    write!(out, "{}", columns(lines, 1..3))
 }
 
-/// A dense tensor's pieces are no business of its user.
-fn rows(table: &TableEntry) -> Option<u64> {
-    (!matches!(table.definition.kind, TableKind::Dense { .. })).then(|| table.rows())
+/// A dense tensor's pieces are no business of its user. A table that was saved in layers has to be read.
+fn rows(
+    checkpoint: &Checkpoint,
+    table: &TableEntry,
+    may_read: bool,
+) -> sparsewire::Result<Option<u64>> {
+    match table.rows() {
+        _ if table.definition.kind.is_dense() => Ok(None),
+        None if may_read => checkpoint.map(table)?.len().map(Some),
+        rows => Ok(rows),
+    }
 }
 
-fn summary(manifest: &Manifest, is_verified: bool) -> Value {
-    let table = |table: &TableEntry| {
+fn summary(manifest: &Manifest, rows: &[Option<u64>], is_verified: bool) -> Value {
+    let table = |(table, rows): (&TableEntry, &Option<u64>)| {
         json!({
             "name": table.name(),
             "kind": table.definition.kind,
             "options": table.definition.options,
-            "rows": rows(table),
+            "rows": rows,
+            "layers": table.layers(),
             "updates": table.updates,
             "bytes": table.bytes(),
         })
@@ -113,11 +170,16 @@ fn summary(manifest: &Manifest, is_verified: bool) -> Value {
         "default_optimizer": manifest.default_optimizer,
         "bytes": manifest.bytes(),
         "verified": is_verified,
-        "tables": manifest.tables.iter().map(table).collect::<Vec<_>>(),
+        "tables": manifest.tables.iter().zip(rows).map(table).collect::<Vec<_>>(),
     })
 }
 
-fn describe(out: &mut impl Write, manifest: &Manifest, is_verified: bool) -> io::Result<()> {
+fn describe(
+    out: &mut impl Write,
+    manifest: &Manifest,
+    rows: &[Option<u64>],
+    is_verified: bool,
+) -> io::Result<()> {
     // Names come from a file, and must not reach the terminal as control characters.
     let mut line = |text: String| {
         let escape = |c: char| match c.is_control() {
@@ -137,8 +199,8 @@ fn describe(out: &mut impl Write, manifest: &Manifest, is_verified: bool) -> io:
     if let Some(optimizer) = &manifest.default_optimizer {
         line(format!("optimizer  {optimizer}, for tables that have none"))?;
     }
-    for table in &manifest.tables {
-        let rows = rows(table).map_or(String::new(), |rows| format!("{rows} rows, "));
+    for (table, rows) in manifest.tables.iter().zip(rows) {
+        let rows = rows.map_or(String::new(), |rows| format!("{rows} rows, "));
         let (name, size) = (table.name(), HumanBytes(table.bytes()));
         line(format!(
             "table      {name:?}: {rows}{} updates, {size}",

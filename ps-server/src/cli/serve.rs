@@ -6,6 +6,7 @@ pub(crate) mod in_job;
 pub(crate) mod options;
 pub(super) mod placement;
 
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -14,12 +15,14 @@ use std::time::Duration;
 use signal_hook::consts::{SIGINT, SIGTERM, SIGXFSZ};
 use signal_hook::flag;
 use signal_hook::iterator::Signals;
+use sparsewire::Dtype;
 use sparsewire_job::numa::Share;
 
 use self::autosave::AutoSave;
 use self::cluster::ClusterArgs;
 use self::options::ServerOptions;
 use crate::ServerConfig;
+use crate::follow::Source;
 
 /// Run a server until it is signalled.
 ///
@@ -40,6 +43,12 @@ pub(super) struct Args {
     /// For the first server of a list: the others, in order. It restores and saves for all
     #[arg(long, value_name = "ADDR,...", value_delimiter = ',')]
     peers: Vec<String>,
+    /// Serve a read-only copy of these servers' weights, or of the newest checkpoint in a directory
+    #[arg(long, value_name = "ADDR,...|DIR", conflicts_with = "peers")]
+    follow: Option<PathBuf>,
+    /// How a follower stores rows: float32, bfloat16, float16 or int8. By default as each table does
+    #[arg(long, value_name = "TYPE", requires = "follow")]
+    dtype: Option<Dtype>,
     #[command(flatten)]
     options: ServerOptions,
     #[command(flatten)]
@@ -52,7 +61,18 @@ impl Args {
         config.transport = config.transport.insecure(self.insecure);
         config.engine.workers = self.workers;
         config.cluster = self.cluster.config()?;
+        (config.follow, config.dtype) = (self.follow.as_deref().map(source), self.dtype);
         Ok(config)
+    }
+}
+
+/// An address has a colon. A directory with one in its name is told by being there.
+fn source(given: &Path) -> Source {
+    match given.to_str() {
+        Some(list) if list.contains(':') && !given.is_dir() => {
+            Source::Servers(list.split(',').map(|it| it.trim().into()).collect())
+        }
+        _ => Source::Directory(given.into()),
     }
 }
 
@@ -72,11 +92,14 @@ pub(super) fn run(args: Args) -> anyhow::Result<u8> {
 
     sparsewire_job::resources::raise_descriptor_limit();
     let options = args.options.clone().or_variables()?;
-    let config = args.config(&options)?;
+    let config = ServerConfig {
+        stop: stop.clone(),
+        ..args.config(&options)?
+    };
     let mut autosave = AutoSave::new(&options, &config, config.cluster.is_some())?;
     autosave.peers = args.peers;
     let _placement = placement::enter(&options, &config, Share::WHOLE);
-    let server = autosave.start(&config, &stop)?;
+    let server = autosave.start(&config)?;
     println!("listening on {}", server.address());
     if let Some(address) = server.metrics_address() {
         println!("metrics on {address}");

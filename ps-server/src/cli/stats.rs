@@ -123,6 +123,19 @@ fn summary(address: &str, stats: &ServerStats) -> String {
     if !stats.barrier_waiting_for.is_empty() {
         lines.push(["barrier".into(), waiting_for(&stats.barrier_waiting_for)]);
     }
+    if let Some(it) = &stats.checkpoint {
+        lines.push(["loaded".into(), format!("{}, of step {}", it.name, it.step)]);
+    }
+    if let Some(it) = &stats.follower {
+        let lag = it
+            .lag_ms
+            .map_or("no whole copy yet".into(), |ms| format!("lag {ms} ms"));
+        let error = it
+            .error
+            .as_ref()
+            .map_or(String::new(), |it| format!(": {it}"));
+        lines.push(["follows".into(), format!("{}, {lag}{error}", it.source)]);
+    }
     if let Some(cluster) = &stats.cluster {
         lines.extend(super::cluster::summary(cluster));
         let own = cluster

@@ -1,6 +1,5 @@
 //! Which scrapers may see the tables' names.
 
-use std::env::{self, VarError};
 use std::net::TcpStream;
 
 use sparsewire::{Error, ErrorKind, Result};
@@ -11,10 +10,7 @@ use crate::ServerConfig;
 const VARIABLE: &str = "SPARSEWIRE_METRICS_TOKEN";
 
 pub(crate) fn token_from_env() -> Result<Option<String>> {
-    match env::var(VARIABLE) {
-        Err(VarError::NotUnicode(_)) => Err(invalid("is not UTF-8")),
-        token => Ok(token.ok()),
-    }
+    crate::config::secret(VARIABLE)
 }
 
 fn invalid(problem: &str) -> Error {
@@ -40,9 +36,10 @@ impl Access {
         let token = config.metrics_token.as_deref().map(str::trim);
         let token = token.filter(|token| !token.is_empty());
         let transport_token = config.transport.get_token();
-        if token.is_some() && token == transport_token.map(str::trim) {
+        let secrets = [transport_token, config.read_token.as_deref()];
+        if token.is_some() && secrets.iter().any(|it| token == it.map(str::trim)) {
             return Err(invalid(
-                "travels in clear, so it must differ from SPARSEWIRE_TOKEN",
+                "travels in clear, so it must differ from SPARSEWIRE_TOKEN and SPARSEWIRE_READ_TOKEN",
             ));
         }
         Ok(Self {

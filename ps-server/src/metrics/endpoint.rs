@@ -206,7 +206,8 @@ impl Pages {
     fn answer(&self, mut stream: &TcpStream) -> io::Result<()> {
         const TEXT: &str = "text/plain; charset=utf-8";
         const UNAVAILABLE: &str = "503 Service Unavailable";
-        const NO_CLUSTER: &str = "only a cluster's server has /ready: try /health\n";
+        const NO_CLUSTER: &str =
+            "only a follower and a cluster's server have /ready: try /health\n";
         const WRONG_TOKEN: &str = "the bearer token is not the server's SPARSEWIRE_METRICS_TOKEN\n";
         let Request {
             method,
@@ -231,7 +232,11 @@ impl Pages {
                     None => ("200 OK", TEXT, "ok\n".into()),
                     Some(obstacle) => (UNAVAILABLE, TEXT, format!("{obstacle}\n")),
                 },
-                _ => ("404 Not Found", TEXT, NO_CLUSTER.into()),
+                _ => match self.monitor.follower.as_ref().map(|it| it.is_whole()) {
+                    Some(true) => ("200 OK", TEXT, "ok\n".into()),
+                    Some(false) => (UNAVAILABLE, TEXT, "it has no whole copy yet\n".into()),
+                    None => ("404 Not Found", TEXT, NO_CLUSTER.into()),
+                },
             },
             ("GET" | "HEAD", _) => ("404 Not Found", TEXT, "try /metrics or /health\n".into()),
             ("", _) => ("400 Bad Request", TEXT, String::new()),

@@ -110,6 +110,22 @@ impl Page<'_> {
             stats.workers.unwrap_or(0).into(),
         )?;
         gauge("step", "The global step.", stats.step)?;
+        if let Some(follower) = &stats.follower {
+            let help = "Whether something keeps it from catching up.";
+            gauge("follower_failing", help, follower.error.is_some().into())?;
+            if let Some(lag_ms) = follower.lag_ms {
+                let help = "It has all that its source had so long ago.";
+                gauge("follower_lag_milliseconds", help, lag_ms)?;
+            }
+        }
+        if let Some(checkpoint) = &stats.checkpoint {
+            let help = "When the loaded checkpoint was saved.";
+            gauge(
+                "checkpoint_timestamp_seconds",
+                help,
+                checkpoint.saved_at_ms / 1000,
+            )?;
+        }
         let ranks = &stats.barrier_waiting_for;
         gauge(
             "barrier_missing_workers",

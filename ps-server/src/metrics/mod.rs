@@ -16,6 +16,7 @@ use sparsewire_transport::rdma::Rdma;
 pub(crate) use self::access::token_from_env;
 pub(crate) use self::endpoint::Endpoint;
 pub(crate) use self::meter::Meter;
+use crate::follow::Progress;
 use crate::serving::ThreadHandle;
 use crate::{Server, ServerConfig};
 
@@ -29,6 +30,7 @@ pub(crate) struct Monitor {
     threads: Arc<[Arc<ThreadHandle>]>,
     started: Instant,
     stuck_after: Duration,
+    pub follower: Option<Arc<Progress>>,
 }
 
 impl Monitor {
@@ -38,6 +40,7 @@ impl Monitor {
             threads: threads.into(),
             started: Instant::now(),
             stuck_after: (config.transport.get_timeout() / 3).clamp(least, most),
+            follower: config.follow.as_ref().map(|it| Progress::new(it).into()),
         }
     }
 
@@ -59,6 +62,7 @@ impl Monitor {
         stats.uptime_ms = self.started.elapsed().as_millis() as u64;
         stats.threads = self.threads.len();
         stats.problems = self.problems();
+        stats.follower = self.follower.as_ref().map(|it| it.stats());
         for thread in self.threads.iter() {
             thread.meter.add_to(stats);
         }
@@ -70,7 +74,7 @@ impl Monitor {
 }
 
 impl ServerConfig {
-    /// Serves `/metrics` for Prometheus, `/health` and, in a cluster, `/ready` over HTTP at `host:port`.
+    /// Serves `/metrics` for Prometheus, `/health` and, in a cluster or on a follower, `/ready` over HTTP at `host:port`.
     /// Port 0 picks a free port. An address beyond loopback needs a token or `insecure`, but HTTP clients
     /// are not asked for that token. Tables are named only to the server's own user and to holders of the
     /// [metrics token](Self::metrics_token), unless the server itself is open to anyone.

@@ -4,8 +4,7 @@
 use std::fs::{File, TryLockError};
 use std::num::NonZeroUsize;
 use std::path::Path;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
@@ -75,6 +74,11 @@ impl AutoSave {
         if is_replicated && needs_list {
             return Err(Error::invalid(ONLY_FOR_LISTS));
         }
+        if config.follow.is_some() && (needs_list || this.save_every.is_some()) {
+            return Err(Error::invalid(
+                "a follower neither saves nor restores. To serve checkpoints, give --follow their directory",
+            ));
+        }
         if config.checkpoint_dir.is_none() && (needs_list || this.save_every.is_some()) {
             return Err(Error::invalid(
                 "--restore, --save-every and --save-on-exit need --checkpoint-dir or SPARSEWIRE_CHECKPOINT_DIR",
@@ -84,7 +88,8 @@ impl AutoSave {
     }
 
     /// Starts the server, with its tables restored before any other client is served.
-    pub fn start(&self, config: &ServerConfig, stop: &Arc<AtomicBool>) -> anyhow::Result<Server> {
+    pub fn start(&self, config: &ServerConfig) -> anyhow::Result<Server> {
+        let stop = &config.stop;
         if config.cluster.is_some() && !self.peers.is_empty() {
             bail!(ONLY_FOR_LISTS);
         }
@@ -250,6 +255,11 @@ impl AutoSave {
 
         let client = Client::connect(&self.list(config, server.address()));
         let client = client.context("cannot reach the servers to save them")?;
+        let base = match numbered.last() {
+            Some((_, name)) => Some(name.clone()),
+            None => client.loaded_checkpoint()?.map(|it| it.name),
+        };
+        let options = base.into_iter().fold(options, CheckpointOptions::base);
         client.save_with(&name_of(number), reporting(options, &Meter::new("saving")))?;
         for (_, name) in numbered.iter().rev().skip(self.keep - 1) {
             if let Err(error) = directory.remove(name) {

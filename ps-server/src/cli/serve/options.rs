@@ -171,6 +171,7 @@ impl ServerOptions {
                 .or(Some(default_limit_bytes() / servers as u64)),
             metrics: metrics.transpose()?,
             metrics_token: crate::metrics::token_from_env()?,
+            read_token: crate::config::secret("SPARSEWIRE_READ_TOKEN")?,
             spill_dir: value(&self.spill_dir),
             spill_limit_bytes: value(&self.spill_limit),
             checkpoint_dir: value(&self.checkpoint_dir),

@@ -148,7 +148,7 @@ fn a_server_without_a_cluster_says_so() {
     let mut cluster = Cluster::with_args("shm", 1, &["--metrics", "127.0.0.1:0"]);
     let (status, body) = get(&cluster.servers[0].expect_line("metrics on "), "/ready");
     assert_eq!(status, 404);
-    assert_has(&body, "only a cluster's server");
+    assert_has(&body, "a cluster's server have /ready");
     for verb in ["status", "drain", "verify"] {
         let output = sparsewire()
             .args(["cluster", verb, &cluster.addresses[0]])
