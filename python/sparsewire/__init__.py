@@ -78,6 +78,7 @@ from .optim import (
     Zeros,
 )
 from .pipeline import MicroBatch, Queue, Ragged, Stage, StageClient
+from .saved import Checkpoint, SavedTable, SavedTensor, open_checkpoint
 
 __all__ = [
     "SGD",
@@ -88,6 +89,7 @@ __all__ = [
     "ArgumentTypeError",
     "Bags",
     "CallbackError",
+    "Checkpoint",
     "CheckpointError",
     "Client",
     "ClosedError",
@@ -124,6 +126,8 @@ __all__ = [
     "Replace",
     "RoundFailedError",
     "RowWiseAdagrad",
+    "SavedTable",
+    "SavedTensor",
     "Schedule",
     "Server",
     "ServerRestartedError",
@@ -140,6 +144,7 @@ __all__ = [
     "__version__",
     "connect",
     "hash_keys",
+    "open_checkpoint",
     "role",
     "run_server",
     "transport",

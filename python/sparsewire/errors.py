@@ -85,7 +85,7 @@ class WrongServerListError(Error):
 
 
 class RefusedError(Error, ConnectionError):
-    """The other side refused the connection: token, version, job or transport."""
+    """A refused connection (token, version, job or transport), or a write to what is read-only."""
 
 
 class ProtocolError(Error):

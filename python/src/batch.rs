@@ -75,7 +75,7 @@ impl<'py> Cuts<'py> {
         })
     }
 
-    fn of(object: &Bound<'py, PyAny>) -> Result<Self> {
+    pub fn of(object: &Bound<'py, PyAny>) -> Result<Self> {
         let wrong = |_| Failure::wrong_type("a request's bags", "a sparsewire.Bags", object);
         let (bags, py) = (object.cast::<Bags>().map_err(wrong)?.get(), object.py());
         let weights = bags.weights.as_ref().map(|weights| weights.bind(py));
@@ -90,17 +90,29 @@ impl<'py> Cuts<'py> {
     }
 }
 
+/// A table, on servers or in a checkpoint.
+pub trait HasRows: Sized {
+    fn dim_of(this: &Bound<'_, Self>) -> usize;
+}
+
+impl HasRows for Table {
+    #[inline]
+    fn dim_of(this: &Bound<'_, Self>) -> usize {
+        this.get().inner.dim()
+    }
+}
+
 /// Some keys of one table.
-pub struct Selection<'py> {
-    table: Bound<'py, Table>,
+pub struct Selection<'py, T = Table> {
+    table: Bound<'py, T>,
     keys: Input<'py, u64>,
     cuts: Option<Cuts<'py>>,
 }
 
-impl<'py> Selection<'py> {
+impl<'py, T: HasRows> Selection<'py, T> {
     #[inline]
     pub fn new(
-        table: &Bound<'py, Table>,
+        table: &Bound<'py, T>,
         keys: &Bound<'py, PyAny>,
         cuts: Option<Cuts<'py>>,
     ) -> Result<Self> {
@@ -124,6 +136,49 @@ impl<'py> Selection<'py> {
         })
     }
 
+    pub fn keys(&self) -> &[u64] {
+        self.keys.values()
+    }
+
+    /// The shape of the rows, without the last axis.
+    fn axes(&self) -> &[usize] {
+        self.cuts
+            .as_ref()
+            .map_or(self.keys.shape(), |cuts| cuts.offsets.shape())
+    }
+
+    fn dim(&self) -> usize {
+        T::dim_of(&self.table)
+    }
+
+    pub fn result_shape(&self) -> Vec<usize> {
+        [self.axes(), &[self.dim()]].concat()
+    }
+
+    pub fn spans(&self) -> impl Iterator<Item = Range<usize>> {
+        let of_cuts = self.cuts.iter().flat_map(|cuts| {
+            let weights = cuts.weights.iter().map(Input::span);
+            weights.chain([cuts.offsets.span()])
+        });
+        std::iter::once_with(|| self.keys.span()).chain(of_cuts)
+    }
+
+    /// Where its rows go; see [`Output::new`].
+    #[inline]
+    pub fn output(
+        &self,
+        out: Option<&Bound<'py, PyAny>>,
+        in_use: impl IntoIterator<Item = Range<usize>>,
+    ) -> Result<Output<'py>> {
+        Output::new(self.table.py(), out, self.axes(), Some(self.dim()), in_use)
+    }
+
+    pub fn bags(&self) -> Option<sparsewire::Bags<'_>> {
+        self.cuts.as_ref().map(Cuts::bags)
+    }
+}
+
+impl<'py> Selection<'py> {
     /// Checks for a tuple of `fixed` items, which starts with a table and may have bags after.
     fn parse_table(
         request: &Bound<'py, PyAny>,
@@ -165,45 +220,21 @@ impl<'py> Selection<'py> {
         requests.try_iter()?.map(parse).collect()
     }
 
-    pub fn keys(&self) -> &[u64] {
-        self.keys.values()
-    }
-
-    /// The shape of the rows, without the last axis.
-    fn axes(&self) -> &[usize] {
-        self.cuts
-            .as_ref()
-            .map_or(self.keys.shape(), |cuts| cuts.offsets.shape())
-    }
-
-    fn dim(&self) -> usize {
-        self.table.get().inner.dim()
-    }
-
-    pub fn result_shape(&self) -> Vec<usize> {
-        [self.axes(), &[self.dim()]].concat()
-    }
-
-    pub fn spans(&self) -> impl Iterator<Item = Range<usize>> {
-        let of_cuts = self.cuts.iter().flat_map(|cuts| {
-            let weights = cuts.weights.iter().map(Input::span);
-            weights.chain([cuts.offsets.span()])
-        });
-        std::iter::once_with(|| self.keys.span()).chain(of_cuts)
-    }
-
-    /// Where its rows go; see [`Output::new`].
-    #[inline]
-    pub fn output(
-        &self,
-        out: Option<&Bound<'py, PyAny>>,
-        in_use: impl IntoIterator<Item = Range<usize>>,
-    ) -> Result<Output<'py>> {
-        Output::new(self.table.py(), out, self.axes(), Some(self.dim()), in_use)
-    }
-
-    pub fn bags(&self) -> Option<sparsewire::Bags<'_>> {
-        self.cuts.as_ref().map(Cuts::bags)
+    /// The pulls of `pull_many`.
+    pub fn pulls<'a>(all: &'a [Self], zeros: &Zeros) -> Result<Vec<Pull<'a>>> {
+        match zeros {
+            Zeros::All(zeros) => Ok(all.iter().map(|it| it.pull(*zeros)).collect()),
+            Zeros::Each(each) if each.len() == all.len() => Ok(all
+                .iter()
+                .zip(each)
+                .map(|(it, &zeros)| it.pull(zeros))
+                .collect()),
+            Zeros::Each(each) => Err(Failure::invalid(format!(
+                "expected {} items in zeros_for_missing, one a request, got {}",
+                all.len(),
+                each.len()
+            ))),
+        }
     }
 
     #[inline]
@@ -225,6 +256,15 @@ impl<'py> Selection<'py> {
             rows,
         })
     }
+}
+
+/// Which requests of a `pull_many` get zeros for keys that have no row.
+#[derive(FromPyObject)]
+pub enum Zeros {
+    #[pyo3(annotation = "bool")]
+    All(bool),
+    #[pyo3(annotation = "list[bool]")]
+    Each(Vec<bool>),
 }
 
 /// Some keys of one table, with gradients or values.

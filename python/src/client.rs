@@ -9,7 +9,7 @@ use sparsewire::{ClientConfig, ErrorKind, Evict};
 use sparsewire_transport::goodbye::Goodbye;
 
 use crate::array::Output;
-use crate::batch::{Gradient, Selection};
+use crate::batch::{Gradient, Selection, Zeros};
 use crate::dense::DenseTensor;
 use crate::error::{Failure, Result};
 use crate::future::{Future, Pending};
@@ -314,14 +314,18 @@ impl Client {
     /// Pulls from several tables in one round trip, and returns a list with the rows of each.
     ///
     /// A request is `(table, keys)`, or `(table, keys, bags)` for a pooled lookup. A dictionary
-    /// `{table: keys}` will also do. `out` is a list of arrays to fill.
-    #[pyo3(signature = (requests, out=None, *, zeros_for_missing=false))]
+    /// `{table: keys}` will also do. `out` is a list of arrays to fill. `zeros_for_missing` is for
+    /// all requests, or a list with an item for each. The rows are never from two checkpoints.
+    #[pyo3(
+        signature = (requests, out=None, *, zeros_for_missing=Zeros::All(false)),
+        text_signature = "($self, requests, out=None, *, zeros_for_missing=False)"
+    )]
     fn pull_many<'py>(
         &self,
         py: Python<'py>,
         requests: &Bound<'py, PyAny>,
         out: Option<Vec<Bound<'py, PyAny>>>,
-        zeros_for_missing: bool,
+        zeros_for_missing: Zeros,
     ) -> Result<Bound<'py, PyList>> {
         let selections = Selection::parse_all(requests)?;
         if let Some(out) = out.as_ref().filter(|out| out.len() != selections.len()) {
@@ -335,27 +339,24 @@ impl Client {
             let in_use = in_use.chain(outs.iter().map(Output::span));
             outs.push(selection.output(out.as_ref().map(|out| &out[index]), in_use)?);
         }
-        let pulls: Vec<_> = selections
-            .iter()
-            .map(|it| it.pull(zeros_for_missing))
-            .collect();
+        let pulls = Selection::pulls(&selections, &zeros_for_missing)?;
         let mut rows: Vec<_> = outs.iter_mut().map(Output::values).collect();
         py.detach(|| self.inner.pull_many(&pulls, &mut rows))?;
         Ok(PyList::new(py, outs.into_iter().map(Output::into_object))?)
     }
 
     /// Starts a `pull_many`, and returns its future.
-    #[pyo3(signature = (requests, *, zeros_for_missing=false))]
+    #[pyo3(
+        signature = (requests, *, zeros_for_missing=Zeros::All(false)),
+        text_signature = "($self, requests, *, zeros_for_missing=False)"
+    )]
     fn pull_many_async(
         this: &Bound<'_, Self>,
         requests: &Bound<'_, PyAny>,
-        zeros_for_missing: bool,
+        zeros_for_missing: Zeros,
     ) -> Result<Future> {
         let (client, selections) = (&this.get().inner, Selection::parse_all(requests)?);
-        let pulls: Vec<_> = selections
-            .iter()
-            .map(|it| it.pull(zeros_for_missing))
-            .collect();
+        let pulls = Selection::pulls(&selections, &zeros_for_missing)?;
         let pull = this.py().detach(|| client.pull_many_async(&pulls))?;
         let shapes = selections.iter().map(Selection::result_shape).collect();
         Ok(Future::new(this, Pending::ManyRows(pull, shapes)))
@@ -418,15 +419,21 @@ impl Client {
     /// checkpoint directory. One client calls this, and the others may go on training.
     ///
     /// `tables` selects some by name. `progress(done_bytes, total_bytes)` is called as it goes.
-    #[pyo3(signature = (name, tables=None, *, progress=None))]
+    /// With `base`, the name of an earlier checkpoint, it writes only what has changed since. The
+    /// result loads like any other, whatever becomes of its base.
+    #[pyo3(signature = (name, tables=None, *, base=None, progress=None))]
     fn save(
         &self,
         py: Python<'_>,
         name: &str,
         tables: Option<&Bound<'_, PyAny>>,
+        base: Option<String>,
         progress: Option<Py<PyAny>>,
     ) -> Result<()> {
-        let options = checkpoint_options(tables, progress)?;
+        let mut options = checkpoint_options(tables, progress)?;
+        if let Some(base) = base {
+            options = options.base(base);
+        }
         py.detach(|| self.inner.save_with(name, options))?;
         wait::take_interruption().map_or(Ok(()), |raised| Err(raised.into()))
     }
@@ -447,6 +454,17 @@ impl Client {
         let options = checkpoint_options(tables, progress)?.keep_modes(keep_modes);
         py.detach(|| self.inner.load_with(name, options))?;
         wait::take_interruption().map_or(Ok(()), |raised| Err(raised.into()))
+    }
+
+    /// The checkpoints in the servers' directory, the oldest first. Each has its "name", an "id"
+    /// that tells it from any other, "saved_at_ms", the global "step" and its size in "bytes".
+    fn list_checkpoints<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyAny>> {
+        to_python(py, &py.detach(|| self.inner.list_checkpoints())?)
+    }
+
+    /// The checkpoint that the servers have loaded last, or that a follower serves, or None.
+    fn loaded_checkpoint<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyAny>> {
+        to_python(py, &py.detach(|| self.inner.loaded_checkpoint())?)
     }
 
     /// Waits until every worker that has not left has called this.

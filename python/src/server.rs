@@ -25,6 +25,12 @@ use crate::{lifetime, wait};
 /// text such as "1GiB". Beyond it, sparse tables' cold rows go to `spill_dir`, up to `spill_limit`.
 /// `grace` is the seconds that a client whose connection broke has to resume.
 /// `command_handler(head, body)` answers `KVStore.send_command`. It is a context manager.
+///
+/// With `follow` it holds only weights, and refuses writes. It keeps up with a list of servers, or
+/// serves the newest checkpoint of a directory that is given as a `pathlib.Path`. `dtype`
+/// ("float16", "bfloat16" or "int8") is how it stores their rows.
+///
+/// Clients and followers that give `read_token` as their token can only read.
 #[pyclass(frozen, weakref, module = "sparsewire")]
 pub struct Server {
     inner: Arc<RwLock<Option<sparsewire_server::Server>>>,
@@ -52,7 +58,7 @@ impl Server {
     #[pyo3(signature = (
         listen="127.0.0.1:0", *, workers=None, checkpoint_dir=None, threads=None, memory_limit=None,
         transport=None, token=None, insecure=false, timeout=None, grace=None, command_handler=None,
-        spill_dir=None, spill_limit=None,
+        spill_dir=None, spill_limit=None, follow=None, dtype=None, read_token=None,
     ))]
     #[allow(clippy::too_many_arguments, reason = "they are keyword arguments")]
     fn new<'py>(
@@ -70,6 +76,9 @@ impl Server {
         command_handler: Option<Bound<'py, PyAny>>,
         spill_dir: Option<PathBuf>,
         spill_limit: Option<&Bound<'py, PyAny>>,
+        follow: Option<&Bound<'py, PyAny>>,
+        dtype: Option<&Bound<'py, PyAny>>,
+        read_token: Option<String>,
     ) -> Result<Bound<'py, Self>> {
         let transport = settings::transport_config(transport, token, timeout)?.insecure(insecure);
         let handler = Handler::new(command_handler)?;
@@ -87,6 +96,15 @@ impl Server {
         }
         if let Some(seconds) = grace {
             config = config.grace(settings::deadline("grace", seconds)?);
+        }
+        if let Some(source) = follow {
+            config = following(config, source)?;
+        }
+        if dtype.is_some() {
+            config = config.dtype(settings::dtype(dtype)?);
+        }
+        if let Some(token) = read_token {
+            config = config.read_token(token);
         }
         let server = py.detach(|| {
             // A collected server may still have the address.
@@ -233,6 +251,21 @@ fn configure(
         });
     }
     Ok(config)
+}
+
+/// Has a server follow a directory, which is a path object, or else servers.
+fn following(config: ServerConfig, source: &Bound<'_, PyAny>) -> Result<ServerConfig> {
+    if source.hasattr("__fspath__")? {
+        return Ok(config.follow_directory(source.extract::<PathBuf>()?));
+    }
+    let wrong = |_| Failure::wrong_type("follow", "a list of addresses or a pathlib.Path", source);
+    let addresses = settings::names(source, "follow").map_err(wrong)?;
+    if let Some(odd) = addresses.iter().find(|it| !it.contains(':')) {
+        return Err(Failure::invalid(format!(
+            "follow has {odd:?}, which is no address. Give a directory as a pathlib.Path"
+        )));
+    }
+    Ok(config.follow(addresses))
 }
 
 /// A size: a number of bytes, or text in the form that the command's flags take.

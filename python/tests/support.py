@@ -6,7 +6,8 @@ import socket
 import subprocess
 import sys
 import textwrap
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -63,3 +64,10 @@ def serving(*options: Any) -> Iterator[tuple["subprocess.Popen[str]", str]]:
         line = process.stdout.readline()
         assert line.startswith("listening on "), process.stderr.read()
         yield process, line.split()[-1]
+
+
+def wait_until(holds: Callable[[], object]) -> None:
+    deadline = time.monotonic() + PATIENCE_S
+    while not holds():
+        assert time.monotonic() < deadline, "it never came to pass"
+        time.sleep(0.01)

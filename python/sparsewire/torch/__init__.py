@@ -19,7 +19,7 @@ if importlib.util.find_spec("torch") is None:
     )
 
 from . import _ddp, _guard  # noqa: F401 (they register hooks with PyTorch)
-from ._checkpoint import load, save
+from ._checkpoint import load, load_dense, save
 from ._convert import convert
 from ._distributed import init_process_group
 from ._modules import Embedding, EmbeddingBag, EmbeddingCollection
@@ -35,6 +35,7 @@ __all__ = [
     "convert",
     "init_process_group",
     "load",
+    "load_dense",
     "save",
     "to_torch",
 ]

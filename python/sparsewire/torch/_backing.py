@@ -10,7 +10,13 @@ import numpy as np
 import torch
 
 from .._native import Table
-from ..errors import ClosedError, InvalidArgumentError, LimitExceededError, NotFoundError
+from ..errors import (
+    ClosedError,
+    InvalidArgumentError,
+    LimitExceededError,
+    NotFoundError,
+    RefusedError,
+)
 from ._gradient import Gradient
 from ._private import PrivateTable
 from ._transfer import Floats, Integers
@@ -25,6 +31,15 @@ if TYPE_CHECKING:
 MAX_BYTES = 1 << 30
 # Rows are read and written in pieces of about this many values.
 _PIECE_VALUES = 1 << 20
+# What to do in place of training a table that can only be read.
+ONLY_INFERENCE = (
+    "Run inference under torch.no_grad(). To train the rest of the model, freeze the table with "
+    "requires_grad_(False); to train its rows, give it an optimizer on servers that take writes"
+)
+_NO_WRITES = (
+    "sw.torch.load_dense() loads the rest of the model, and copy.deepcopy() gives a model with "
+    "rows of its own"
+)
 
 _all: "weakref.WeakValueDictionary[int, Backing]" = weakref.WeakValueDictionary()
 
@@ -38,16 +53,22 @@ class Backing:
     """Shared by the modules that are tied to one `weight`."""
 
     def __init__(
-        self, table: Table, device: torch.device, dtype: torch.dtype, trainable: bool
+        self,
+        table: Table,
+        device: torch.device,
+        dtype: torch.dtype,
+        trainable: bool,
+        read_only: bool = False,
     ) -> None:
-        self.table = table
+        # An opened checkpoint's table is always read-only, and has the methods that reading needs.
+        self.table, self.read_only = table, read_only
         self.weight: Callable[[], torch.Tensor | None] = lambda: None
         # What `weight.data` has given out, by identity.
         self.aliases: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         # The modules that a `torch.jit.trace` has recorded.
         self.traced: list[torch.nn.Module] = []
         self.dim, self.rows = table.dim, table.rows
-        self.is_sync = table.mode == "sync"
+        self.is_sync = table.mode == "sync" and not read_only
         self.is_averaged = self.is_sync and table.spec["options"]["reduce"] == "mean"
         # The weight's own, where reading them costs less.
         self.device, self.dtype, self.trainable = device, dtype, trainable
@@ -81,6 +102,10 @@ class Backing:
 
     def __repr__(self) -> str:
         return f"table {self.table.name!r}"
+
+    def check_writable(self, what: str, remedy: str = ONLY_INFERENCE) -> None:
+        if self.read_only:
+            raise RefusedError(f"{what} cannot change {self}, which is read-only here. {remedy}")
 
     def with_gradient(self, gradient: Gradient) -> "Backing":
         """For the stand-in of a gradient that is not the weight's, and so is no one else's."""
@@ -144,18 +169,19 @@ class Backing:
         step = max(1, _PIECE_VALUES // self.dim)
         return (slice(start, start + step) for start in range(0, count, step))
 
-    def read(self, keys: Integers) -> Floats:
+    def read(self, keys: Integers, zeros_for_missing: bool = False) -> Floats:
         if self.lent is not None:
             self.recall()
         rows = np.empty((len(keys), self.dim), np.float32)
         for piece in self._pieces(len(keys)):
-            self.table.pull(keys[piece], out=rows[piece])
+            self.table.pull(keys[piece], out=rows[piece], zeros_for_missing=zeros_for_missing)
         for key in self.padding:
             self.hide_padding(key, keys, rows)
         return rows
 
     def assign(self, keys: Integers, rows: Any, state: Floats | None = None) -> None:
         """Writes at once, whatever the other workers do."""
+        self.check_writable("a write", _NO_WRITES)
         for piece in self._pieces(len(keys)):
             if state is None:
                 self.table.assign(keys[piece], rows[piece])
@@ -165,6 +191,7 @@ class Backing:
     @contextlib.contextmanager
     def writing(self, kind: Write) -> Iterator[bool]:
         """See `written_once`."""
+        self.check_writable("a write", _NO_WRITES)
         lent, self.lent = self.lent, None
         self._forget_writes()
         with written_once(self.table, kind) as here:

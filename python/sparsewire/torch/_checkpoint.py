@@ -18,8 +18,15 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
 
 from .._native import Client
-from ..errors import ArgumentTypeError, CheckpointError, InvalidArgumentError, NotFoundError
+from ..errors import (
+    ArgumentTypeError,
+    CheckpointError,
+    InvalidArgumentError,
+    NotFoundError,
+    TimedOutError,
+)
 from ..optim import Replace
+from ..saved import Checkpoint
 from . import _state
 from ._backing import Backing
 from ._optimizer import Optimizer
@@ -34,15 +41,27 @@ _DIM = 4096
 _BYTES_A_VALUE = 3
 _ROW_BYTES = _DIM * _BYTES_A_VALUE
 _ROWS_AT_ONCE = 256
+# Row 0 and keys that have no row, but lie on every server. A pull never mixes two loads, so their
+# sum is the header only once all servers have loaded the same checkpoint.
+_HEADER_AND_ALL_SERVERS = -np.arange(1024)
+# How often `load_dense` starts again because the servers have gone on to another checkpoint.
+_ATTEMPTS = 100
 
 
 def save(
-    name: str, model: nn.Module, optimizer: torch.optim.Optimizer | None = None, /, **values: Any
+    name: str,
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer | None = None,
+    /,
+    *,
+    base: str | None = None,
+    **values: Any,
 ) -> None:
     """Saves `model`, `optimizer` and `values`, such as the epoch, as the checkpoint `name`.
 
     Every rank calls it. The servers write the tables' rows and state into their checkpoint
-    directory, and all the rest is rank 0's. The checkpoint is whole, or it is absent.
+    directory, and all the rest is rank 0's. The checkpoint is whole, or it is absent. With `base`,
+    only the rows that have changed since that checkpoint are written; see `Client.save`.
     """
     model = _unwrapped(model)
     optimizer = _optimizer_among(values) if optimizer is None else optimizer
@@ -57,14 +76,15 @@ def save(
                 "model": model.state_dict(),
                 "optimizer": None if optimizer is None else optimizer.state_dict(),
                 "values": _loadable(values),
+                "loaded_before": (client.loaded_checkpoint() or {}).get("id"),
             }
-        for backing in tables.values():
+        for backing in (it for it in tables.values() if not it.read_only):
             # A padding row that only reads as zeros has to be zeros for whoever loads it.
             padding = np.array(list(backing.padding), np.int64)
             backing.assign(padding, backing.read(padding))
         with _dropping_the_bytes(client):
             _write_bytes(client, _serialized(saved))
-            client.save(name, [*dict.fromkeys(saved["tables"].values()), _TABLE])
+            client.save(name, [*dict.fromkeys(saved["tables"].values()), _TABLE], base=base)
 
     ranks.on_first(write)
 
@@ -80,6 +100,8 @@ def load(
     """
     model = _unwrapped(model)
     client, tables = _tables_of(model, optimizer)
+    for backing in tables.values():
+        backing.check_writable("sw.torch.load()", "Call sw.torch.load_dense()")
     ranks = Ranks(client)
     saved: dict[str, Any] = {}
 
@@ -93,7 +115,10 @@ def load(
             ) from None
 
     def read() -> None:
-        saved.update(_deserialized(_read_bytes(client)))
+        data = _read_bytes(client, _read_header(client))
+        if data is None:
+            raise CheckpointError(f"another load came while {name!r} was read: load it again")
+        saved.update(_deserialized(data))
         if problem := _misfit(saved, model, optimizer, tables):
             raise CheckpointError(f"cannot load checkpoint {name!r}: {problem}")
 
@@ -123,6 +148,64 @@ def load(
     return dict(saved["values"])
 
 
+def load_dense(model: nn.Module, source: Client | Checkpoint | None = None) -> dict[str, Any]:
+    """Loads all of `model` but its tables from the checkpoint that is being served.
+
+    Returns which checkpoint that was, as `Client.loaded_checkpoint` does. Call it again when that
+    gives another. It only reads, and no other rank takes part.
+
+    `source` is by default the tables' own: servers that have loaded what `save` wrote, a follower,
+    or an opened checkpoint. After a `CheckpointError`, the model is unchanged.
+    """
+    model = _unwrapped(model)
+    if source is None:
+        source, tables = _tables_of(model, None)
+    elif isinstance(source, Client | Checkpoint):
+        tables = {path: it for path, it in _backings_of(model).items() if it.private is None}
+    else:
+        raise ArgumentTypeError(
+            f"source must be a client or an opened checkpoint, not {type(source).__name__}"
+        )
+    info, data = _served_bytes(source)
+    remedy = "Pass a checkpoint of sw.torch.save() as the source: sw.open_checkpoint(path)"
+    if info is None:
+        raise CheckpointError(f"the servers have not loaded a checkpoint. {remedy}")
+    saved = _deserialized(data) if data else None
+    # Bytes that name the loaded checkpoint are those of a later save, which is under way.
+    if saved is None or saved.get("loaded_before") == info["id"]:
+        raise CheckpointError(
+            f"checkpoint {info['name']!r} is served without dense weights: sw.torch.save() did not "
+            f"write it, or training has gone on from it. {remedy}"
+        )
+    if problem := _misfit(saved, model, None, tables):
+        raise CheckpointError(f"cannot load checkpoint {info['name']!r}: {problem}")
+    with _state.without_tables(_loaded(saved, tables)):
+        model.load_state_dict(saved["model"])
+    return info
+
+
+def _served_bytes(source: Client | Checkpoint) -> tuple[dict[str, Any] | None, memoryview | None]:
+    """The checkpoint that is served, and its bytes if it has any."""
+    for _ in range(_ATTEMPTS):
+        info, header = version = _version(source)
+        with contextlib.suppress(NotFoundError):
+            data = None if header is None else _read_bytes(source, header)
+            is_whole = header is None or data is not None
+            if is_whole and _version(source) == version and source.loaded_checkpoint() == info:
+                return info, data
+    raise TimedOutError(
+        f"the servers went on to another checkpoint during each of {_ATTEMPTS} attempts to read one"
+    )
+
+
+def _version(source: Client | Checkpoint) -> tuple[dict[str, Any] | None, bytes | None]:
+    info = source.loaded_checkpoint()
+    try:
+        return info, _read_header(source)
+    except NotFoundError:
+        return info, None
+
+
 def _loaded(saved: Mapping[str, Any], tables: Mapping[str, Backing]) -> list[Backing]:
     """The tables that the servers load."""
     return [tables[path] for path in saved["tables"]]
@@ -146,6 +229,10 @@ def _unwrapped(model: nn.Module) -> nn.Module:
     return model if inner is None else _unwrapped(inner)
 
 
+def _backings_of(model: nn.Module) -> dict[str, Backing]:
+    return {path: it.backing for path, it in model.named_parameters() if isinstance(it, Weight)}
+
+
 def _tables_of(
     model: nn.Module, optimizer: torch.optim.Optimizer | None
 ) -> tuple[Client, dict[str, Backing]]:
@@ -153,7 +240,7 @@ def _tables_of(
 
     The tables of a copy are not there. They are saved as any parameter is.
     """
-    weights = {path: it.backing for path, it in model.named_parameters() if isinstance(it, Weight)}
+    weights = _backings_of(model)
     clients = {it.table.client for it in map(_original, weights.values()) if it is not None}
     if len(clients) != 1:
         raise InvalidArgumentError(
@@ -272,17 +359,23 @@ def _pieces(length: int) -> Iterator[tuple[Any, slice]]:
 
 def _write_bytes(client: Client, data: memoryview) -> None:
     table = client.sparse_table(_TABLE, _DIM, Replace())
-    table.assign([0], _to_rows(len(data).to_bytes(8, "little") + secrets.token_bytes(8)))
     for keys, part in _pieces(len(data)):
         table.assign(keys, _to_rows(data[part]))
+    # Until now, a reader has found a length of 0.
+    table.assign([0], _to_rows(len(data).to_bytes(8, "little") + secrets.token_bytes(8)))
 
 
-def _read_header(client: Client) -> bytes:
+def _read_header(source: Client | Checkpoint) -> bytes:
     """The length, and a number that tells this save from any other."""
-    return _from_rows(client.open_table(_TABLE).pull([0]))[:16]
+    return _from_rows(source.open_table(_TABLE).lookup(_HEADER_AND_ALL_SERVERS, [0]))[:16]
 
 
-def _read_bytes(client: Client) -> memoryview:
-    table, length = client.open_table(_TABLE), int.from_bytes(_read_header(client)[:8], "little")
-    data = b"".join(_from_rows(table.pull(keys)) for keys, _ in _pieces(length))
-    return memoryview(data)[:length]
+def _read_bytes(source: Client | Checkpoint, header: bytes) -> memoryview | None:
+    """The bytes that have this header, or None if others have taken their place."""
+    table, length, pieces = source.open_table(_TABLE), int.from_bytes(header[:8], "little"), []
+    for keys, _ in _pieces(length):
+        rows = table.pull(np.append(0, keys))
+        if not _from_rows(rows[0]).startswith(header):
+            return None
+        pieces.append(_from_rows(rows[1:]))
+    return memoryview(b"".join(pieces))[:length]

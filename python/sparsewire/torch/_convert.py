@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 import numpy as np
 import torch
@@ -14,8 +14,16 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .._native import Client, Table
-from ..errors import ArgumentTypeError, ConflictError, Error, InvalidArgumentError
+from ..errors import (
+    ArgumentTypeError,
+    ConflictError,
+    Error,
+    InvalidArgumentError,
+    NotFoundError,
+    RefusedError,
+)
 from ..optim import Initializer, Normal, Optimizer
+from ..saved import Checkpoint
 from ._classes import class_on
 from ._modules import Embedding, EmbeddingBag
 from ._ranks import Ranks, group_size
@@ -60,8 +68,8 @@ class _Plan:
 
 def convert(
     model: _Model,
-    client: Client,
-    optimizer: Optimizer,
+    client: Client | Checkpoint,
+    optimizer: Optimizer | None = None,
     *,
     include: Patterns = "*",
     exclude: Patterns = (),
@@ -77,6 +85,7 @@ def convert(
     max_rows: int | None = None,
     evict: Literal["lru", "lfu"] = "lru",
     ttl: float | None = None,
+    zeros_for_missing: bool = False,
 ) -> _Model:
     """Gives each `nn.Embedding` and `nn.EmbeddingBag` of `model` a table, and returns `model`.
 
@@ -92,6 +101,11 @@ def convert(
 
     `existing` says what to do about a table that is on the servers already: raise an error, keep
     its rows, or replace it. If this fails, the model is unchanged.
+
+    Without `optimizer`, on a follower or on an opened checkpoint, the model only reads tables that
+    exist, as they are: its own rows and the options for new tables are ignored, and no other rank
+    takes part. `load_dense` then fetches the rest of it. With `zeros_for_missing`, a key that has
+    no row reads as zeros.
     """
     if not isinstance(model, nn.Module):
         raise ArgumentTypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
@@ -99,7 +113,7 @@ def convert(
         raise InvalidArgumentError(
             f'existing must be "error", "keep" or "replace", not {existing!r}'
         )
-    for rule in [optimizer, *(optimizers or {}).values()]:
+    for rule in [*([] if optimizer is None else [optimizer]), *(optimizers or {}).values()]:
         if not isinstance(rule, Optimizer):
             raise ArgumentTypeError(
                 "a table's optimizer must be one of sparsewire's, such as sw.Adagrad(lr=0.05), "
@@ -107,6 +121,18 @@ def convert(
             )
     plans = _plans_for(model, include, exclude)
     sparse_plans = plans if sparse is True else _matching(plans, sparse or (), "sparse")
+    for plan in plans:
+        plan.name = prefix + next(iter(plan.modules)) or "embedding"
+        plan.is_sparse = plan in sparse_plans
+    options = {"persistent": persistent, "zeros_for_missing": zeros_for_missing}
+    if optimizer is None or isinstance(client, Checkpoint) or _is_follower(client):
+        if existing == "replace":
+            raise RefusedError(
+                'existing="replace" needs an optimizer, and servers that take writes'
+            )
+        tables = _tables_to_read(model, client, plans)
+        return _adopt_all(model, plans, tables, {**options, "read_only": True})
+
     eviction = {"max_rows": max_rows, "evict": evict, "ttl": ttl}
     if not sparse_plans and (max_rows, evict, ttl) != (None, "lru", None):
         raise InvalidArgumentError("only sparse tables evict rows. Pass sparse=True, or patterns")
@@ -114,19 +140,47 @@ def convert(
         for plan in _matching(plans, pattern, "optimizers"):
             plan.optimizer = plan.optimizer or rule
     for plan in plans:
-        plan.name = prefix + next(iter(plan.modules)) or "embedding"
         plan.optimizer = plan.optimizer or optimizer
         if plan.optimizer.name == "ftrl":
             plan.optimizer = plan.optimizer.replace(keep_weights=True)
-        plan.is_sparse = plan in sparse_plans
         plan.storage = {"dtype": dtype, "grad_dtype": grad_dtype}
         plan.storage |= eviction if plan.is_sparse else {}
         if plan.is_sparse or plan.weight.is_meta:
             plan.init = init or _default_init(model, plan)
         _check(model, plan)
+    return _adopt_all(model, plans, _make_tables(client, plans, mode, existing), options)
 
-    for plan, table in zip(plans, _make_tables(client, plans, mode, existing), strict=True):
-        _adopt(model, plan, table, persistent)
+
+def _is_follower(client: Client) -> bool:
+    # A follower stands alone, and takes no workers.
+    may_be = client.rank is None and len(client.servers) == 1
+    return may_be and client.server_stats()[0]["follower"] is not None
+
+
+def _tables_to_read(
+    model: nn.Module, client: Client | Checkpoint, plans: list[_Plan]
+) -> list[Table]:
+    present, tables = [spec["name"] for spec in client.list_tables()], []
+    for plan in plans:
+        if plan.name not in present:
+            raise NotFoundError(
+                f"there is no table {plan.name!r} to read, only {present}. Pass the prefix= and "
+                "exclude= that the model was trained with. To create tables, pass an optimizer, "
+                "and a client that may write"
+            )
+        table = cast(Table, client.open_table(plan.name))
+        plan.is_sparse |= table.rows is None
+        _check(model, plan)
+        _check_kept(table, plan, table.mode)
+        tables.append(table)
+    return tables
+
+
+def _adopt_all(
+    model: _Model, plans: list[_Plan], tables: list[Table], options: dict[str, Any]
+) -> _Model:
+    for plan, table in zip(plans, tables, strict=True):
+        _adopt(model, plan, table, options)
     if "torchrec" in sys.modules:
         from ._torchrec import adopt_collections
 
@@ -232,7 +286,8 @@ def _make_tables(
             raise ConflictError(
                 f"the servers have the tables {taken} already. Pass prefix= to give this model "
                 'tables of its own, existing="keep" to go on with their rows, or '
-                'existing="replace" to start again from this model\'s'
+                'existing="replace" to start again from this model\'s. To only read them, leave '
+                "out the optimizer"
             )
         made = []
         try:
@@ -272,19 +327,19 @@ def _check_kept(table: Table, plan: _Plan, mode: str) -> None:
             raise ConflictError(f"cannot keep {table!r}: it has {differing}")
 
 
-def _adopt(model: nn.Module, plan: _Plan, table: Table, persistent: bool) -> None:
+def _adopt(model: nn.Module, plan: _Plan, table: Table, shared: dict[str, Any]) -> None:
     """Turns the plan's modules into Sparsewire's, and ties every other holder to their weight."""
     holders = _holders(model, plan.weight)
     for source in dict.fromkeys(plan.modules.values()):
-        options: dict[str, Any] = TableModule._imported_options(source, table)
+        options: dict[str, Any] = TableModule._imported_options(source, table) | shared
         if plan.weight.is_meta:
             options["device"] = None
         ours: TableModule
         if isinstance(source, nn.EmbeddingBag):
             options.update(mode=source.mode, include_last_offset=source.include_last_offset)
-            ours = EmbeddingBag(table, persistent=persistent, **options)
+            ours = EmbeddingBag(table, **options)
         else:
-            ours = Embedding(table, persistent=persistent, **options)
+            ours = Embedding(table, **options)
         del source.num_embeddings
         source.__class__ = class_on(type(source), type(ours))
         vars(source).update({k: v for k, v in vars(ours).items() if k not in vars(source)})

@@ -34,6 +34,7 @@ class Lookup:
     weights: Floats | None = None
     # Without offsets: a key that gets no gradient.
     padding: int | None = None
+    zeros_for_missing: bool = False
 
     def request(self) -> tuple[Table, Integers, Bags | None]:
         bags = None if self.offsets is None else Bags(self.offsets, self.mode, self.weights)
@@ -46,6 +47,7 @@ class Lookup:
         return (
             self.backing is other.backing
             and self.mode == other.mode
+            and self.zeros_for_missing == other.zeros_for_missing
             and same(self.keys, other.keys)
             and same(self.offsets, other.offsets)
             and same(self.weights, other.weights)
@@ -58,6 +60,12 @@ class Lookup:
         # Each position becomes a bag, which is empty for padding.
         real = self.keys != self.padding
         return Part(self.keys[real], rows, np.cumsum(real) - real)
+
+
+def zeros_of(lookups: Sequence[Lookup]) -> bool | list[bool]:
+    """The `zeros_for_missing` of a pull."""
+    zeros = [it.zeros_for_missing for it in lookups]
+    return zeros if True in zeros else False
 
 
 def pull(lookups: Sequence[Lookup], pulled: Sequence[Floats] | None = None) -> list[torch.Tensor]:
@@ -74,7 +82,8 @@ def pull(lookups: Sequence[Lookup], pulled: Sequence[Floats] | None = None) -> l
     if pulled is None:
         memory = _transfer.aligned(values) if block is None else block.numpy()
         requests = [lookup.request() for lookup in lookups]
-        pulled = requests[0][0].client.pull_many(requests, _transfer.cut(memory, shapes))
+        client, out = requests[0][0].client, _transfer.cut(memory, shapes)
+        pulled = client.pull_many(requests, out, zeros_for_missing=zeros_of(lookups))
     elif block is not None:
         copies = _transfer.cut(block.numpy(), shapes)
         for copy, rows in zip(copies, pulled, strict=True):
@@ -110,6 +119,7 @@ def accumulate(
         backing = lookup.backing
         if grad is None or not backing.trainable:
             continue
+        backing.check_writable("a backward pass")
         if _transfer.is_remote(lookup.device):
             remote.setdefault(lookup.device, []).append((lookup, grad))
             continue

@@ -10,6 +10,7 @@ from torch import nn
 from .._arrays import as_floats
 from .._native import Table
 from ..errors import ArgumentTypeError, InvalidArgumentError, NotFoundError
+from ..saved import SavedTable
 from ._lookup import Lookup
 from ._ops import is_recorded
 from ._pulling import PullingModule, Use
@@ -27,11 +28,12 @@ class Embedding(TableModule, nn.Embedding):  # type: ignore[misc, override]
     """
 
     def _use(self, input: Any) -> Use:
-        if not self.scale_grad_by_freq:
+        if not self._needs_each_row():
             return Use(self, False, (input,))
 
         def embed(indices: torch.Tensor, rows: torch.Tensor, padding: int | None) -> torch.Tensor:
-            return nn.functional.embedding(indices, rows, padding, scale_grad_by_freq=True)
+            scales = self.scale_grad_by_freq
+            return nn.functional.embedding(indices, rows, padding, scale_grad_by_freq=scales)
 
         return self._use_in_torch(input, embed)
 
@@ -67,7 +69,7 @@ class EmbeddingBag(TableModule, nn.EmbeddingBag):  # type: ignore[misc, override
 
     def __init__(
         self,
-        table: Table,
+        table: Table | SavedTable,
         mode: Mode = "mean",
         *,
         include_last_offset: bool = False,
@@ -91,7 +93,7 @@ class EmbeddingBag(TableModule, nn.EmbeddingBag):  # type: ignore[misc, override
             weights = weights if isinstance(weights, torch.Tensor) else torch.as_tensor(weights)
             # A trace is made once, for calls with gradients and without.
             learns_weights = is_tracing() or (weights.requires_grad and torch.is_grad_enabled())
-        if not (learns_weights or self.mode == "max" or self.scale_grad_by_freq):
+        if not (learns_weights or self.mode == "max" or self._needs_each_row()):
             return Use(self, True, (input, offsets, weights))
 
         # These gradients need the rows themselves, or the keys' counts.
@@ -215,13 +217,13 @@ class EmbeddingCollection(PullingModule):
 
     def __init__(
         self,
-        tables: Mapping[str, Table | Embedding | EmbeddingBag],
+        tables: Mapping[str, Table | SavedTable | Embedding | EmbeddingBag],
         mode: Mode | None = None,
         **options: Any,
     ) -> None:
         super().__init__()
 
-        def as_module(value: Table | TableModule) -> TableModule:
+        def as_module(value: Table | SavedTable | TableModule) -> TableModule:
             if isinstance(value, TableModule):
                 return value
             return (

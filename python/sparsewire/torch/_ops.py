@@ -49,7 +49,7 @@ def plan(uses: Sequence["Use"], renormalize: bool = True) -> list[Lookup]:
         lookups.append((module._plan_bags if use.is_pooled else module._plan_rows)(device, *values))
         if module._backing.lent is not None:
             module._backing.recall()
-        if module.max_norm is not None and renormalize:
+        if module.max_norm is not None and renormalize and not module._backing.read_only:
             module._renormalize(values[0])
     return lookups
 

@@ -103,10 +103,11 @@ class Optimizer(torch.optim.Optimizer):
     def _add_tables(self, weights: list[Weight]) -> list[TableGroup]:
         by_rule: dict[Any, list[Weight]] = {}
         for weight in weights:
-            by_rule.setdefault(weight.backing.table.optimizer(), []).append(weight)
+            rule = weight.backing.table.optimizer()
+            by_rule.setdefault((rule, weight.backing.read_only), []).append(weight)
             weight.backing.optimizers.add(self)
             self._backings.append(weight.backing)
-        groups = [TableGroup(rule, members) for rule, members in by_rule.items()]
+        groups = [TableGroup(rule, members) for (rule, _), members in by_rule.items()]
         self._groups += groups
         for group in groups:
             self._stepper.add(group)
@@ -234,8 +235,9 @@ class Optimizer(torch.optim.Optimizer):
             weights = group.entries["params"]
             groups.append({**group.entries, "params": list(range(place, place + len(weights)))})
             for weight in weights:
-                if _state.is_included(weight.backing) and weight.backing.persistent:
-                    state[place] = _state.read_state(weight.backing)
+                backing = weight.backing
+                if _state.is_included(backing) and backing.persistent and not backing.read_only:
+                    state[place] = _state.read_state(backing)
                 else:
                     state[place] = {_state.ON_SERVERS: True}
                 place += 1
@@ -282,6 +284,9 @@ class Optimizer(torch.optim.Optimizer):
 
     @staticmethod
     def _load_table(group: TableGroup, backing: Backing, entry: dict[str, Any]) -> None:
+        if backing.read_only and not entry:
+            return
+        backing.check_writable("an optimizer")
         # A setting such as momentum decides what state there is.
         group.apply()
         _state.write_state(backing, entry)

@@ -19,7 +19,15 @@ from ._weight import Weight
 
 _Model = TypeVar("_Model", bound=nn.Module)
 # What a Sparsewire module has, and PyTorch's lacks.
-_OURS = ("_backing", "_handle", "_anchor", "_prefetched", "_num_embeddings", "persistent")
+_OURS = (
+    "_backing",
+    "_handle",
+    "_anchor",
+    "_prefetched",
+    "_num_embeddings",
+    "persistent",
+    "zeros_for_missing",
+)
 
 
 class _Hashed(nn.Module):
@@ -133,7 +141,8 @@ def to_torch(model: _Model) -> _Model:
             extra = [key for key in padding if key is not None] + [0] * (len(keys) == 0)
             keys = np.union1d(keys, np.array(extra, np.int64))
             keys_of[id(weight)] = torch.from_numpy(keys).to(backing.device)
-        rows = torch.from_numpy(backing.read(keys)).to(backing.device, backing.dtype)
+        zeros = any(it.zeros_for_missing for it in modules if it.weight is weight)
+        rows = torch.from_numpy(backing.read(keys, zeros)).to(backing.device, backing.dtype)
         memo[id(weight)] = nn.Parameter(rows, backing.trainable)
     for module in modules:
         memo[id(module)] = object.__new__(_plain_class(module))
@@ -143,7 +152,9 @@ def to_torch(model: _Model) -> _Model:
         vars(plain).update(copy.deepcopy(state, memo), num_embeddings=len(memo[id(module.weight)]))
         if isinstance(plain, _Hashed):
             plain.register_buffer("keys", keys_of[id(module.weight)])
-            initial = InitialRows(module.table.spec["options"]["init"], module.embedding_dim)
+            init = module.table.spec["options"]["init"]
+            init = {"kind": "zeros"} if module.zeros_for_missing else init
+            initial = InitialRows(init, module.embedding_dim)
             plain.initial = initial.to(plain.keys.device)
     result = copy.deepcopy(model, memo)
     for member in result.modules():

@@ -60,7 +60,9 @@ class PrivateTable:
         init = Initializer(params.pop("kind"), **params)
         dtype = options.get("dtype") if options.get("dtype") != "int8" else None
         if "rows" in kind:
-            return client.bounded_table(name, kind["rows"], kind["dim"], optimizer, init, dtype=dtype)
+            return client.bounded_table(
+                name, kind["rows"], kind["dim"], optimizer, init, dtype=dtype
+            )
         return client.sparse_table(
             name, kind["dim"], optimizer, init, admit_at=options.get("admit_at"), dtype=dtype
         )

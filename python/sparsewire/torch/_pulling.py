@@ -10,9 +10,10 @@ from torch import nn
 
 from .._native import Future
 from ..errors import InvalidArgumentError
+from ..saved import SavedTable
 from . import _ops
 from ._eager import never_compiled
-from ._lookup import Lookup, attach, pull
+from ._lookup import Lookup, attach, pull, zeros_of
 from ._transfer import Floats
 
 if TYPE_CHECKING:
@@ -58,10 +59,11 @@ class PullingModule(nn.Module):
 
     @never_compiled
     def _start(self, uses: Sequence[Use]) -> None:
-        if uses:
+        # A checkpoint's files have no round trip to hide.
+        if uses and not isinstance(uses[0].module.table, SavedTable):
             lookups = _ops.plan(uses)
             future = lookups[0].backing.table.client.pull_many_async(
-                [it.request() for it in lookups]
+                [it.request() for it in lookups], zeros_for_missing=zeros_of(lookups)
             )
             ages = [(it.backing.steps, it.backing.writes) for it in lookups]
             self._prefetched.append(_Prefetch(lookups, future, ages))

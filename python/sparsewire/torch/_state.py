@@ -131,7 +131,7 @@ def read_state(backing: Backing) -> dict[str, torch.Tensor]:
 
 def names_in_state(backing: Backing) -> list[str]:
     """The keys of the table's entry in an optimizer's state dict."""
-    if not backing.persistent:
+    if not backing.persistent or backing.read_only:
         return [ON_SERVERS]
     table = backing.table
     names = list(_layout(table.optimizer(), table.stats()[0]["state_len"]))
@@ -160,6 +160,7 @@ def restart(table: Table, rule: Optimizer) -> None:
 
 def write_state(backing: Backing, entry: Mapping[str, Any]) -> None:
     """Loads what `read_state` gave, or PyTorch's own entry. An empty one resets the state."""
+    backing.check_writable("an optimizer")
     table = backing.table
     rule, length = table.optimizer(), table.stats()[0]["state_len"]
     layout = _layout(rule, length)

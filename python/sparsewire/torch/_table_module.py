@@ -3,7 +3,7 @@
 import operator
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from torch import nn
 from .._arrays import as_integers
 from .._native import Table
 from ..errors import ArgumentTypeError, InvalidArgumentError
+from ..saved import SavedTable
 from . import _ops, _state
 from ._backing import Backing
 from ._lookup import Lookup
@@ -35,16 +36,21 @@ class TableModule(PullingModule):
 
     `freeze` is `not weight.requires_grad`. With `persistent=False`, state dicts leave out the rows
     and their optimizer state. `num_embeddings` is what the module reports for a sparse table.
+
+    With `zeros_for_missing`, a key that has no row reads as zeros, and not as its initial value.
+    A `read_only` module never writes to its table: a backward pass into it is an error, and
+    `max_norm` limits only its outputs. A table of an opened checkpoint is always read so.
     """
 
     # State dicts of version 1 have no rows.
     _version = 2
     weight: Weight
     _backing: Backing
+    zeros_for_missing = False
 
     def __init__(
         self,
-        table: Table,
+        table: Table | SavedTable,
         padding_idx: int | None = None,
         *,
         max_norm: float | None = None,
@@ -56,10 +62,14 @@ class TableModule(PullingModule):
         num_embeddings: int | None = None,
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
+        zeros_for_missing: bool = False,
+        read_only: bool = False,
     ) -> None:
         super().__init__()
-        if not isinstance(table, Table):
+        if not isinstance(table, Table | SavedTable):
             raise ArgumentTypeError(f"table must be a sparsewire.Table, not {type(table).__name__}")
+        read_only = read_only or isinstance(table, SavedTable)
+        table = cast(Table, table)
         if table.rows is not None and num_embeddings not in (None, table.rows):
             raise InvalidArgumentError(
                 f"num_embeddings is {num_embeddings}, but the table has {table.rows} rows"
@@ -70,8 +80,8 @@ class TableModule(PullingModule):
         self.max_norm, self.norm_type = max_norm, norm_type
         self.scale_grad_by_freq, self.sparse = scale_grad_by_freq, sparse
         place = CPU if device is None else torch.device(device)
-        self.weight = Weight.of(table, place, dtype or torch.float32, not freeze)
-        self.persistent = persistent
+        self.weight = Weight.of(table, place, dtype or torch.float32, not freeze, read_only)
+        self.persistent, self.zeros_for_missing = persistent, bool(zeros_for_missing)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight" and not isinstance(value, Weight):
@@ -121,7 +131,8 @@ class TableModule(PullingModule):
 
     @table.setter
     def table(self, table: Table) -> None:
-        if not isinstance(table, Table) or table.name != self.table.name:
+        kinds = (Table, SavedTable) if self._backing.read_only else Table
+        if not isinstance(table, kinds) or table.name != self.table.name:
             raise InvalidArgumentError("a module keeps its table: make a new module for another")
         self._backing.table = table
 
@@ -161,7 +172,9 @@ class TableModule(PullingModule):
 
     def _lookup(self, keys: Integers, shape: tuple[int, ...], device: torch.device) -> Lookup:
         backing = self._backing
-        return Lookup(backing, keys, shape, device if backing.device == CPU else backing.device)
+        lookup = Lookup(backing, keys, shape, device if backing.device == CPU else backing.device)
+        lookup.zeros_for_missing = self.zeros_for_missing
+        return lookup
 
     def _plan_rows(self, device: torch.device, input: Any) -> Lookup:
         """One row for each key."""
@@ -177,6 +190,10 @@ class TableModule(PullingModule):
         """What a forward pass with these inputs pulls. A compiler must be able to trace this."""
         raise NotImplementedError
 
+    def _needs_each_row(self) -> bool:
+        """Whether its options leave work on single rows to PyTorch."""
+        return self.scale_grad_by_freq or (self.max_norm is not None and self._backing.read_only)
+
     def _use_in_torch(self, input: Any, function: Callable[..., torch.Tensor]) -> Use:
         """Leaves the work to `function(indices, weight, padding_idx)`, on just the rows needed."""
         if not isinstance(input, torch.Tensor) or input.dtype not in (torch.int64, torch.int32):
@@ -184,6 +201,9 @@ class TableModule(PullingModule):
         keys, padding = input.reshape(-1).sort().values, self.padding_idx
 
         def finish(rows: torch.Tensor) -> torch.Tensor:
+            if self.max_norm is not None and self._backing.read_only:
+                norms = torch.linalg.vector_norm(rows.detach(), self.norm_type, -1, keepdim=True)
+                rows = rows * torch.where(norms > self.max_norm, self.max_norm / (norms + 1e-7), 1)
             indices = torch.searchsorted(keys, input.contiguous()).to(rows.device)
             if padding is None:
                 return function(indices, rows, None)
@@ -199,7 +219,7 @@ class TableModule(PullingModule):
         """What `max_norm` does to the rows before they are read."""
         assert self.max_norm is not None
         keys = np.unique(copy_integers(input, "input"))
-        before = torch.from_numpy(self._backing.read(keys))
+        before = torch.from_numpy(self._backing.read(keys, self.zeros_for_missing))
         after = before.clone()
         torch.embedding_renorm_(
             after, torch.arange(len(keys), device=CPU), self.max_norm, self.norm_type
@@ -290,7 +310,8 @@ class TableModule(PullingModule):
             raise InvalidArgumentError(
                 f"table {self.table.name!r} is sparse: give num_embeddings, or use table.scan()"
             )
-        return torch.from_numpy(self._backing.read(np.arange(count, dtype=np.int64)))
+        keys = np.arange(count, dtype=np.int64)
+        return torch.from_numpy(self._backing.read(keys, self.zeros_for_missing))
 
     def _exported_options(self, weight: torch.Tensor) -> dict[str, Any]:
         inside = self.padding_idx is not None and 0 <= self.padding_idx < len(weight)
@@ -311,6 +332,7 @@ class TableModule(PullingModule):
 
     def extra_repr(self) -> str:
         defaults = {"padding_idx": None, **_SHARED_OPTIONS, "persistent": True}
+        defaults["zeros_for_missing"] = False
         options = [f"{k}={getattr(self, k)}" for k, v in defaults.items() if getattr(self, k) != v]
         return ", ".join([repr(self.table.name), f"dim={self.embedding_dim}", *options])
 

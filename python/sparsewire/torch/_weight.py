@@ -152,8 +152,11 @@ class Rows(StandIn):
         return self.clone().__reduce_ex__(protocol)
 
 
-# The weight that a new module on a table is tied to, by client, table and whether it is trainable.
-_tied: "weakref.WeakValueDictionary[tuple[int, str, bool], Weight]" = weakref.WeakValueDictionary()
+# The weight that a new module on a table is tied to, by client, table and whether it is trainable
+# and read-only.
+_tied: "weakref.WeakValueDictionary[tuple[int, str, bool, bool], Weight]" = (
+    weakref.WeakValueDictionary()
+)
 
 
 class Weight(Rows, nn.Parameter):
@@ -163,13 +166,16 @@ class Weight(Rows, nn.Parameter):
         backing.device = torch.empty(0, device=backing.device).device
         weight = cls._make(backing, backing.trainable)
         backing.weight, backing.has_hooks = weakref.ref(weight), False
-        _tied[id(backing.table.client), backing.table.name, backing.trainable] = weight
+        table = backing.table
+        _tied[id(table.client), table.name, backing.trainable, backing.read_only] = weight
         return weight
 
     @staticmethod
-    def of(table: Table, device: torch.device, dtype: torch.dtype, trainable: bool) -> "Weight":
+    def of(
+        table: Table, device: torch.device, dtype: torch.dtype, trainable: bool, read_only: bool
+    ) -> "Weight":
         """The weight that other modules have on `table` if it is of this kind, or a new one."""
-        weight = _tied.get((id(table.client), table.name, trainable))
+        weight = _tied.get((id(table.client), table.name, trainable, read_only))
         if weight is not None:
             it = weight.backing
             place = torch.empty(0, device=device).device
@@ -177,7 +183,7 @@ class Weight(Rows, nn.Parameter):
             if is_alike and it.table.spec == table.spec:
                 it.table = table
                 return weight
-        return Weight(Backing(table, device, dtype, trainable))
+        return Weight(Backing(table, device, dtype, trainable, read_only))
 
     def moved(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> "Weight":
         """The weight after a module's `to()`. As in PyTorch, it is the same object if it can be."""
