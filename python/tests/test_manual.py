@@ -142,11 +142,22 @@ def test_every_page_with_python_is_tested():
     pages = {page for page in PAGES if blocks(page, "python")}
     # test_torch.py and test_torch_jobs.py run docs/pytorch.md.
     assert pages == {"README.md"} | {
-        f"docs/{name}.md" for name in ("python", "porting", "pytorch", "pipeline", "checkpoints")
+        f"docs/{name}.md"
+        for name in (
+            "python",
+            "porting",
+            "pytorch",
+            "pipeline",
+            "checkpoints",
+            "storage",
+            "serving",
+        )
     }
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/porting.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/python.md", "docs/porting.md", "docs/storage.md", "docs/serving.md"]
+)
 def test_a_pages_python_runs_from_top_to_bottom(page, tmp_path):
     run(*script("\n".join(blocks(page, "python"))), cwd=tmp_path)
 
