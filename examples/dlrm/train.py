@@ -25,12 +25,13 @@ import sparsewire as sw
 
 # One of these is set if something has started this process as a worker, or has named servers.
 JOB_VARIABLES = ("SPARSEWIRE_SERVERS", "TORCHELASTIC_RUN_ID", "DMLC_ROLE")
+DTYPES = ("float32", "bfloat16", "float16")
 
 
-def embeddings_on(client: sw.Client, dim: int, lr: float) -> nn.Module:
+def embeddings_on(client: sw.Client, dim: int, lr: float, dtype: str = "float32") -> nn.Module:
     tables = {
         name: client.sparse_table(
-            name, dim, sw.Adagrad(lr), sw.Normal(std=0.01, seed=seed), mode="sync"
+            name, dim, sw.Adagrad(lr), sw.Normal(std=0.01, seed=seed), mode="sync", dtype=dtype
         )
         for seed, name in enumerate(clicks.CATEGORIES)
     }
@@ -76,6 +77,9 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--epochs", type=positive, default=1, help="in all, with those resumed")
     parser.add_argument("--batch", type=positive, default=128, help="over all processes")
     parser.add_argument("--dim", type=positive, default=16)
+    parser.add_argument(
+        "--dtype", choices=DTYPES, default="float32", help="how the tables store their rows"
+    )
     parser.add_argument("--lr", type=float, default=0.01, help="of the tables")
     parser.add_argument("--dense-lr", type=float, default=0.003)
     parser.add_argument("--seed", type=int, default=0)
@@ -164,7 +168,7 @@ def train(client: sw.Client, args: argparse.Namespace) -> None:
     samples, test = load_data(args)
 
     torch.manual_seed(args.seed)
-    model = Dlrm(embeddings_on(client, args.dim, args.lr), args.dim).to(device)
+    model = Dlrm(embeddings_on(client, args.dim, args.lr, args.dtype), args.dim).to(device)
     optimizer = sw.torch.Optimizer(model, torch.optim.Adam(model.parameters(), args.dense_lr))
     done = resume(client, model, optimizer, args.checkpoint_dir)
     parallel: nn.Module = model

@@ -112,6 +112,22 @@ fn learns_generated_clicks_in_guest_over_rdma() {
 }
 
 #[test]
+fn sixteen_bits_change_the_result_only_a_little() {
+    let [wide, narrow] = ["float32", "bfloat16"].map(|dtype| {
+        let args = format!("--samples 5000 --workers 1 --servers 1 --json --dtype {dtype}");
+        json(finish(start(".", &args)))["logloss"].as_f64().unwrap()
+    });
+    assert!(
+        wide != narrow && (wide - narrow).abs() < 0.002,
+        "{wide}, {narrow}"
+    );
+    assert_fails(
+        finish(start(".", "--samples 1000 --workers 1 --dtype int8")),
+        "int8",
+    );
+}
+
+#[test]
 fn learns_from_files_of_each_format() {
     for (train, test, transport) in [
         (libsvm(901), libsvm(60), "shm"),

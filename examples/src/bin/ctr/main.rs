@@ -13,6 +13,7 @@ use std::sync::mpsc::Receiver;
 use anyhow::{Result, bail};
 use clap::{Parser, value_parser};
 use indicatif::{ProgressBar, ProgressStyle};
+use sparsewire::Dtype;
 use sparsewire_examples::ctr::{generate, model};
 use sparsewire_server::job::Source;
 
@@ -53,6 +54,9 @@ struct Args {
     /// Adagrad's learning rate
     #[arg(long, default_value_t = model::LEARNING_RATE, allow_negative_numbers = true)]
     lr: f64,
+    /// How the table stores its rows: float32, bfloat16 or float16
+    #[arg(long, value_name = "TYPE", default_value_t = Dtype::Float32)]
+    dtype: Dtype,
     /// How many samples to generate for training; a tenth as many are held out
     #[arg(long, default_value_t = generate::SAMPLES, conflicts_with = "train",
           value_parser = value_parser!(u64).range(1_000..=100_000_000))]

@@ -52,7 +52,9 @@ pub fn run(args: &Args) -> Result<()> {
     }
     .send()?;
 
-    let options = TableOptions::new(model::optimizer(args.lr)).init(model::init());
+    let options = TableOptions::new(model::optimizer(args.lr))
+        .init(model::init())
+        .dtype(args.dtype);
     let table = client.sparse_table("features", DIM, &options)?;
 
     client.barrier()?;
