@@ -53,7 +53,10 @@ def parse() -> argparse.Namespace:
     add("--prepare", action="store_true", help="install and build, and run nothing")
     path("out", "the folder for the table, the JSON and the plots", ROOT / "target/benches/results")
     path("cache", "the folder for the peers", ROOT / "target/benches")
+    path("disk", "a folder on the disk for spilled rows and checkpoints; by default the cache")
+    path("data", "the folder with the real samples, for the AUCs")
     path("sparsewire", "the command, already built")
+    path("ctr", "the example of that name, already built")
     path("package", "the folder that holds the Python package, already built")
     path("python", "a Python with torch, fbgemm-gpu-cpu and matplotlib")
     path("mxnet-python", "a Python with mxnet")
@@ -102,6 +105,8 @@ def measure(group: plan.Group, settings: Settings, results: report.Results) -> N
             for case in group.cases[:: -1 if number % 2 else 1]:
                 if case.name in results["skipped"] or case.name in results["failed"]:
                     continue
+                if case.most_rounds is not None and number >= case.most_rounds:
+                    continue
                 start = time.monotonic()
                 try:
                     figures = case.run(rig)
@@ -138,7 +143,7 @@ def main() -> int:
         if options.prepare:
             for tool, reason in missing.items():
                 print(f"{tool}: {reason}", file=sys.stderr)
-            return 1 if missing else 0
+            return 1 if set(missing) - {"data"} else 0
         isolate(paths, missing)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     for name in [name for name in os.environ if name.startswith(("SPARSEWIRE_", "DMLC_"))]:

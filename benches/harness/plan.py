@@ -1,5 +1,6 @@
 """The cases, in groups that share processes, and the targets that compare them."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -10,6 +11,7 @@ BATCHES = (1, 64, 1024, 16384)
 MESSAGE_SIZES = (8, 64, 512, 4096, 32768, 262144, 1048576)
 # Round trips to a clock reading, where that reading would be a good part of one.
 BURST = 100
+WIDE_ROWS = "Timed rows have 64 values here, under row-wise Adagrad."
 
 
 @dataclass
@@ -17,14 +19,17 @@ class Case:
     name: str
     tools: list[str]
     run: Callable[[Rig], Figures]
+    # A long case, or one whose result does not vary, runs only in the first rounds.
+    most_rounds: int | None = None
 
 
 @dataclass
 class Target:
     """`ours` and `theirs` are a case's name, then a colon and a field unless that is p50_ns.
 
-    `goal` is "<=" or ">=" for ours over theirs, or "faster" for theirs over ours. Without `theirs`
-    the bound is on the figure itself, and without `bound` the row only informs.
+    `goal` is "<=" or ">=" for ours over theirs, and "faster" for theirs over ours. "within" bounds
+    their difference, and "behind" only how far ours is below. Without `theirs` the bound is on the
+    figure itself, and without `bound` the row only informs.
     """
 
     label: str
@@ -41,6 +46,7 @@ class Target:
 class Group:
     name: str
     title: str
+    note: str = ""
     cases: list[Case] = field(default_factory=list)
     targets: list[Target] = field(default_factory=list)
 
@@ -65,8 +71,23 @@ class Group:
     def mxnet(self, case: str, keys: int) -> str:
         return self.case(f"mxnet/{case}/{keys}", "mxnet", Rig.mxnet, case, keys)
 
+    def limited(
+        self, rounds: int, name: str, tools: str, method: Callable[..., Figures], *args: object
+    ) -> str:
+        self.case(name, f"sparsewire package python disk {tools}", method, *args)
+        self.cases[-1].most_rounds = rounds
+        return name
+
+    def script(self, case: str, rounds: int) -> str:
+        """A case of the script that has this group's name."""
+        return self.limited(rounds, f"python/{case}", "", Rig.script, self.name, case)
+
     def target(self, *fields: object) -> None:
         self.targets.append(Target(*fields))
+
+    def compare(self, label: str, case: str, ours: str, theirs: str, *goal: object) -> None:
+        """A target on two fields of one case."""
+        self.target(label, f"{case}:{ours}", f"{case}:{theirs}", *goal)
 
 
 def counted(keys: int) -> str:
@@ -254,6 +275,85 @@ def replication() -> Group:
     return group
 
 
+def storage() -> Group:
+    note = (
+        f"{WIDE_ROWS} At ten times the memory limit, keys are Zipf 0.99 in calls of 1,024, and "
+        "both sides' files are dropped from the page cache every 20 ms."
+    )
+    group, narrow = Group("storage", "Storage, from Python", note), ("bfloat16", "float16")
+    compare = group.compare
+    case, size = group.script("widths", 3), "bfloat16_bytes_per_row"
+    group.target("Memory a row in bfloat16", f"{case}:{size}", None, "<=", 160)
+    compare("Memory a row: bfloat16 / float32", case, size, "float32_bytes_per_row")
+    for dtype, call in itertools.product(narrow, ("pull", "push")):
+        label = f"{call.title()}, 1,024 keys: {dtype} / float32"
+        compare(label, case, f"{dtype}_{call}_ns", f"float32_{call}_ns", "<=", 1)
+    for what, name, tools, *method in (
+        ("the DLRM on Criteo", "dlrm", "data", Rig.dlrm_auc, 16, *narrow),
+        ("`ctr` on Criteo", "ctr-criteo", "data ctr", Rig.ctr_auc, "criteo-{}.csv"),
+        ("`ctr` on a9a", "ctr-a9a", "data ctr", Rig.ctr_auc, "a9a-{}.libsvm"),
+    ):
+        case = group.limited(1, f"auc/{name}", tools, *method)
+        for dtype in narrow:
+            label = f"AUC of {what}: {dtype} - float32"
+            compare(label, case, f"{dtype}_auc", "float32_auc", "within", 0.002)
+
+    case, what = group.script("endless", 1), "Endless new keys into `max_rows`"
+    compare(f"{what}, memory: late / early", case, "late_bytes", "early_bytes", "<=", 1.05)
+    compare(f"{what}, push / a growing table", case, "capped_push_ns", "growing_push_ns", "<=", 1.5)
+    case, exact = group.script("evicting_hits", 1), "exact_hit_percent"
+    compare("Hits on Zipf keys: `lru` - exact LRU", case, "lru_hit_percent", exact, "behind", 2)
+    compare("Hits on Zipf keys: `lfu` - exact LRU", case, "lfu_hit_percent", exact, "behind")
+    case = group.script("spilling_hits", 1)
+    compare("Hits on Zipf keys: disk tier - exact LRU", case, "hit_percent", exact, "behind", 2)
+
+    ours, what = group.script("on_disk", 1), "Ten times the memory limit"
+    theirs = group.limited(1, "rocksdb/on_disk", "rocksdb_table", Rig.rocksdb)
+    for call, label in (("pull", "pull"), ("push", "push"), ("step", "pull and then push")):
+        figures = (f"{side}:{call}_ns" for side in (ours, theirs))
+        group.target(f"{what}, {label} / RocksDB", *figures, "faster", 3)
+    compare(f"{what}, peak memory / the limit", ours, "peak_bytes", "limit_bytes", "<=", 1.15)
+    group.target(f"{what}, peak memory / RocksDB's", f"{ours}:peak_bytes", f"{theirs}:peak_bytes")
+    case = group.script("fits", 3)
+    for call in ("pull", "push"):
+        label = f"A table that fits, {call}: with `--spill-dir` / without"
+        compare(label, case, f"spill_{call}_ns", f"plain_{call}_ns", "<=", 1.05)
+    return group
+
+
+def serving() -> Group:
+    note = (
+        f"{WIDE_ROWS} For training's speed, its client and server share one core and the follower "
+        "has the other. For the lag they have a core each, and the follower shares both."
+    )
+    group = Group("serving", "Serving, from Python", note)
+    compare = group.compare
+    case, what = group.script("saves", 3), "Saving after 1% of rows changed"
+    compare(f"{what}, bytes / a whole save", case, "changes_bytes", "whole_bytes", "<=", 0.03)
+    compare(f"{what}, time / a whole save", case, "changes_ns", "whole_ns", "<=", 0.1)
+    case, what = group.script("pauses", 1), "The longest synchronous step during a save"
+    group.target(what, f"{case}:max_ns", None, "<=", 50e6)
+    compare(f"{what} / with no save", case, "max_ns", "idle_ns")
+
+    case = group.script("following", 1)
+    for law, keys in (("uniform", "uniform keys"), ("zipf", "Zipf keys")):
+        label = f"From a push to its row on a follower, {keys}: p99"
+        group.target(label, f"{case}:{law}_lag_p99_ns", None, "<=", 1e9)
+        speeds = (f"{law}_{side}_ops_per_s" for side in ("followed", "alone"))
+        compare(f"Training steps, {keys}: with a follower / without", case, *speeds, ">=", 0.9)
+
+    case, size = group.script("int8", 1), "int8_bytes_per_row"
+    group.target("A follower's memory a row in int8", f"{case}:{size}", None, "<=", 96)
+    compare("Memory a row: int8 / training's float32", case, size, "float32_bytes_per_row")
+    for kind in ("sparse", "bounded"):
+        label = f"1,024 bags of 16 from a {kind} table in int8 / FBGEMM"
+        compare(label, case, f"{kind}_ns", "fbgemm_ns", "faster", 1)
+    case = group.limited(1, "auc/dlrm-int8", "data", Rig.dlrm_auc, 64, "int8")
+    label = "AUC of the DLRM on Criteo: int8 - float32"
+    compare(label, case, "int8_auc", "float32_auc", "within", 0.001)
+    return group
+
+
 def sharing() -> Group:
     group = Group("sharing", "Sharing a machine")
     small = "--keys 64 --rows 64Ki"
@@ -309,7 +409,8 @@ def queue() -> Group:
 
 
 def groups() -> list[Group]:
-    makers = (messages, tables, python, dense, dlrm, jobs, replication, sharing, growth, queue)
+    makers = (messages, tables, python, dense, dlrm, jobs, replication, storage, serving)
+    makers += (sharing, growth, queue)
     return [make() for make in makers]
 
 

@@ -67,15 +67,15 @@ class Process:
         last_words = self.errors.read().decode(errors="replace").strip()[-1500:]
         return RuntimeError(f"`{' '.join(self.command)}` {what}\n{last_words}")
 
-    def lines(self) -> Iterator[str]:
+    def lines(self, timeout_s: float = TIMEOUT_S) -> Iterator[str]:
         """Its output, until that ends."""
-        deadline = time.monotonic() + TIMEOUT_S
+        deadline = time.monotonic() + timeout_s
         while True:
             while b"\n" not in self.unread:
                 left = max(deadline - time.monotonic(), 0)
                 if not select.select([self.child.stdout], [], [], left)[0]:
                     self.signal(signal.SIGKILL)
-                    raise self.failure(f"did not answer in {TIMEOUT_S} s")
+                    raise self.failure(f"did not answer in {timeout_s} s")
                 more = self.child.stdout.read(1 << 16)
                 if not more and not self.unread:
                     return
@@ -90,9 +90,9 @@ class Process:
                 return line
         raise self.failure("ended early")
 
-    def output(self) -> list[str]:
+    def output(self, timeout_s: float = TIMEOUT_S) -> list[str]:
         """All that it prints, once it has succeeded."""
-        lines = list(self.lines())
+        lines = list(self.lines(timeout_s))
         if self.child.wait(TIMEOUT_S) != 0:
             raise self.failure(f"failed with status {self.child.returncode}")
         return lines

@@ -19,6 +19,10 @@ def digits(value: float) -> str:
     return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
 
 
+def ratio(value: float) -> str:
+    return f"{value:.3f}" if value < 0.2 else f"{value:.2f}"
+
+
 def quantity(value: float, field: str) -> str:
     if field == "bytes_per_s":
         return f"{digits(value / 1e9)} GB/s"
@@ -26,7 +30,9 @@ def quantity(value: float, field: str) -> str:
         return f"{digits(value / 1e6)} M/s" if value >= 1e6 else f"{digits(value / 1e3)} k/s"
     if field.endswith("bytes_per_row"):
         return f"{digits(value)} bytes"
-    if field == "auc":
+    if field.endswith("_bytes"):
+        return f"{digits(value / (1 << 20))} MiB"
+    if field.endswith("auc"):
         return f"{value:.4f}"
     if field.endswith("_percent"):
         return f"{value:.2f}%"
@@ -38,10 +44,20 @@ def row(results: Results, target: Target) -> list[str]:
     """The label, both medians, the median ratio, its range, the target and the verdict."""
     field, ours = series(results, target.ours)
     cells = [quantity(median(ours.values()), field) if ours else ""]
-    sign = "≤" if target.goal == "<=" else "≥"
+    sign = "≥" if target.goal in (">=", "faster") else "≤"
     if target.theirs is None:
         values, goal = list(ours.values()), f"{sign} {quantity(target.bound, field)}"
         cells += ["", "", " to ".join(quantity(end(values), field) for end in (min, max) if values)]
+    elif target.goal in ("within", "behind"):
+        field, theirs = series(results, target.theirs)
+        values = [ours[number] - theirs[number] for number in ours if number in theirs]
+        form = "{:+.2f} points" if field.endswith("_percent") else "{:+.4f}"
+        words = "within " if target.goal == "within" else "≥ -"
+        goal = "" if target.bound is None else f"{words}{target.bound:g}"
+        cells.append(quantity(median(theirs.values()), field) if theirs else "")
+        cells.append(form.format(median(values)) if values else "")
+        cells.append(" to ".join(form.format(end(values)) for end in (min, max) if values))
+        values = [abs(value) if target.goal == "within" else -value for value in values]
     else:
         field, theirs = series(results, target.theirs)
         over, under = (theirs, ours) if target.goal == "faster" else (ours, theirs)
@@ -49,8 +65,10 @@ def row(results: Results, target: Target) -> list[str]:
         times = "x faster" if target.goal == "faster" else "x"
         goal = "" if target.bound is None else f"{sign} {target.bound:.3g}{times}"
         cells.append(quantity(median(theirs.values()), field) if theirs else "")
-        cells.append(f"{median(values):.2f}{times}" if values else "")
-        cells.append(f"{min(values):.2f} to {max(values):.2f}" if values else "")
+        cells.append(f"{ratio(median(values))}{times}" if values else "")
+        cells.append(f"{ratio(min(values))} to {ratio(max(values))}" if values else "")
+    if 0 < len(values) < results["rounds"]:
+        cells[-1] = "1 round" if len(values) == 1 else f"{cells[-1]}, {len(values)} rounds"
     if not values:
         verdict = "not run"
     elif target.bound is None:
@@ -86,7 +104,7 @@ def markdown(results: Results, groups: list[Group]) -> str:
 
     verdicts = []
     for group in (group for group in groups if group.targets):
-        lines += ["", f"## {group.title}", ""]
+        lines += ["", f"## {group.title}", "", *([group.note, ""] if group.note else [])]
         rows = [row(results, target) for target in group.targets]
         lines += table(rows)
         verdicts += [cells[-1] for cells in rows if cells[-2]]

@@ -9,12 +9,15 @@ import statistics
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from .processes import Figures, Process, Skip, await_steady_machine, awake, free_port, output_of
 from .tools import BENCHES, PEERS
 
 DLRM = BENCHES.parent / "examples" / "dlrm"
+# How long a case may take that writes gigabytes.
+SLOW_DISK_S = 600
 
 
 @dataclass
@@ -272,6 +275,40 @@ class Rig(contextlib.ExitStack):
         command = [self.path("python"), BENCHES / "replicas.py", *programs, self.rows]
         env = {"PYTHONPATH": self.path("package")}
         return json.loads(output_of([*command, self.seconds * 3, *case], self.both, env)[-1])
+
+    def script(self, name: str, *case: object) -> Figures:
+        """A case of storage.py, serving.py or accuracy.py."""
+        command = [self.path("python"), BENCHES / f"{name}.py", *case]
+        command += ["--sparsewire", self.path("sparsewire"), "--cpus", *self.both]
+        command += ["--rows", self.rows, "--seconds", self.seconds]
+        command += ["--quick"] if self.settings.quick else []
+        env = {"PYTHONPATH": self.path("package"), "THP_MEM_ALLOC_ENABLE": 1}
+        # A script that is killed cannot remove its gigabytes.
+        with (
+            tempfile.TemporaryDirectory(dir=self.path("disk")) as folder,
+            Process([*command, "--disk", folder], self.both, env) as process,
+        ):
+            figures = json.loads(process.output(SLOW_DISK_S)[-1])
+        if "skipped" in figures:
+            raise Skip(figures["skipped"])
+        return figures
+
+    def rocksdb(self) -> Figures:
+        return self.script("storage", "on_disk", self.path("rocksdb_table"))
+
+    def samples(self, name: str) -> list[Path]:
+        """The files to train and to test on. `name` has a gap for those words."""
+        files = [Path(self.path("data"), name.format(part)) for part in ("train", "test")]
+        for file in files:
+            if not file.exists():
+                raise Skip(f"{file} does not exist")
+        return files
+
+    def ctr_auc(self, name: str) -> Figures:
+        return self.script("accuracy", "ctr", self.path("ctr"), *self.samples(name))
+
+    def dlrm_auc(self, dim: int, *dtypes: str) -> Figures:
+        return self.script("accuracy", "dlrm", *self.samples("criteo-{}.csv"), dim, *dtypes)
 
     def dlrm_job(self, side: str) -> Figures:
         """The DLRM example, or its twin on TorchRec, as a job of two workers."""

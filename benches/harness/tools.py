@@ -1,6 +1,7 @@
 """Finding, building and installing the programs that the cases need."""
 
 import argparse
+import ctypes.util
 import os
 import shutil
 import subprocess
@@ -14,6 +15,7 @@ BENCHES = Path(__file__).resolve().parent.parent
 ROOT = BENCHES.parent
 PEERS = BENCHES / "peers"
 
+APT_INSTALL = ["apt-get", "install", "-y", "--no-install-recommends"]
 DEBIAN_PACKAGES = {
     "ucx_perftest": "ucx-utils",
     "sockperf": "sockperf",
@@ -51,12 +53,10 @@ class Installer:
         self.cache: Path = options.cache
         self.cache.mkdir(parents=True, exist_ok=True)
 
-    def sparsewire(self) -> Path:
-        if self.options.sparsewire:
-            return self.options.sparsewire
+    def built(self, package: str, program: str) -> Path:
         profile, folder = ("dev", "debug") if self.options.quick else ("release", "release")
-        call("cargo", "build", "--profile", profile, "-p", "sparsewire-server")
-        return ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / folder / "sparsewire"
+        call("cargo", "build", "--profile", profile, "-p", package, "--bin", program)
+        return ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / folder / program
 
     def package(self) -> Path:
         if self.options.package:
@@ -66,12 +66,24 @@ class Installer:
         )
         return ROOT / "python"
 
-    def compiled(self, name: str) -> Path:
+    def compiled(self, name: str, *more: str) -> Path:
         # Always anew: it takes a second, and the code is for this very processor.
         flags = ["-O3", "-march=native", "-fno-math-errno", "-Wall", "-Wextra", "-pthread"]
         program = self.cache / name
-        call(os.environ.get("CC", "cc"), *flags, PEERS / f"{name}.c", "-o", program, "-lm")
+        call(os.environ.get("CC", "cc"), *flags, PEERS / f"{name}.c", "-o", program, "-lm", *more)
         return program
+
+    def rocksdb_table(self) -> Path:
+        if not ctypes.util.find_library("rocksdb"):
+            if os.geteuid() != 0:
+                raise Skip("RocksDB is missing: install the package librocksdb-dev")
+            call(*APT_INSTALL, "librocksdb-dev")
+        return self.compiled("rocksdb_table", "-shared", "-fPIC", "-fopenmp", "-lrocksdb")
+
+    def data(self) -> Path:
+        if self.options.data is None:
+            raise Skip("the real samples are not part of the repository: give --data")
+        return self.options.data
 
     def iceoryx2(self) -> Path:
         manifest, target = PEERS / "iceoryx2/Cargo.toml", self.cache / "iceoryx2"
@@ -96,7 +108,7 @@ class Installer:
     def debian(self, program: str) -> Path:
         package = DEBIAN_PACKAGES[program]
         if not shutil.which(program) and os.geteuid() == 0:
-            call("apt-get", "install", "-y", "--no-install-recommends", package)
+            call(*APT_INSTALL, package)
         if path := shutil.which(program):
             return Path(path)
         raise Skip(f"{program} is missing: install the package {package}")
@@ -105,7 +117,13 @@ class Installer:
         """The paths of those that are to be had, and the reasons for the others."""
         options = self.options
         recipes: dict[str, Callable[[], Path]] = {
-            "sparsewire": self.sparsewire,
+            "sparsewire": lambda: (
+                options.sparsewire or self.built("sparsewire-server", "sparsewire")
+            ),
+            "ctr": lambda: options.ctr or self.built("sparsewire-examples", "ctr"),
+            "data": self.data,
+            "disk": lambda: options.disk or self.cache,
+            "rocksdb_table": self.rocksdb_table,
             "package": self.package,
             "floors": lambda: self.compiled("floors"),
             "redis_client": lambda: self.compiled("redis_client"),
