@@ -125,6 +125,15 @@ impl Load {
     ) -> Result<Vec<Contents>> {
         let (state, manifest, mut replaced) = (&work.state, self.checkpoint.manifest(), Vec::new());
         catalog.checkpoint = Some(manifest.describe(&self.name));
+        // A model's dense weights must not pass for those of a checkpoint that has none.
+        let is_stale = |it: &&Table| {
+            let is_replaced = || self.tables.iter().any(|new| new.0.name() == it.spec.name);
+            it.spec.is_scratch() && it.loaded != 0 && !is_replaced()
+        };
+        let stale = catalog.tables().filter(is_stale);
+        for name in Vec::from_iter(stale.map(|it| it.spec.name.clone())) {
+            replaced.extend(catalog.remove(&name).map(|table| table.contents));
+        }
         if self.is_whole {
             catalog.default_optimizer = manifest.default_optimizer.clone();
             catalog.schedule = self.schedule;
