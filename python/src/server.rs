@@ -106,13 +106,19 @@ impl Server {
         if let Some(token) = read_token {
             config = config.read_token(token);
         }
-        let server = py.detach(|| {
+        let has_port = !listen.ends_with(":0");
+        let start = move || {
             // A collected server may still have the address.
-            if !listen.ends_with(":0") {
+            if has_port {
                 goodbye::hasten_all();
             }
             sparsewire_server::Server::start(&config)
-        })?;
+        };
+        // A follower first copies its tables, which Ctrl-C need not wait for.
+        let server = match follow {
+            Some(_) => wait::on_thread(py, start, drop)??,
+            None => py.detach(start)?,
+        };
         let address = server.address().to_owned();
         let inner = Arc::new(RwLock::new(Some(server)));
         let (theirs, origin) = (inner.clone(), Origin::current());

@@ -32,7 +32,7 @@ MAX_BYTES = 1 << 30
 # Rows are read and written in pieces of about this many values.
 _PIECE_VALUES = 1 << 20
 # What to do in place of training a table that can only be read.
-ONLY_INFERENCE = (
+_ONLY_INFERENCE = (
     "Run inference under torch.no_grad(). To train the rest of the model, freeze the table with "
     "requires_grad_(False); to train its rows, give it an optimizer on servers that take writes"
 )
@@ -103,7 +103,7 @@ class Backing:
     def __repr__(self) -> str:
         return f"table {self.table.name!r}"
 
-    def check_writable(self, what: str, remedy: str = ONLY_INFERENCE) -> None:
+    def check_writable(self, what: str, remedy: str = _ONLY_INFERENCE) -> None:
         if self.read_only:
             raise RefusedError(f"{what} cannot change {self}, which is read-only here. {remedy}")
 

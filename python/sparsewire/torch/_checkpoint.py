@@ -179,8 +179,12 @@ def load_dense(model: nn.Module, source: Client | Checkpoint | None = None) -> d
         )
     if problem := _misfit(saved, model, None, tables):
         raise CheckpointError(f"cannot load checkpoint {info['name']!r}: {problem}")
+    # A layer that is tied to a table has saved its rows too. `_misfit` has compared the keys.
+    parameters = model.named_parameters(remove_duplicate=False)
+    for path in (k for k, it in parameters if isinstance(it, Weight) and not it.backing.private):
+        saved["model"].pop(path, None)
     with _state.without_tables(_loaded(saved, tables)):
-        model.load_state_dict(saved["model"])
+        model.load_state_dict(saved["model"], strict=False)
     return info
 
 

@@ -24,6 +24,7 @@ from ..errors import (
 )
 from ..optim import Initializer, Normal, Optimizer
 from ..saved import Checkpoint
+from ._access import is_read_only
 from ._classes import class_on
 from ._modules import Embedding, EmbeddingBag
 from ._ranks import Ranks, group_size
@@ -102,10 +103,11 @@ def convert(
     `existing` says what to do about a table that is on the servers already: raise an error, keep
     its rows, or replace it. If this fails, the model is unchanged.
 
-    Without `optimizer`, on a follower or on an opened checkpoint, the model only reads tables that
-    exist, as they are: its own rows and the options for new tables are ignored, and no other rank
-    takes part. `load_dense` then fetches the rest of it. With `zeros_for_missing`, a key that has
-    no row reads as zeros.
+    Without `optimizer`, on a follower, with the read token or on an opened checkpoint, the model
+    only reads tables that exist, as they are: its own rows and the options for new tables are
+    ignored, and no other rank takes part. `load_dense` then fetches the rest of it.
+
+    With `zeros_for_missing`, a key that has no row reads as zeros.
     """
     if not isinstance(model, nn.Module):
         raise ArgumentTypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
@@ -125,7 +127,7 @@ def convert(
         plan.name = prefix + next(iter(plan.modules)) or "embedding"
         plan.is_sparse = plan in sparse_plans
     options = {"persistent": persistent, "zeros_for_missing": zeros_for_missing}
-    if optimizer is None or isinstance(client, Checkpoint) or _is_follower(client):
+    if optimizer is None or isinstance(client, Checkpoint) or _only_reads(client, plans):
         if existing == "replace":
             raise RefusedError(
                 'existing="replace" needs an optimizer, and servers that take writes'
@@ -151,10 +153,17 @@ def convert(
     return _adopt_all(model, plans, _make_tables(client, plans, mode, existing), options)
 
 
-def _is_follower(client: Client) -> bool:
-    # A follower stands alone, and takes no workers.
-    may_be = client.rank is None and len(client.servers) == 1
-    return may_be and client.server_stats()[0]["follower"] is not None
+def _only_reads(client: Client, plans: list[_Plan]) -> bool:
+    """Whether it has some of the tables, and cannot write them. Without any, creating one fails."""
+    if client.rank is not None:
+        return False
+    present = {spec["name"] for spec in client.list_tables() if "dim" in spec["kind"]}
+    name = next((plan.name for plan in plans if plan.name in present), None)
+    try:
+        return name is not None and is_read_only(client.open_table(name))
+    except NotFoundError:
+        # Rank 0 of a job may be replacing it.
+        return False
 
 
 def _tables_to_read(

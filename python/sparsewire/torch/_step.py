@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from .._native import Client
-from ..errors import InvalidArgumentError, NotFiniteError, RefusedError
-from ._backing import ONLY_INFERENCE, Backing
+from ..errors import InvalidArgumentError, NotFiniteError
+from ._backing import Backing
 from ._eager import never_compiled
 from ._gradient import all_can_push, merge
 from ._groups import TableGroup
@@ -24,8 +24,6 @@ class Stepper:
         # By client: each table's weights, and the number of its group.
         self._tables: dict[Client, list[tuple[list[Backing], int]]] = {}
         self._read_only: list[Backing] = []
-        # The clients that are known to take writes. A worker's always does.
-        self._writers: set[Client] = set()
 
     def add(self, group: TableGroup) -> None:
         if group.tables[0][0].read_only:
@@ -42,17 +40,6 @@ class Stepper:
         for backing in self._read_only:
             if backing.trainable:
                 backing.check_writable("a step")
-        try:
-            self._step(dense)
-        except RefusedError as error:
-            if all(self._is_writer(client) for client in self._tables):
-                raise
-            raise RefusedError(f"cannot step the tables: {error}. {ONLY_INFERENCE}") from None
-
-    def _is_writer(self, client: Client) -> bool:
-        return client in self._writers or client.rank is not None
-
-    def _step(self, dense: torch.optim.Optimizer | None) -> None:
         for client in self._tables:
             client.wait_for_streamed()
         rates = [group.rate() for group in self._groups]
@@ -152,7 +139,3 @@ class Stepper:
             own_rates.append(rates[group])
         if requests:
             client.push_streamed(requests, lr=own_rates)
-            if not self._is_writer(client):
-                # A follower, or the read token, has to stop the step before its dense part.
-                client.wait_for_streamed()
-                self._writers.add(client)

@@ -14,6 +14,7 @@ from .._native import Table
 from ..errors import ArgumentTypeError, InvalidArgumentError
 from ..saved import SavedTable
 from . import _ops, _state
+from ._access import is_read_only
 from ._backing import Backing
 from ._lookup import Lookup
 from ._pulling import PullingModule, Use
@@ -39,7 +40,8 @@ class TableModule(PullingModule):
 
     With `zeros_for_missing`, a key that has no row reads as zeros, and not as its initial value.
     A `read_only` module never writes to its table: a backward pass into it is an error, and
-    `max_norm` limits only its outputs. A table of an opened checkpoint is always read so.
+    `max_norm` limits only its outputs. On a follower, with the read token and on an opened
+    checkpoint, every module is read-only.
     """
 
     # State dicts of version 1 have no rows.
@@ -68,7 +70,7 @@ class TableModule(PullingModule):
         super().__init__()
         if not isinstance(table, Table | SavedTable):
             raise ArgumentTypeError(f"table must be a sparsewire.Table, not {type(table).__name__}")
-        read_only = read_only or isinstance(table, SavedTable)
+        read_only = read_only or is_read_only(table)
         table = cast(Table, table)
         if table.rows is not None and num_embeddings not in (None, table.rows):
             raise InvalidArgumentError(
