@@ -145,6 +145,12 @@ impl Client {
         self.inner.rank()
     }
 
+    /// Whether its writes are refused: it has the read token, or its server is a follower.
+    #[getter]
+    fn read_only(&self) -> bool {
+        self.inner.is_read_only()
+    }
+
     /// The number of workers in the job, or None if the servers do not know it.
     #[getter]
     fn num_workers(&self) -> Option<u32> {

@@ -1,6 +1,7 @@
 //! Leads the servers through a [change](sparsewire_protocol::Change).
 
 use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use sparsewire_protocol::{
@@ -204,12 +205,14 @@ impl<'a> Lock<'a> {
             .watch(&Control::Save { id: self.id, step }, progress)
     }
 
-    /// Brings synchronous tables that were held in the middle of a batch to its end. A worker that saves has
-    /// chosen the moment itself.
+    /// Brings synchronous tables that were held in the middle of a batch to its end. A worker in rounds that
+    /// saves has chosen the moment itself.
     fn level(&self, held: &[Held], decision: &mut Decision) -> Result<()> {
         let exchange = &self.session.exchange;
         let synchronous = held[0].tables.iter().filter(|it| it.round.is_some());
-        if exchange.config.rank.is_some() || synchronous.count() < 2 {
+        let is_in_rounds =
+            exchange.config.rank.is_some() && !self.session.is_out_of_rounds.load(SeqCst);
+        if is_in_rounds || synchronous.count() < 2 {
             return Ok(());
         }
         let mut rounds = BTreeMap::<TableId, u64>::new();

@@ -6,6 +6,7 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use sparsewire_protocol::{Change, Clock, Control, StatsSource};
@@ -73,6 +74,11 @@ impl Client {
     /// This worker's rank, if it is a worker.
     pub fn rank(&self) -> Option<u32> {
         self.session.exchange.config.rank
+    }
+
+    /// Whether its writes are refused: it has the read token, or its server is a follower.
+    pub fn is_read_only(&self) -> bool {
+        self.session.is_read_only.load(SeqCst)
     }
 
     /// The number of workers in the job, if the servers knew it when this client connected.
@@ -210,6 +216,7 @@ impl Client {
             self.session.exchange.notify(notice);
         }
         waited?;
+        self.session.is_out_of_rounds.store(false, SeqCst);
         generations
             .iter_mut()
             .for_each(|generation| *generation += 1);

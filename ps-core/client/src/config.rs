@@ -31,6 +31,7 @@ pub struct ClientConfig {
     pub(crate) job: Option<String>,
     pub(crate) round_timeout: Duration,
     pub(crate) mapped_reads: bool,
+    pub(crate) follows: bool,
     pub(crate) interrupt: Option<Arc<dyn Fn() -> bool + Send + Sync>>,
 }
 
@@ -44,6 +45,7 @@ impl Default for ClientConfig {
             job: None,
             round_timeout: deadline::DEFAULT_TIMEOUT,
             mapped_reads: true,
+            follows: false,
             interrupt: None,
         }
     }

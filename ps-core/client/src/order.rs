@@ -104,6 +104,7 @@ pub(crate) fn finish_rounds(session: &Session) -> Result<()> {
         tables.iter().all(|table| table.reads.load(SeqCst) == 0)
     })?;
     await_confirmations(session)?;
+    session.is_out_of_rounds.store(true, SeqCst);
     session.tell_all(&Control::FinishRounds)
 }
 

@@ -39,6 +39,9 @@ pub(crate) struct Session {
     pub workers: Option<u32>,
     /// The next barrier's generation on each server.
     pub barriers: Mutex<Vec<u64>>,
+    /// From `finish_rounds` to the next barrier.
+    pub is_out_of_rounds: AtomicBool,
+    pub is_read_only: AtomicBool,
     pub catalog: Catalog,
     /// Until it has joined every server, leaving must not take its rank out of the job.
     joined: AtomicBool,
@@ -60,6 +63,8 @@ impl Session {
             all_mapped: false,
             workers: None,
             barriers: Mutex::default(),
+            is_out_of_rounds: false.into(),
+            is_read_only: false.into(),
             catalog: Catalog::default(),
             joined: false.into(),
             incarnations: Mutex::default(),
@@ -198,6 +203,7 @@ impl Session {
             rank,
             workers,
             run,
+            follows: config.follows,
         };
         // The first server decides between clients that race, and whether a new run starts.
         let first: Joined = self.ask_first(&join(ServerId::FIRST, run))?;
@@ -215,6 +221,9 @@ impl Session {
             return Err(Error::new(ErrorKind::Conflict, message));
         }
         *self.barriers.lock() = joined.iter().map(|joined| joined.barrier).collect();
+        self.is_out_of_rounds.store(false, SeqCst);
+        self.is_read_only
+            .store(joined.iter().any(|it| it.is_read_only), SeqCst);
         self.joined.store(true, SeqCst);
         Ok((map, first.workers))
     }

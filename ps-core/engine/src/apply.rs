@@ -114,7 +114,7 @@ fn take_turn(state: &State, catalog: &Catalog, table: &Table) -> Result<bool> {
         // A save whose copies have filled their room holds the table until it ends.
         let is_full = std::cell::Cell::new(false);
         let choose = || {
-            is_full.set(table.freezer.as_ref().is_some_and(|it| it.is_full()));
+            is_full.set(table.waits_for_save());
             Vec::from_iter(is_full.get().then_some(1))
         };
         state.agreed_list(choose, |_| is_full.set(true));

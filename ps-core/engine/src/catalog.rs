@@ -66,7 +66,7 @@ impl Catalog {
             id: table.id,
             spec: table.spec.clone(),
             loaded: table.loaded,
-            used: table.is_used(),
+            used: !table.is_pristine(),
         };
         Listing {
             loads: self.loads,

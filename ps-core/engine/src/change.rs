@@ -32,7 +32,7 @@ pub(crate) enum Prepared {
         contents: Vec<(TableId, Contents)>,
     },
     SetSchedule(Schedule, ScheduleFn),
-    Save(Save),
+    Save(Box<Save>),
     Load(Load),
 }
 
@@ -101,7 +101,7 @@ pub(crate) async fn build(work: &Work, change: Change) -> Result<Built> {
             let save = Save::begin(work, name, base.as_deref()).await?;
             (
                 Save::select(&state.catalog.read(), tables),
-                Prepared::Save(save),
+                Prepared::Save(save.into()),
             )
         }
         Change::Load {

@@ -112,12 +112,17 @@ pub(crate) fn end_session(state: &Arc<State>, session: &mut Session, presence: P
     apply::advance_all(state);
 }
 
+pub(crate) fn only_reads(state: &State, request: &Request<'_, impl Outbox>) -> bool {
+    state.config.is_follower || request.session.follows || request.outbox.is_read_only()
+}
+
 pub(crate) fn execute(
     state: &Arc<State>,
     control: Control,
     request: &mut Request<'_, impl Outbox>,
 ) -> Result<Outcome> {
-    if state.config.is_follower || request.outbox.is_read_only() {
+    request.session.follows |= matches!(control, Control::Join { follows: true, .. });
+    if only_reads(state, request) {
         if !control.is_read_only() {
             return Err(no_writes(state));
         } else if matches!(control, Control::Join { .. }) && state.place.get().is_none() {
@@ -166,6 +171,7 @@ fn dispatch(
     control: Control,
     request: &mut Request<'_, impl Outbox>,
 ) -> Result<Outcome> {
+    let is_read_only = only_reads(state, request);
     let session = &mut *request.session;
     match control {
         Control::Hello { .. } => return Err(Error::protocol("a connection has only one hello")),
@@ -174,7 +180,14 @@ fn dispatch(
             rank,
             workers,
             run,
-        } => return Outcome::json(&join(state, session, place, rank, workers, run)?),
+            ..
+        } => {
+            let joined = join(state, session, place, rank, workers, run)?;
+            return Outcome::json(&Joined {
+                is_read_only,
+                ..joined
+            });
+        }
         Control::Goodbye { withdraw: true } => end_session(state, session, Presence::Absent),
         Control::Goodbye { withdraw: false } => end_session(state, session, Presence::Left),
         Control::List => {
@@ -393,6 +406,7 @@ fn join(
         workers: roster.size(),
         barrier,
         run,
+        is_read_only: false,
     })
 }
 

@@ -203,7 +203,6 @@ fn evict_range(
         let keys = found.iter().map(|row| row.2);
         evicted
             .extend(keys.filter(|&key| shards.len() == 1 || rows.shard_of(key) == writing.shard));
-        table.keep_for_save(&evicted[before..]);
         table.remove(set, &evicted[before..], writing);
     }
     *hand = last.wrapping_add(1);

@@ -184,6 +184,7 @@ impl Bench {
     fn join(&mut self, who: usize) {
         let join = Control::Join {
             run: None,
+            follows: false,
             place: Place {
                 server: ServerId::FIRST,
                 map: ShardMap::fixed(0, 1),

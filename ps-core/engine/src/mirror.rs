@@ -154,6 +154,11 @@ impl Mirror {
 }
 
 impl TableCopy {
+    /// Its definition on the follower.
+    pub fn spec(&self) -> &TableSpec {
+        &self.spec
+    }
+
     fn blame(&self, error: impl Into<Error>) -> Error {
         error
             .into()

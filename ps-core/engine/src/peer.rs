@@ -458,9 +458,7 @@ fn dispatch<O: Outbox>(
         _ if !request.session.joined => Err(control::not_joined()),
         Op::Pull => reader.pull(state, sections()?, request),
         Op::PullInto => reader.pull_into(state, header, body, request),
-        _ if state.config.is_follower || request.outbox.is_read_only() => {
-            Err(control::no_writes(state))
-        }
+        _ if control::only_reads(state, request) => Err(control::no_writes(state)),
         Op::Push => request.once(is_applied, |_| {
             writer
                 .push(state, header.flags, sections()?, origin)

@@ -25,6 +25,8 @@ struct Worker {
     /// What it has added to the global step.
     steps: u64,
     batch: u64,
+    /// It has advanced the step or passed a barrier since its last push.
+    is_batch_over: bool,
     /// While it is out of rounds, its `steps` when it went out.
     out: Option<u64>,
     /// Its connection has broken, and its grace period is running.
@@ -252,21 +254,28 @@ impl Roster {
         self.workers[rank].out.is_none()
     }
 
-    /// The number of the worker's batch. The next one begins when it pushes to a synchronous table again.
+    /// The number of the worker's batch. The next one begins when it pushes to the same synchronous table again,
+    /// or to any once this one is over.
     pub fn batch(&self, rank: Rank) -> u64 {
         self.workers[rank].batch
     }
 
+    pub fn is_batch_over(&self, rank: Rank) -> bool {
+        self.workers[rank].is_batch_over
+    }
+
     pub fn next_batch(&mut self, rank: Rank) -> u64 {
+        self.workers[rank].is_batch_over = false;
         self.workers[rank].batch += 1;
         self.batch(rank)
     }
 
-    /// The first worker in rounds, and its batch unless it is at a barrier.
+    /// The first worker in rounds, and its batch unless that is over.
     pub fn first_pusher(&self) -> Option<(Rank, Option<u64>)> {
         let mut workers = Rank::all(self.len()).zip(&self.workers);
         let (rank, worker) = workers.find(|(_, it)| it.is_present() && it.out.is_none())?;
-        Some((rank, (!worker.at_barrier).then_some(worker.batch)))
+        let is_open = !worker.at_barrier && !worker.is_batch_over;
+        Some((rank, is_open.then_some(worker.batch)))
     }
 
     pub fn finish_rounds(&mut self, rank: Rank) {
@@ -298,7 +307,10 @@ impl Roster {
             .checked_add(by)
             .ok_or_else(|| Error::invalid("the global step would overflow"))?;
         match rank {
-            Some(rank) => self.workers[rank].steps += by,
+            Some(rank) => {
+                self.workers[rank].steps += by;
+                self.workers[rank].is_batch_over |= by > 0;
+            }
             None => self.other_steps += by,
         }
         self.has_advanced |= by > 0;
@@ -390,7 +402,7 @@ impl Roster {
             return;
         }
         for worker in self.workers.iter_mut().filter(|worker| worker.at_barrier) {
-            (worker.at_barrier, worker.out) = (false, None);
+            (worker.at_barrier, worker.out, worker.is_batch_over) = (false, None, true);
             worker.stop_waiting();
             worker.wake();
         }

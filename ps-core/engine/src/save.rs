@@ -130,6 +130,7 @@ pub(crate) struct Save {
 
 impl Save {
     pub async fn begin(work: &Work, name: String, base: Option<&str>) -> Result<Self> {
+        sparsewire_protocol::check_checkpoint_name(&name)?;
         let (directory, turn) = take_turn(work).await?;
         let warn = |error: &Error| {
             tracing::warn!("saving {name:?} whole, since its base cannot be read: {error}")

@@ -17,6 +17,8 @@ pub(crate) struct Session {
     pub rank: Option<Rank>,
     /// Whether the client has confirmed this server's place, which tables need.
     pub joined: bool,
+    /// It is a follower's, and may only read whatever its token.
+    pub follows: bool,
     /// The highest id of a once-only request so far.
     pub last_id: u64,
     /// Long operations not yet answered, by their requests' ids.

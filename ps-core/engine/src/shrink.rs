@@ -65,13 +65,16 @@ impl Shrink {
     ) -> Result<u64> {
         let (mut address, mut cursor, mut dropped) = (None, Some(0), 0);
         while let Some(mut at) = cursor {
-            {
+            'step: {
                 let (_turn, mut keys) = (state.turn_in(progress.term)?, Vec::new());
                 let catalog = state.catalog.read();
                 let table = catalog.get(self.table)?;
                 let Some(rows) = table.contents.set(set) else {
-                    break;
+                    return Ok(dropped);
                 };
+                if table.waits_for_save() {
+                    break 'step;
+                }
                 // Rows that have replaced the table's lie in another order.
                 if address.replace(rows.address()) != Some(rows.address()) {
                     at = 0;

@@ -199,6 +199,7 @@ impl Table {
 
     /// Removes keys of the shard that is held.
     pub fn remove(&self, set: RowSet, keys: &[u64], writing: &Writing<'_>) -> u64 {
+        self.keep_for_save(keys);
         // A key that was admitted during a save can be a candidate and a row at once.
         if let (Some(successor), RowSet::Rows) = (&self.successor, set) {
             successor.rows.remove(keys);
@@ -212,12 +213,17 @@ impl Table {
         removed
     }
 
-    /// Precedes a round's write to keys, or their eviction.
+    /// Precedes a write to keys, or their removal.
     #[inline]
     pub fn keep_for_save(&self, keys: &[u64]) {
         for frozen in self.freezer.iter().flat_map(|it| it.sets()) {
             frozen.keep(self.placement.stored(keys, &mut Vec::new()));
         }
+    }
+
+    /// Whether a save has no room for more copies of its rows.
+    pub fn waits_for_save(&self) -> bool {
+        self.freezer.as_ref().is_some_and(|it| it.is_full())
     }
 
     /// Puts its name before an error of its rows.

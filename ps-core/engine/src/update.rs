@@ -318,6 +318,7 @@ impl ShardWrite {
         stamp: Stamp,
         writing: &Writing<'_>,
     ) {
+        table.keep_for_save(batch.keys);
         let stored = table.placement.stored(batch.keys, &mut self.stored);
         self.reserved.update(table, stored, |i, row| {
             if let Some(state) = state {

@@ -408,11 +408,15 @@ fn stage(
     if staged.clone().next().is_none() {
         return Ok(reply);
     }
-    let mut number = state.roster.read().batch(rank);
-    let is_in_batch = |table: &Table| table.rounds().is_some_and(|it| it.batch(rank) == number);
+    let (mut number, is_over) = {
+        let roster = state.roster.read();
+        (roster.batch(rank), roster.is_batch_over(rank))
+    };
+    let begins =
+        |table: &Table| is_over || table.rounds().is_some_and(|it| it.batch(rank) == number);
     if staged
         .clone()
-        .any(|((table, section), _)| !section.has(flag::CONTINUED) && is_in_batch(table))
+        .any(|((table, section), _)| !section.has(flag::CONTINUED) && begins(table))
     {
         number = state.roster.write().next_batch(rank);
     }

@@ -33,6 +33,9 @@ pub enum Control {
         /// For server 0, a name for the new run that this worker may start. For the others, what
         /// server 0 answered.
         run: Option<u64>,
+        /// A follower only reads, and its list fixes no place.
+        #[serde(default)]
+        follows: bool,
     },
     /// The clean leave. With `withdraw`, it is as if the worker had never joined.
     Goodbye {
@@ -266,6 +269,8 @@ pub struct Joined {
     pub barrier: u64,
     /// The name of the current run, unless it is the first.
     pub run: Option<u64>,
+    /// Whether this client's writes will be refused.
+    pub is_read_only: bool,
 }
 
 /// The reply to [`Control::Open`] and [`Control::Describe`].

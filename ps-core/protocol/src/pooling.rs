@@ -162,8 +162,23 @@ impl Pooling {
         row: impl Fn(usize) -> &'r [f32],
         out: &mut [f32],
     ) {
+        self.partial_of(dim, ranges_of(ends), weights, row, out);
+    }
+
+    /// The same, for bags with these entries.
+    pub fn partial_of<'r>(
+        self,
+        dim: usize,
+        bags: impl Iterator<Item = Range<usize>>,
+        weights: Option<&[f32]>,
+        row: impl Fn(usize) -> &'r [f32],
+        out: &mut [f32],
+    ) {
+        if self != Self::Max {
+            return vector::sum_bags(out, dim, bags, weights, row);
+        }
         out.fill(self.identity());
-        for (bag, entries) in out.chunks_exact_mut(dim).zip(ranges_of(ends)) {
+        for (bag, entries) in out.chunks_exact_mut(dim).zip(bags) {
             for entry in entries {
                 self.add(bag, row(entry), weights.map(|weights| weights[entry]));
             }

@@ -84,7 +84,7 @@ impl FromDirectory {
 
 impl Feed for FromDirectory {
     /// Serves the newest checkpoint that loads.
-    fn step(&mut self) -> Result<Duration> {
+    fn step(&mut self) -> Result<(Duration, Option<Error>)> {
         let start = Instant::now();
         self.look()?;
         let infos = self.known.values().filter_map(|it| it.info.clone());
@@ -115,7 +115,7 @@ impl Feed for FromDirectory {
         if self.served.is_some() && (obstacle.is_none() || self.as_of.is_none()) {
             self.as_of = Some(start);
         }
-        obstacle.map_or(Ok(PERIOD), Err)
+        Ok((PERIOD, obstacle))
     }
 
     fn as_of(&self) -> Option<Instant> {

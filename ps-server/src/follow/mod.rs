@@ -90,8 +90,8 @@ impl ServerConfig {
 
 /// A source, and what has been taken from it.
 trait Feed: Send {
-    /// Takes what is new, and returns how long to wait before the next step.
-    fn step(&mut self) -> Result<Duration>;
+    /// Takes what is new. Returns how long to wait before the next step, and what it had to leave.
+    fn step(&mut self) -> Result<(Duration, Option<Error>)>;
 
     /// Clients see all that the source had at this moment.
     fn as_of(&self) -> Option<Instant>;
@@ -162,12 +162,11 @@ impl Following {
         let (is_stopped, settled) = (stop.clone(), has_settled.clone());
         let run = move || {
             while !is_stopped.load(SeqCst) {
-                let result = feed.step();
+                let (pause, failure) = feed.step().unwrap_or_else(|error| (RETRY, Some(error)));
                 if is_stopped.load(SeqCst) {
                     return;
                 }
-                progress.note(feed.as_of(), result.as_ref().err().map(Error::to_string));
-                let pause = result.unwrap_or(RETRY);
+                progress.note(feed.as_of(), failure.as_ref().map(Error::to_string));
                 settled.fetch_or(!pause.is_zero() || progress.is_whole(), SeqCst);
                 thread::park_timeout(pause);
             }

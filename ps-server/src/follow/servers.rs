@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use sparsewire::follow::Follower;
-use sparsewire::{Client, ClientConfig, Result};
+use sparsewire::{Client, ClientConfig, Error, Result};
 use sparsewire_engine::Mirror;
 use sparsewire_transport::Config;
 
@@ -41,19 +41,20 @@ impl FromServers {
 }
 
 impl Feed for FromServers {
-    fn step(&mut self) -> Result<Duration> {
+    fn step(&mut self) -> Result<(Duration, Option<Error>)> {
         let start = Instant::now();
         // After a failure it connects anew, for the servers may have been restarted.
         let client = match self.client.take() {
             Some(client) => client,
-            None => Client::connect(&self.config)?,
+            None => Follower::connect(&self.config)?,
         };
-        let lacks_more = self.follower.step(&client)?;
+        let step = self.follower.step(&client)?;
         self.client = Some(client);
-        Ok(match lacks_more {
+        let pause = match step.lacks_more {
             true => Duration::ZERO,
             false => PERIOD.saturating_sub(start.elapsed()),
-        })
+        };
+        Ok((pause, step.failure))
     }
 
     fn as_of(&self) -> Option<Instant> {

@@ -24,7 +24,6 @@ from ..errors import (
 )
 from ..optim import Initializer, Normal, Optimizer
 from ..saved import Checkpoint
-from ._access import is_read_only
 from ._classes import class_on
 from ._modules import Embedding, EmbeddingBag
 from ._ranks import Ranks, group_size
@@ -127,7 +126,7 @@ def convert(
         plan.name = prefix + next(iter(plan.modules)) or "embedding"
         plan.is_sparse = plan in sparse_plans
     options = {"persistent": persistent, "zeros_for_missing": zeros_for_missing}
-    if optimizer is None or isinstance(client, Checkpoint) or _only_reads(client, plans):
+    if optimizer is None or isinstance(client, Checkpoint) or client.read_only:
         if existing == "replace":
             raise RefusedError(
                 'existing="replace" needs an optimizer, and servers that take writes'
@@ -151,19 +150,6 @@ def convert(
             plan.init = init or _default_init(model, plan)
         _check(model, plan)
     return _adopt_all(model, plans, _make_tables(client, plans, mode, existing), options)
-
-
-def _only_reads(client: Client, plans: list[_Plan]) -> bool:
-    """Whether it has some of the tables, and cannot write them. Without any, creating one fails."""
-    if client.rank is not None:
-        return False
-    present = {spec["name"] for spec in client.list_tables() if "dim" in spec["kind"]}
-    name = next((plan.name for plan in plans if plan.name in present), None)
-    try:
-        return name is not None and is_read_only(client.open_table(name))
-    except NotFoundError:
-        # Rank 0 of a job may be replacing it.
-        return False
 
 
 def _tables_to_read(

@@ -14,7 +14,6 @@ from .._native import Table
 from ..errors import ArgumentTypeError, InvalidArgumentError
 from ..saved import SavedTable
 from . import _ops, _state
-from ._access import is_read_only
 from ._backing import Backing
 from ._lookup import Lookup
 from ._pulling import PullingModule, Use
@@ -70,7 +69,7 @@ class TableModule(PullingModule):
         super().__init__()
         if not isinstance(table, Table | SavedTable):
             raise ArgumentTypeError(f"table must be a sparsewire.Table, not {type(table).__name__}")
-        read_only = read_only or is_read_only(table)
+        read_only = read_only or isinstance(table, SavedTable) or table.client.read_only
         table = cast(Table, table)
         if table.rows is not None and num_embeddings not in (None, table.rows):
             raise InvalidArgumentError(

@@ -9,7 +9,7 @@ use sparsewire_engine::Mirror;
 use sparsewire_protocol::{Control, Listed, Listing, TableId};
 
 use self::copy::{Followed, Round};
-use crate::{Client, ErrorKind, Result};
+use crate::{Client, ClientConfig, Error, ErrorKind, Result};
 
 /// Which rows a table began with. A copy follows one origin, and is replaced whole for another.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -18,6 +18,15 @@ struct Origin {
     source: u64,
     id: TableId,
     loaded: u32,
+}
+
+/// What a [step](Follower::step) has left to do.
+#[derive(Debug, Default)]
+pub struct Step {
+    /// Whether the next step is due at once.
+    pub lacks_more: bool,
+    /// Why a table cannot be followed. The others are.
+    pub failure: Option<Error>,
 }
 
 /// A follower's state between its [steps](Self::step). It outlasts any connection.
@@ -42,23 +51,46 @@ impl Follower {
         }
     }
 
+    /// Connects to servers that train. A wrong list fails here, and never for their own clients.
+    pub fn connect(config: &ClientConfig) -> Result<Client> {
+        Client::connect(&ClientConfig {
+            follows: true,
+            ..config.clone()
+        })
+    }
+
     /// Its clients see everything that was acknowledged before this moment.
     pub fn as_of(&self) -> Option<Instant> {
         self.as_of
     }
 
-    /// Fetches what has changed on the servers of `source`, and some of what it lacks. Returns whether it lacks more,
-    /// so that the next step is due at once. A failure leaves every row as it was at some time.
-    pub fn step(&mut self, source: &Client) -> Result<bool> {
+    /// Fetches what has changed on the servers of `source`, and some of what it lacks. A failure leaves every row as
+    /// it was at some time.
+    pub fn step(&mut self, source: &Client) -> Result<Step> {
         let session = &source.session;
         let start = session.exchange.enter()?.now();
         let listing: Listing = session.ask_first(&Control::Catalog { tables: true })?;
         self.round.begin(start, listing.loads);
-        let listed = listing.tables.iter().filter(|it| !it.spec.is_scratch());
+        // A scratch table that came with a checkpoint has a model's dense weights.
+        let is_wanted = |it: &&Listed| !it.spec.is_scratch() || it.loaded != 0;
+        let listed = listing.tables.iter().filter(is_wanted);
         let listed = BTreeMap::from_iter(listed.map(|it| (&*it.spec.name, it)));
         self.next.retain(|name, _| listed.contains_key(&**name));
 
-        let (mut result, mut is_busy, mut as_of) = (Ok(()), false, Some(start));
+        // A job that has restarted creates its tables, and sets its dense tensors, before it loads them.
+        let has_rows = self.live.values().any(|it| !it.copy.spec().kind.is_dense());
+        let is_written = |it: &&Listed| it.used && !(has_rows && it.spec.kind.is_dense());
+        let has_begun = listing.loads > 0 || listing.step > 0 || listed.values().any(is_written);
+        if !has_begun
+            && self
+                .live
+                .values()
+                .any(|it| it.origin.source != session.map.cluster)
+        {
+            return Ok(Step::default());
+        }
+
+        let (mut step, mut as_of) = (Step::default(), Some(start));
         for table in listed.values() {
             let origin = Origin {
                 source: session.map.cluster,
@@ -66,13 +98,15 @@ impl Follower {
                 loaded: table.loaded,
             };
             match self.follow(source, table, origin) {
-                Ok((has_more, fresh)) => (is_busy, as_of) = (is_busy || has_more, as_of.min(fresh)),
+                Ok((has_more, fresh)) => {
+                    (step.lacks_more, as_of) = (step.lacks_more || has_more, as_of.min(fresh))
+                }
                 // The next listing says what has become of it.
                 Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Moved) => {
                     as_of = None
                 }
                 Err(error) if is_tables_own(error.kind()) => {
-                    (result, as_of) = (result.and(Err(error)), None)
+                    (step.failure, as_of) = (step.failure.or(Some(error)), None)
                 }
                 Err(error) => return Err(error),
             }
@@ -95,7 +129,7 @@ impl Follower {
             self.as_of = self.as_of.max(as_of);
             self.mirror.set_step(listing.step);
         }
-        result.map(|()| is_busy)
+        Ok(step)
     }
 
     /// Updates one table's copy. Returns whether it lacks more, and the moment that it has everything of.
@@ -112,8 +146,6 @@ impl Follower {
             .then(|| self.next.remove(name));
         let followed = match self.live.get_mut(name) {
             Some(live) if live.origin == origin => live,
-            // A job that has restarted creates its tables before it loads them.
-            Some(_) if !table.used => return Ok((false, None)),
             _ if self.next.contains_key(name) => self.next.get_mut(name).expect("it is there"),
             _ => {
                 let copy = self

@@ -20,6 +20,9 @@ const MAX_PIECES: usize = 128;
 /// No piece is larger, so that it fits a reply beside the small ones before it.
 const MAX_PIECE_BYTES: usize = MAX_REPLY_BYTES / 2;
 
+/// The values that are read from a mapping before they are pooled, which stay in cache meanwhile.
+const VALUES_TO_POOL: usize = 16 << 10;
+
 /// Where one [`Pull`]'s rows go on their way to the caller.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum Path {
@@ -28,6 +31,8 @@ enum Path {
     Direct,
     /// Into [`Part::rows`], to be pooled or because the caller's buffer is not there yet.
     Staged,
+    /// Pooled into the caller's buffer as they are read from the one server's memory.
+    Pooled,
     /// The servers pool, and their partial results are folded in the caller's buffer.
     Folded,
 }
@@ -117,13 +122,48 @@ impl Part {
         let pools_here = table.spec.is_sync() || (self.mapped && session.all_mapped);
         self.path = match self.pooling {
             Some(_) if !pools_here => Path::Folded,
+            Some(_) if has_output && self.mapped && session.servers() == 1 => Path::Pooled,
             None if has_output || !self.mapped => Path::Direct,
             _ => Path::Staged,
         };
         self.mapped &= self.path != Path::Folded;
-        if self.path == Path::Staged && self.rows.len() < pull.keys.len() * self.dim {
-            self.rows.resize(pull.keys.len() * self.dim, 0.0);
+        if self.path == Path::Staged {
+            self.make_room(pull.keys.len());
         }
+    }
+
+    fn make_room(&mut self, rows: usize) {
+        if self.rows.len() < rows * self.dim {
+            self.rows.resize(rows * self.dim, 0.0);
+        }
+    }
+
+    /// Pools a few bags at a time. `read` gives the rows of a range of entries.
+    fn pool_in_turns<E>(
+        &mut self,
+        pooling: Pooling,
+        out: &mut [f32],
+        read: impl Fn(Range<usize>, &mut [f32]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let (dim, mut first, mut start) = (self.dim, 0, 0);
+        while first < self.ends.len() {
+            let fits = |&end: &u32| (end as usize - start) * dim <= VALUES_TO_POOL;
+            let count = self.ends[first..].partition_point(fits).max(1);
+            let end = self.ends[first + count - 1] as usize;
+            self.make_room(end - start);
+            read(start..end, &mut self.rows[..(end - start) * dim])?;
+            let mut at = start;
+            let ends = self.ends[first..][..count].iter().map(|&end| end as usize);
+            pooling.partial_of(
+                dim,
+                ends.map(|end| std::mem::replace(&mut at, end)..end),
+                self.weights(),
+                |entry| &self.rows[(entry - start) * dim..][..dim],
+                &mut out[first * dim..][..count * dim],
+            );
+            (first, start) = (first + count, end);
+        }
+        Ok(())
     }
 
     pub fn remember(&mut self, pull: &Pull<'_>) {
@@ -167,15 +207,17 @@ impl Part {
         };
         let mut try_mapped = self.mapped;
         if try_mapped && session.servers() == 1 {
-            let rows = if self.path == Path::Staged {
-                &mut self.rows[..pull.keys.len() * dim]
-            } else {
-                &mut *out
-            };
             let read = |view: &PoolView, Location { address, seed, .. }| {
-                view.read(address, dim, pull.keys, rows, |i, row| {
-                    fill(seed, pull.keys[i], row)
-                })
+                let read = |entries: Range<usize>, rows: &mut [f32]| {
+                    let keys = &pull.keys[entries];
+                    view.read(address, dim, keys, rows, |i, row| fill(seed, keys[i], row))
+                };
+                let all = 0..pull.keys.len();
+                match (self.path, self.pooling) {
+                    (Path::Pooled, Some(pooling)) => self.pool_in_turns(pooling, out, read),
+                    (Path::Staged, _) => read(all, &mut self.rows[..pull.keys.len() * dim]),
+                    _ => read(all, out),
+                }
             };
             if let Some(loads) = crate::mapped::read_mapped(session, table, ServerId::FIRST, read)?
             {
@@ -183,6 +225,10 @@ impl Part {
                 return Ok(());
             }
             try_mapped = false;
+            if self.path == Path::Pooled {
+                self.path = Path::Staged;
+                self.make_room(pull.keys.len());
+            }
         }
         self.routed = true;
         self.route.plan(

@@ -2,7 +2,9 @@
 //!
 //! The results have the same bits on every host. Two slices must be equally long.
 
-use crate::simd::{Columnwise, Isa, Kernel, Lanes, zip};
+use std::ops::Range;
+
+use crate::simd::{Columnwise, Isa, Kernel, Lanes, tuned, zip};
 
 /// Whether no value is infinite or NaN.
 #[inline]
@@ -57,6 +59,55 @@ pub fn divide(dst: &mut [f32], by: f32) {
 #[inline]
 pub fn sum_rows(sums: &mut [f32], rows: &[f32], places: &[u32], dim: usize) {
     Isa::best().run(SumRows(dim), sums, rows, places);
+}
+
+/// Makes each row of `sums` zero plus, in order, the rows of its bag's entries, each times its weight.
+#[inline]
+pub fn sum_bags<'r>(
+    sums: &mut [f32],
+    dim: usize,
+    bags: impl Iterator<Item = Range<usize>>,
+    weights: Option<&[f32]>,
+    row: impl Fn(usize) -> &'r [f32],
+) {
+    match dim {
+        16 => return sum_in_registers::<16>(sums, bags, weights, row),
+        32 => return sum_in_registers::<32>(sums, bags, weights, row),
+        64 => return sum_in_registers::<64>(sums, bags, weights, row),
+        _ => sums.fill(0.0),
+    }
+    for (sum, entries) in sums.chunks_exact_mut(dim).zip(bags) {
+        for entry in entries {
+            match weights {
+                None => add(sum, row(entry)),
+                Some(weights) => add_scaled(sum, row(entry), weights[entry]),
+            }
+        }
+    }
+}
+
+fn sum_in_registers<'r, const DIM: usize>(
+    sums: &mut [f32],
+    bags: impl Iterator<Item = Range<usize>>,
+    weights: Option<&[f32]>,
+    row: impl Fn(usize) -> &'r [f32],
+) {
+    tuned(
+        #[inline(always)]
+        move || {
+            for (out, entries) in sums.as_chunks_mut::<DIM>().0.iter_mut().zip(bags) {
+                let mut sum = [0.0; DIM];
+                for entry in entries {
+                    let pairs = sum.iter_mut().zip(&row(entry)[..DIM]);
+                    match weights.map(|weights| weights[entry]) {
+                        None => pairs.for_each(|(sum, value)| *sum += value),
+                        Some(weight) => pairs.for_each(|(sum, value)| *sum += value * weight),
+                    }
+                }
+                *out = sum;
+            }
+        },
+    )
 }
 
 pub(super) struct Add;

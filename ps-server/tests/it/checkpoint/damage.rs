@@ -70,8 +70,8 @@ fn damage_names_the_file_and_leaves_every_servers_tables_as_they_were() {
         m["tables"][1]["parts"][1]["file"] = json!(format!("../a/{name}"))
     });
     refused(&["manifest.json", "not a valid name"]);
-    edit(&manifest, |m| m["version"] = json!(2));
-    refused(&["manifest.json", "version 2"]);
+    edit(&manifest, |m| m["version"] = json!(3));
+    refused(&["manifest.json", "version 3"]);
     let text = String::from_utf8(good_manifest.clone()).unwrap();
     fs::write(&manifest, text.replace("\"step\": 0", "\"step\": 1")).unwrap();
     refused(&["manifest.json", "checksum"]);

@@ -102,7 +102,7 @@ fn a_restarted_server_cannot_be_saved_and_a_load_gives_it_its_tables_back() {
 }
 
 #[test]
-fn a_saver_that_dies_or_stops_releases_the_tables_and_leaves_no_files() {
+fn a_saver_that_dies_or_stops_holds_up_no_round_and_leaves_no_files() {
     if let Some((role, config)) = child_role() {
         let timeout = Duration::from_secs(if role == "stops" { 3 } else { 1000 });
         let transport = sparsewire::transport::Config::from_env().unwrap();
@@ -126,10 +126,9 @@ fn a_saver_that_dies_or_stops_releases_the_tables_and_leaves_no_files() {
             scope.spawn(move || {
                 saver.expect_line("holding");
                 table.push(&[0, 1], &[1.0; 2]).unwrap();
-                assert!(!table.is_ready_for_pull().unwrap());
-                saver.signal(signal);
-                wait_until(|| table.is_ready_for_pull().unwrap());
                 assert_eq!(pull(&table, &[0, 1]), [-1.0; 2]);
+                assert!(!disk.files("").is_empty());
+                saver.signal(signal);
                 wait_until(|| disk.files("").is_empty());
                 cluster.client().save("next").unwrap();
             });

@@ -3,6 +3,8 @@
 mod damage;
 mod faults;
 mod idleness;
+mod in_place;
+mod incremental;
 mod offline;
 mod round_trip;
 mod seeds;
@@ -121,7 +123,7 @@ fn wait_until(mut condition: impl FnMut() -> bool) {
 }
 
 /// Options that run `hook` once all rows are written or read, and before anything is committed or
-/// replaced. A save still holds its synchronous tables then.
+/// replaced.
 fn before_commit(hook: impl Fn() + Send + Sync + 'static) -> CheckpointOptions {
     CheckpointOptions::default().progress(move |done, total| {
         assert!(done <= total && total > 0);

@@ -28,7 +28,7 @@ fn copy_of_version_1() -> Disk {
     disk
 }
 
-fn checkpoint(args: &[&str]) -> Output {
+pub(super) fn checkpoint(args: &[&str]) -> Output {
     sparsewire().arg("checkpoint").args(args).output().unwrap()
 }
 

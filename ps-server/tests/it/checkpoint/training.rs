@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
-use sparsewire::Mode;
+use sparsewire::{Mode, Shrink};
 
 use super::*;
 
@@ -108,30 +108,131 @@ fn a_synchronous_table_is_saved_and_loaded_at_one_round_on_all_servers() {
 }
 
 #[test]
-fn a_round_waits_out_a_save_with_its_deadline_suspended() {
+fn rounds_go_on_while_a_save_is_under_way() {
     let disk = Disk::new();
     let cluster = disk.cluster("shm", 2, &["--workers", "1"]);
-    let impatient = cluster.config().round_timeout(Duration::from_millis(100));
-    let worker = Client::connect(&impatient.rank(0)).unwrap();
+    let worker = cluster.worker(0);
     let table = worker.bounded_table("t", 2, 1, &counting()).unwrap();
-    let (theirs, waiter) = (table.clone(), Arc::new(Mutex::new(None)));
-    let started = waiter.clone();
+    let theirs = table.clone();
     let train = move || {
-        let table = theirs.clone();
-        table.push(&[0, 1], &[1.0; 2]).unwrap();
-        let thread = std::thread::spawn(move || pull(&table, &[0, 1]));
-        std::thread::sleep(Duration::from_secs(1));
-        assert!(!thread.is_finished());
-        *started.lock().unwrap() = Some(thread);
+        theirs.push(&[0, 1], &[1.0; 2]).unwrap();
+        assert!(pull(&theirs, &[0, 1]).iter().all(|&weight| weight < 0.0));
     };
     cluster
         .client()
         .save_with("a", before_commit(train))
         .unwrap();
-    let waiter = waiter.lock().unwrap().take().unwrap();
-    assert_eq!(waiter.join().unwrap(), [-1.0; 2]);
+    assert_ne!(pull(&table, &[0, 1]), [0.0; 2]);
     worker.load("a").unwrap();
     assert_eq!(pull(&table, &[0, 1]), [0.0; 2]);
+}
+
+/// With the lower limit there is no room for the copies of a round's rows, and rounds wait for the writing.
+#[test]
+fn all_synchronous_tables_are_saved_at_one_batch_however_much_changes_meanwhile() {
+    const DIM: usize = 64;
+    for limit in ["1GiB", "48MiB"] {
+        let disk = Disk::new();
+        let cluster = disk.cluster("shm", 2, &["--workers", "1", "--memory-limit", limit]);
+        let impatient = cluster.config().round_timeout(Duration::from_millis(100));
+        let (saver, worker) = (
+            cluster.client(),
+            Client::connect(&impatient.rank(0)).unwrap(),
+        );
+        let tables = [
+            (worker.sparse_table("large", DIM, &counting()), 50_000),
+            (worker.bounded_table("small", 10, DIM, &counting()), 10),
+            (worker.sparse_table("last", DIM, &counting()), 100),
+        ];
+        let tables = tables.map(|(table, rows)| (table.unwrap(), Vec::from_iter(0..rows)));
+        let (stop, batches) = (AtomicBool::new(false), AtomicU64::new(0));
+        std::thread::scope(|scope| {
+            let _stop = Stop(&stop);
+            let training = scope.spawn(|| {
+                let grads = vec![1.0; 50_000 * DIM];
+                while !stop.load(SeqCst) {
+                    for (table, keys) in &tables {
+                        table.push(keys, &grads[..keys.len() * DIM]).unwrap();
+                        table.flush().unwrap();
+                    }
+                    batches.fetch_add(1, SeqCst);
+                }
+            });
+            for _ in 0..4 {
+                let before = batches.load(SeqCst);
+                wait_until(|| batches.load(SeqCst) > before || training.is_finished());
+                let options = CheckpointOptions::default().base("a");
+                saver.save_with("a", options).unwrap();
+                let batch = disk.manifest("a")["tables"][0]["updates"].as_u64().unwrap();
+                let saved = sparsewire::open_checkpoint(disk.path("a")).unwrap();
+                for (table, keys) in &tables {
+                    let (name, mut rows) = (table.name(), vec![0.0; keys.len() * DIM]);
+                    saved.table(name).unwrap().pull(keys, &mut rows).unwrap();
+                    let other = rows.iter().find(|&&weight| weight != -(batch as f32));
+                    assert_eq!(other, None, "{name} at batch {batch}");
+                }
+            }
+        });
+    }
+}
+
+#[test]
+fn rows_that_are_set_or_removed_during_a_save_are_saved_as_they_were() {
+    const DIM: usize = 64;
+    let disk = Disk::new();
+    let cluster = disk.cluster("shm", 1, &["--workers", "1"]);
+    let worker = cluster.worker(0);
+    // The first table keeps the save busy.
+    (worker.bounded_table("big", 1 << 17, 256, &TableOptions::default())).unwrap();
+    let table = worker.sparse_table("t", DIM, &counting()).unwrap();
+    let keys = Vec::from_iter(0..300);
+    table.push(&keys, &[1.0; 300 * DIM]).unwrap();
+    table.flush().unwrap();
+    std::thread::scope(|scope| {
+        scope.spawn(|| cluster.client().save("a").unwrap());
+        wait_until(|| {
+            disk.files("a")
+                .iter()
+                .any(|it| it.ends_with(".safetensors"))
+        });
+        table.assign(&[0, 1000], &[5.0; 2 * DIM]).unwrap();
+        table.remove(&keys[1..100]).unwrap();
+        table
+            .shrink(Shrink::default().pushed_fewer_than(9))
+            .unwrap();
+    });
+    let saved = sparsewire::open_checkpoint(disk.path("a")).unwrap();
+    let (saved, mut rows) = (saved.table("t").unwrap(), vec![0.0; 300 * DIM]);
+    saved.pull(&keys, &mut rows).unwrap();
+    assert!(saved.keys().unwrap() == keys && rows.iter().all(|&it| it == -1.0));
+}
+
+#[test]
+fn a_save_finds_the_end_of_a_batch_after_a_skipped_table_and_by_a_worker_that_has_finished() {
+    let disk = Disk::new();
+    let cluster = disk.cluster("tcp", 2, &["--workers", "2"]);
+    let [worker, finished] = [0, 1].map(|rank| cluster.worker(rank));
+    finished.finish_rounds().unwrap();
+    let [a, b] = ["a", "b"].map(|name| worker.bounded_table(name, 2, 1, &counting()).unwrap());
+    let push = |table: &Table| {
+        table
+            .push(&[0, 1], &[1.0; 2])
+            .and_then(|()| table.flush())
+            .unwrap()
+    };
+    let rounds = || [0, 1].map(|i| disk.manifest("c")["tables"][i]["updates"].as_u64().unwrap());
+    push(&b);
+    worker.advance_step(1).unwrap();
+    for (saver, batches) in [(cluster.client(), 1), (finished, 2)] {
+        push(&a);
+        std::thread::scope(|scope| {
+            scope.spawn(|| saver.save("c").unwrap());
+            std::thread::sleep(Duration::from_millis(300));
+            push(&b);
+            worker.advance_step(1).unwrap();
+        });
+        assert_eq!(rounds(), [batches, batches + 1]);
+    }
 }
 
 #[test]

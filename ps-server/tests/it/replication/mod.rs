@@ -19,6 +19,7 @@ mod losses;
 mod moves;
 mod partition;
 mod reports;
+mod serving;
 
 use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
