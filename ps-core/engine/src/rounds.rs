@@ -263,6 +263,11 @@ impl Rounds {
         }
     }
 
+    /// Frees the buffers that it keeps for the next pushes.
+    pub fn free_spares(&mut self) {
+        self.spare = Vec::new();
+    }
+
     /// Takes a push back from request `id`. It is staged unless `more` pieces follow.
     pub fn stage(&mut self, rank: Rank, mut push: Push, id: u64, more: bool) -> Result<()> {
         self.check()?;

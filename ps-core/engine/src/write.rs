@@ -422,6 +422,15 @@ fn stage(
     }
     for ((table, section), batch) in staged.clone() {
         let rounds = || table.rounds().expect("it is synchronous");
+        // Near the limit, the buffers that other tables keep ready must not be what this push lacks.
+        let room_bytes = state.pool.limit_bytes() - state.pool.allocated_bytes();
+        let needed_bytes = summed(section, &batch.sum).0.len() * (8 + 4 * table.dim);
+        if room_bytes < 2 * needed_bytes as u64 {
+            let others = catalog.tables().filter(|other| other.id != table.id);
+            others
+                .filter_map(Table::rounds)
+                .for_each(|mut it| it.free_spares());
+        }
         let generation = stage_section(
             state,
             table,

@@ -24,8 +24,9 @@ use sparsewire_store::{Charge, Pool, Shelf, Spill};
 use self::folder::Folder;
 use self::shelf::Tree;
 
-/// The part of the memory limit that goes to the buffers and the cache, half to each.
-const MEMORY_SHARE: u64 = 8;
+/// The part of the memory limit that goes to the disk. Buffers and cache get three eighths of it each, and the
+/// rest is for filters, merges and what the allocator wastes.
+const MEMORY_SHARE: u64 = 6;
 const MOST_MEMORY_BYTES: u64 = 16 << 30;
 /// Reads in flight, which a disk needs many of to be fast.
 const READERS: usize = 32;
@@ -86,9 +87,9 @@ impl Spiller {
             this: this.clone(),
             folder,
             limit_bytes: limit_bytes.unwrap_or(u64::MAX),
-            buffer_bytes: memory.bytes() / 2,
+            buffer_bytes: memory.bytes() / 8 * 3,
             buffered_bytes: 0.into(),
-            cache: Cache::with_capacity_bytes(memory.bytes() / 2).into(),
+            cache: Cache::with_capacity_bytes(memory.bytes() / 8 * 3).into(),
             files: DescriptorTable::new(OPEN_FILES).into(),
             readers,
             trees: Mutex::default(),

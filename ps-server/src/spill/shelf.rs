@@ -57,14 +57,15 @@ fn describe(path: &Path, error: lsm_tree::Error) -> io::Error {
 
 impl Tree {
     pub fn create(disk: Arc<Disk>, path: PathBuf) -> io::Result<Arc<Self>> {
-        // Indexes and filters are read in small pieces through the cache, so a larger table needs no more memory.
+        // The first two levels have fixed sizes, and every read consults their filters, which stay in memory. Other
+        // filters and all indexes are read in small pieces through the cache, so a larger table needs no more.
         let numbers = SequenceNumberCounter::default();
         let tree = Config::new(&path, numbers.clone(), SequenceNumberCounter::default())
             .use_cache(disk.cache.clone())
             .use_descriptor_table(Some(disk.files.clone()))
-            .filter_block_partitioning_policy(PinningPolicy::all(true))
+            .filter_block_partitioning_policy(PinningPolicy::new([false, false, true]))
             .index_block_partitioning_policy(PinningPolicy::all(true))
-            .filter_block_pinning_policy(PinningPolicy::all(false))
+            .filter_block_pinning_policy(PinningPolicy::new([true, true, false]))
             .index_block_pinning_policy(PinningPolicy::all(false))
             .open();
         let tree = tree.map_err(|error| {

@@ -9,6 +9,7 @@ on_every_transport!(
     a_server_returns_only_the_bags_that_it_has_keys_of,
     bags_pool_as_in_pytorch,
     random_bags_match_pooling_by_hand,
+    long_lookups_add_each_bag_in_order,
     a_network_carries_pooled_rows,
     bad_bags_are_refused,
 );
@@ -60,6 +61,39 @@ fn bags_pool_as_in_pytorch(transport: &str) {
         .lookup(&[], Bags::new(&[0, 0], Pooling::Max), &mut empty)
         .unwrap();
     assert_eq!(empty, [0.0; 4]);
+}
+
+fn long_lookups_add_each_bag_in_order(transport: &str) {
+    let (cluster, mut rng) = (Cluster::start(transport, 1), fastrand::Rng::with_seed(6));
+    for dim in [9, 16, 32, 64] {
+        let options = plain_sgd().init(Init::normal(0.0, 1.0, 1));
+        let table = cluster
+            .client()
+            .sparse_table(&dim.to_string(), dim, &options)
+            .unwrap();
+        table
+            .push(&Vec::from_iter(0..100), &random_values(&mut rng, 100 * dim))
+            .unwrap();
+        let keys = Vec::from_iter((0..5000).map(|_| rng.u64(..200)));
+        // The last bag is longer than what is read at once.
+        let mut offsets = Vec::from_iter((0..900).map(|_| rng.usize(..3000)).chain([0]));
+        offsets.sort_unstable();
+        let (rows, weights) = (pull(&table, &keys), random_values(&mut rng, keys.len()));
+        let plain = Bags::new(&offsets, Pooling::Sum);
+        for bags in [plain, plain.weights(&weights)] {
+            let mut expected = vec![0.0; offsets.len() * dim];
+            for (sum, entries) in expected.chunks_mut(dim).zip(bags.ranges(keys.len())) {
+                for entry in entries {
+                    let weight = bags.get_weights().map_or(1.0, |it| it[entry]);
+                    (0..dim).for_each(|i| sum[i] += rows[entry * dim + i] * weight);
+                }
+            }
+            let mut out = vec![f32::NAN; expected.len()];
+            table.lookup(&keys, bags, &mut out).unwrap();
+            // Over a network, a long bag is summed in pieces.
+            assert_close(&out, &expected, if transport == "shm" { 0.0 } else { 1e-3 });
+        }
+    }
 }
 
 fn random_bags_match_pooling_by_hand(transport: &str) {

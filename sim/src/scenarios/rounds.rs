@@ -9,7 +9,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use fastrand::Rng;
-use sparsewire::{Client, Init, Mode, Reduce, Result, TableOptions};
+use sparsewire::{CheckpointOptions, Client, Init, Mode, Reduce, Result, TableOptions};
 
 use super::{Servers, any_settings, any_sgd, any_storm, in_calm, pick, pull, think, with_client};
 use crate::{Limit, Process, Simulation};
@@ -177,7 +177,13 @@ fn meddle(process: &Process, client: &Client, record: &RefCell<Record>) -> Resul
         think(client, &mut rng)?;
         if rng.bool() {
             let (name, least) = (format!("save-{number}"), record.borrow().latest);
-            process.call("save", Limit::CHANGE, || client.save(&name))?;
+            let base = record.borrow().saved.last().map(|(base, _)| base.clone());
+            let options = base
+                .into_iter()
+                .fold(CheckpointOptions::default(), CheckpointOptions::base);
+            process.call("save", Limit::CHANGE, || {
+                client.save_with(&name, options.clone())
+            })?;
             record.borrow_mut().saved.push((name, least));
         } else {
             process.call("set_optimizer", Limit::CHANGE, || {

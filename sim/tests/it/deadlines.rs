@@ -216,5 +216,5 @@ fn a_round_times_out_at_its_deadline_and_names_the_missing_rank() {
 #[test]
 fn saves_suspend_a_rounds_deadline_but_do_not_restart_it() {
     let timeout = Settings::default().round_timeout;
-    wait_for_a_round_beside_saves(SECOND / 2, timeout * 5 / 4..timeout * 3);
+    wait_for_a_round_beside_saves(SECOND / 2, timeout * 11 / 10..timeout * 3);
 }

@@ -5,6 +5,7 @@ mod faults;
 mod idleness;
 mod in_place;
 mod incremental;
+mod nfs;
 mod offline;
 mod round_trip;
 mod seeds;

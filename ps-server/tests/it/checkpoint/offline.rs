@@ -7,6 +7,7 @@ use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::{Config, RngSeed};
 use serde_json::json;
+use sparsewire::Dtype;
 use sparsewire_checkpoint::fuzz;
 
 use super::round_trip::Model;
@@ -48,6 +49,23 @@ fn a_version_1_checkpoint_still_loads_and_trains_on() {
         model.train(4..6);
         assert!(model.state() == reference.state());
     }
+}
+
+/// Two servers saved it on a base. It must never be written again.
+#[test]
+fn a_version_2_checkpoint_still_loads() {
+    let fixtures = Path::new(VERSION_1).parent().unwrap().to_str().unwrap();
+    let cluster = Cluster::with_args("tcp", 3, &["--checkpoint-dir", fixtures]);
+    let client = cluster.client();
+    client.load("checkpoint-v2").unwrap();
+    let table = client.open_table("half").unwrap();
+    let options = &table.spec().options;
+    assert!(options.dtype == Dtype::BFloat16 && options.evicts());
+    // Keys 0 to 99 had a gradient of 3. After the base, key 1 was removed, and key 2 set to 0.5.
+    assert_eq!(table.len().unwrap(), 99);
+    assert_eq!(pull(&table, &[0, 1, 2]), [-1.0, -1.0, 0.0, 0.0, 0.5, 0.5]);
+    table.push(&[0], &[4.0; 2]).unwrap();
+    crate::support::assert_close(&pull(&table, &[0]), &[-1.8; 2], 0.01);
 }
 
 #[test]
