@@ -172,7 +172,8 @@ fn a_checkpoint_has_the_tables_type_and_training_goes_on_with_the_same_bits() {
 
     second.load("half").unwrap();
     let resumed = second.open_table("t").unwrap();
-    [&table, &resumed].map(|table| train(table, 5..10));
+    train(&table, 5..10);
+    train(&resumed, 5..10);
     assert!(contents(&table) == contents(&resumed));
 
     let wide = third.sparse_table("t", 7, &options).unwrap();

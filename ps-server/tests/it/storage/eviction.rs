@@ -118,7 +118,9 @@ fn keys_that_await_admission_are_bounded_and_other_tables_lose_nothing() {
         .sparse_table("limited", 1, &options.max_rows(500, Evict::Lru))
         .unwrap();
     for keys in Vec::from_iter(1..=5000).chunks(100) {
-        [&plain, &limited].map(|table| push(table, &[keys, &[0]].concat()));
+        for table in [&plain, &limited] {
+            push(table, &[keys, &[0]].concat());
+        }
     }
     assert_eq!(sum(&plain, |it| it.candidates), 5000);
     assert!(sum(&limited, |it| it.candidates) <= 500);

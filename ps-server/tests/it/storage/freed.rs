@@ -83,7 +83,8 @@ fn an_array_of_most_of_the_memory_loads_unless_it_has_rows_to_lose_or_the_checkp
         .bounded_table("t", 600_000, 16, &plain_sgd())
         .unwrap();
     push(&table, 0..10).unwrap();
-    ["good", "bad"].map(|name| client.save(name).unwrap());
+    client.save("good").unwrap();
+    client.save("bad").unwrap();
     assert_error(
         client.load("good").unwrap_err(),
         ErrorKind::OutOfMemory,
