@@ -18,7 +18,8 @@ with_etcd!(
 
 const ROWS: u64 = 60_000;
 const DIM: usize = 16;
-const TABLE_BYTES: u64 = ROWS * (16 + 4 * DIM as u64);
+/// A row travels with its key, its counters and the time of its last write.
+const TABLE_BYTES: u64 = ROWS * (24 + 4 * DIM as u64);
 
 fn values() -> Vec<f32> {
     (0..ROWS as usize * DIM).map(|at| at as f32).collect()
