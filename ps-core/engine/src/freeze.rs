@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use parking_lot::Mutex;
 use sparsewire_checkpoint::RowSet;
-use sparsewire_protocol::Result;
+use sparsewire_protocol::{Error, ErrorKind, Result};
 use sparsewire_store::{Counters, Row, Rows, slot_of};
 
 /// Copies are spread over so many maps, so that none takes long to grow and threads seldom meet.
@@ -22,6 +22,8 @@ const ENTRY_BYTES: u64 = 64;
 /// The memory for one save's copies.
 pub(crate) struct Room {
     bytes: AtomicU64,
+    /// What writes that cannot wait have copied while it was full.
+    excess_bytes: AtomicU64,
     pub limit_bytes: u64,
 }
 
@@ -30,6 +32,7 @@ impl Room {
     pub fn new(memory_limit_bytes: u64) -> Arc<Self> {
         Arc::new(Self {
             bytes: 0.into(),
+            excess_bytes: 0.into(),
             limit_bytes: memory_limit_bytes / 8,
         })
     }
@@ -112,6 +115,23 @@ impl Freezer {
             .iter()
             .flatten()
             .filter(|it| !it.is_done.load(SeqCst))
+    }
+
+    /// Precedes an assignment or a removal, which do not wait. Those that go on beyond the room fail the save.
+    pub fn count_excess(&self, keys: usize) {
+        for frozen in self.sets().filter(|_| self.is_full()) {
+            let layout = frozen.rows.layout();
+            let row_bytes = ENTRY_BYTES + 4 * (layout.words() + layout.state_len) as u64;
+            let excess = self
+                .room
+                .excess_bytes
+                .fetch_add(keys as u64 * row_bytes, SeqCst);
+            if excess > self.room.limit_bytes {
+                let cause = "there is no room to copy all the rows that were assigned or removed during the save. Save before or after such a change";
+                *frozen.failure.lock() = Err(Error::new(ErrorKind::OutOfMemory, cause));
+                frozen.is_done.store(true, SeqCst);
+            }
+        }
     }
 
     /// Whether further rounds have to wait for the save.

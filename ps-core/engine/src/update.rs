@@ -318,6 +318,10 @@ impl ShardWrite {
         stamp: Stamp,
         writing: &Writing<'_>,
     ) {
+        table
+            .freezer
+            .as_ref()
+            .inspect(|it| it.count_excess(batch.keys.len()));
         table.keep_for_save(batch.keys);
         let stored = table.placement.stored(batch.keys, &mut self.stored);
         self.reserved.update(table, stored, |i, row| {
@@ -469,6 +473,10 @@ fn current<'a>(
 
 /// Removes rows, and returns how many there were.
 pub(crate) fn remove(table: &Table, keys: &[u64], writing: &Writing<'_>) -> u64 {
+    table
+        .freezer
+        .as_ref()
+        .inspect(|it| it.count_excess(keys.len()));
     table.remove(RowSet::Candidates, keys, writing);
     table.remove(RowSet::Rows, keys, writing)
 }

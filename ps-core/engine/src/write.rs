@@ -11,6 +11,7 @@ use sparsewire_store::{Distinct, Dtype, Stamp};
 use crate::apply::advance;
 use crate::catalog::Catalog;
 use crate::evict;
+use crate::lane::Push;
 use crate::shard::{ShardSet, Split};
 use crate::state::State;
 use crate::sum::Sum;
@@ -422,17 +423,9 @@ fn stage(
     }
     for ((table, section), batch) in staged.clone() {
         let rounds = || table.rounds().expect("it is synchronous");
-        // Near the limit, the buffers that other tables keep ready must not be what this push lacks.
-        let room_bytes = state.pool.limit_bytes() - state.pool.allocated_bytes();
-        let needed_bytes = summed(section, &batch.sum).0.len() * (8 + 4 * table.dim);
-        if room_bytes < 2 * needed_bytes as u64 {
-            let others = catalog.tables().filter(|other| other.id != table.id);
-            others
-                .filter_map(Table::rounds)
-                .for_each(|mut it| it.free_spares());
-        }
         let generation = stage_section(
             state,
+            catalog,
             table,
             section,
             batch,
@@ -466,6 +459,7 @@ fn stage(
 /// The gradients are copied with no lock held. Returns the generation that they are staged in.
 fn stage_section(
     state: &State,
+    catalog: &Catalog,
     table: &Table,
     section: &Section<'_>,
     batch: &Batch,
@@ -486,9 +480,21 @@ fn stage_section(
         }
         push.last_key = keys.last().copied().or(push.last_key);
     }
-    let shards = (0..state.shards.count()).map(|shard| batch.split.of(keys, shard));
+    let extend = |push: &mut Push| {
+        let shards = (0..state.shards.count()).map(|shard| batch.split.of(keys, shard));
+        push.extend(shards, grads, table.dim, &state.pool)
+    };
     state
-        .fallible(|| push.extend(shards, grads, table.dim, &state.pool))
+        .fallible(|| match extend(&mut push) {
+            // What it lacks may be in the buffers that tables keep ready.
+            Err(_) if !section.has(flag::CONTINUED) => {
+                push.shares.clear();
+                let all = catalog.tables().filter_map(Table::rounds);
+                all.for_each(|mut rounds| rounds.free_spares());
+                extend(&mut push)
+            }
+            result => result,
+        })
         .map_err(|error| error.context("no room to stage a push"))?;
     (push.steps, push.lr) = (state.roster.read().steps(rank), section.lr);
     push.batch = number;

@@ -31,8 +31,8 @@ pub(super) struct FromDirectory {
     mirror: Mirror,
     stop: Arc<AtomicBool>,
     known: HashMap<String, Known>,
-    /// The id of the checkpoint that clients see.
-    served: Option<String>,
+    /// The checkpoint that clients see.
+    served: Option<CheckpointInfo>,
     as_of: Option<Instant>,
 }
 
@@ -77,7 +77,7 @@ impl FromDirectory {
             false => Ok(()),
         };
         self.mirror.load(&checkpoint, name, &mut tick)?;
-        self.served = Some(checkpoint.manifest().id.clone());
+        self.served = Some(checkpoint.manifest().describe(name));
         Ok(())
     }
 }
@@ -94,8 +94,18 @@ impl Feed for FromDirectory {
         let unread = self.known.iter().filter(|(_, it)| it.info.is_none());
         let unread = unread.min_by_key(|(name, _)| *name);
         let mut obstacle = unread.and_then(|(_, it)| Some(it.failure.as_ref()?.1.clone()));
-        for CheckpointInfo { name, id, .. } in infos {
-            if self.served.as_ref() == Some(&id) {
+        for CheckpointInfo {
+            name,
+            id,
+            saved_at_ms,
+            ..
+        } in infos
+        {
+            // It goes back in time only if the newer ones were deleted, and not for one that fails.
+            let is_better = |it: &CheckpointInfo| {
+                it.id == id || (obstacle.is_some() && it.saved_at_ms >= saved_at_ms)
+            };
+            if self.served.as_ref().is_some_and(is_better) {
                 break;
             }
             let failure = match self.known[&name].failure.clone() {

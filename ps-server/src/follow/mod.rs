@@ -167,7 +167,10 @@ impl Following {
                     return;
                 }
                 progress.note(feed.as_of(), failure.as_ref().map(Error::to_string));
-                settled.fetch_or(!pause.is_zero() || progress.is_whole(), SeqCst);
+                settled.fetch_or(
+                    !pause.is_zero() || failure.is_some() || progress.is_whole(),
+                    SeqCst,
+                );
                 thread::park_timeout(pause);
             }
         };

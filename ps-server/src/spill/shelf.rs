@@ -111,6 +111,13 @@ impl Tree {
             || self.deletions.load(Relaxed) * 32 > len
     }
 
+    fn table_files(&self) -> impl Iterator<Item = fs::DirEntry> {
+        fs::read_dir(self.path.join("tables"))
+            .into_iter()
+            .flatten()
+            .flatten()
+    }
+
     /// Runs what writes files. If that fails, the half-written ones must not keep the disk full.
     fn writing<T>(&self, work: impl FnOnce() -> lsm_tree::Result<T>) -> io::Result<T> {
         let shared = self.files.read();
@@ -119,11 +126,7 @@ impl Tree {
         result.map_err(|error| {
             let (_alone, version) = (self.files.write(), self.tree.current_version());
             let live = HashSet::<_>::from_iter(version.iter_tables().map(|it| it.id().to_string()));
-            for file in fs::read_dir(self.path.join("tables"))
-                .into_iter()
-                .flatten()
-                .flatten()
-            {
+            for file in self.table_files() {
                 if !live.contains(&*file.file_name().to_string_lossy()) {
                     _ = fs::remove_file(file.path());
                 }
@@ -295,6 +298,13 @@ impl Drop for Tree {
         self.disk
             .buffered_bytes
             .fetch_sub(self.buffered_bytes(), Relaxed);
+        // The shared table of descriptors may keep a file open, and with it its space.
+        for file in self.table_files() {
+            _ = fs::File::options()
+                .write(true)
+                .truncate(true)
+                .open(file.path());
+        }
         _ = fs::remove_dir_all(&self.path);
     }
 }

@@ -111,9 +111,10 @@ impl Follower {
                 Err(error) => return Err(error),
             }
         }
-        // Servers that have started anew lack tables that no one has dropped.
+        // Servers that have started anew lack tables that no one has dropped. Dense weights are of one checkpoint.
         let is_dropped = |name: &str, it: &Followed| {
-            it.origin.source == session.map.cluster && !listed.contains_key(name)
+            (it.origin.source == session.map.cluster || it.copy.spec().is_scratch())
+                && !listed.contains_key(name)
         };
         let has_news =
             !self.next.is_empty() || self.live.iter().any(|(name, it)| is_dropped(name, it));

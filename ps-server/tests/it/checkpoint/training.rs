@@ -208,6 +208,40 @@ fn rows_that_are_set_or_removed_during_a_save_are_saved_as_they_were() {
 }
 
 #[test]
+fn assignments_that_outrun_the_room_for_copies_fail_the_save_and_not_the_server() {
+    const DIM: usize = 256;
+    let disk = Disk::new();
+    let cluster = disk.cluster("shm", 1, &["--workers", "1", "--memory-limit", "64MiB"]);
+    let (worker, keys) = (cluster.worker(0), Vec::from_iter(0..40_000));
+    let table = worker.bounded_table("t", 40_000, DIM, &counting()).unwrap();
+    let assign = |value| {
+        for keys in keys.rchunks(1000) {
+            table.assign(keys, &vec![value; 1000 * DIM]).unwrap();
+        }
+    };
+    assign(1.0);
+    // Which of the two is faster is a matter of chance, but a save that succeeds is of one moment.
+    let saved = std::thread::scope(|scope| {
+        let saving = scope.spawn(|| cluster.client().save("a"));
+        wait_until(|| disk.files("a").len() > 1 || saving.is_finished());
+        assign(2.0);
+        saving.join().unwrap()
+    });
+    assert_eq!(pull(&table, &[0]), [2.0; DIM]);
+    match saved {
+        Err(error) => assert_error(error, ErrorKind::OutOfMemory, &["during the save"]),
+        Ok(()) => {
+            let (saved, mut rows) = (
+                sparsewire::open_checkpoint(disk.path("a")).unwrap(),
+                vec![0.0; 40_000 * DIM],
+            );
+            saved.table("t").unwrap().pull(&keys, &mut rows).unwrap();
+            assert!(rows.iter().all(|&it| it == 1.0));
+        }
+    }
+}
+
+#[test]
 fn a_save_finds_the_end_of_a_batch_after_a_skipped_table_and_by_a_worker_that_has_finished() {
     let disk = Disk::new();
     let cluster = disk.cluster("tcp", 2, &["--workers", "2"]);

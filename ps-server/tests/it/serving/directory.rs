@@ -48,6 +48,15 @@ fn it_switches_to_each_new_checkpoint_and_keeps_the_last_good_one() {
     copy(&saving.join("a"), &served.join("a"), |_| {});
     assert_catches_up(&client, &churn.client);
     assert!(loaded() == "a" && progress(&client).error.is_none());
+
+    // A bad replacement of the served one is no reason to go back to an older one.
+    churn.client.save("a").unwrap();
+    copy(&saving.join("a"), &served.join("new"), |bytes| {
+        bytes.truncate(20)
+    });
+    std::fs::remove_dir_all(served.join("a")).unwrap();
+    eventually(|| progress(&client).error.is_some() && progress(&client).lag_ms > Some(1200));
+    assert_eq!(loaded(), "a");
 }
 
 /// Copies a checkpoint so that it appears at once, with `change` done to its parts.
