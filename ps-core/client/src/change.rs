@@ -152,6 +152,7 @@ impl<'a> Lock<'a> {
             }
         };
         self.has_files = is_save;
+        let term = self.first_term()?;
         let held: Vec<Held> = session.watch(
             &Control::Prepare {
                 id,
@@ -163,11 +164,8 @@ impl<'a> Lock<'a> {
         let bytes = if is_save {
             self.level(&held, &mut decision)?;
             self.save(SaveStep::Mark(decision.clone()), &progress)?;
-            Vec::from_iter(
-                self.save(SaveStep::Write, &progress)?
-                    .iter()
-                    .map(|it| it.bytes),
-            )
+            let written = self.write(term, &progress)?;
+            Vec::from_iter(written.iter().map(|it| it.bytes))
         } else {
             held.iter().map(|held| held.bytes).collect()
         };
@@ -203,6 +201,28 @@ impl<'a> Lock<'a> {
     fn save(&self, step: SaveStep, progress: &dyn Fn(u64, u64)) -> Result<Vec<Saved>> {
         self.session
             .watch(&Control::Save { id: self.id, step }, progress)
+    }
+
+    /// In a cluster, the latest term of the first shard that this client knows of.
+    fn first_term(&self) -> Result<Option<u64>> {
+        let turn = self.session.exchange.enter()?;
+        Ok((turn.machine().map()).map(|map| map.shards[ServerId::FIRST].term))
+    }
+
+    /// A primary of the first shard that is replaced after `term` takes the save's files away from under the
+    /// other shards, whose errors then only mean that the save is to be repeated.
+    fn write(&self, term: Option<u64>, progress: &dyn Fn(u64, u64)) -> Result<Vec<Saved>> {
+        match self.save(SaveStep::Write, progress) {
+            Err(error) if error.kind() == ErrorKind::Checkpoint && term.is_some() => {
+                // Only its present primary answers.
+                (self.session).tell([ServerId::FIRST], &Control::Renew { id: self.id })?;
+                Err(match self.first_term()? == term {
+                    true => error,
+                    false => Error::new(ErrorKind::Moved, "the first shard's primary was replaced"),
+                })
+            }
+            written => written,
+        }
     }
 
     /// Brings synchronous tables that were held in the middle of a batch to its end. A worker in rounds that

@@ -281,7 +281,10 @@ impl Replica {
         }
         if let Some(error) = &failure {
             tracing::warn!("giving up the copy of shard {}: {error}", self.shard);
-            self.context.counts.failed_copies.fetch_add(1, Relaxed);
+            // A copy that its primary has dropped can be too late for its last entries. If it was still needed,
+            // the primary counts it.
+            let is_late = error.kind() == ErrorKind::Conflict;
+            (self.context.counts.failed_copies).fetch_add(u64::from(!is_late), Relaxed);
         }
         // Its clients are to see that it is deposed before its engine refuses them.
         state.copies.term += 1;

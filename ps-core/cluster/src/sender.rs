@@ -1,11 +1,12 @@
 //! A primary's end of a stream: it sends entries to one other copy, and takes that one's acknowledgements.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use sparsewire_engine::{Flow, Outbox};
-use sparsewire_protocol::{Error, MemberId, Result};
+use sparsewire_protocol::{Error, ErrorKind, MemberId, Result};
 
 use crate::SILENCE;
 use crate::leader::{Link, Other};
@@ -130,7 +131,11 @@ impl Sender {
                 "the copy of shard {shard} on server {address}"
             ));
             tracing::warn!("giving up {error}");
-            other.has_failed = true;
+            if !std::mem::replace(&mut other.has_failed, true)
+                && error.kind() == ErrorKind::Conflict
+            {
+                replica.context.counts.failed_copies.fetch_add(1, Relaxed);
+            }
             if other.learner.is_none() {
                 leader.end_check(Err(error));
             }

@@ -91,7 +91,8 @@ impl Replayer {
         }
     }
 
-    /// Replays the next entry, which is aligned to 8 bytes.
+    /// Replays the next entry, which is aligned to 8 bytes. A [`Conflict`](ErrorKind::Conflict) says that it
+    /// comes too late for that.
     pub async fn replay(&mut self, mut entry: &[u8]) -> Result<()> {
         let (event, tape): (Event, Tape) = take_json(&mut entry)?;
         let payload = take_block(&mut entry)?;
@@ -192,8 +193,11 @@ fn hold(
     let work = lock::work_on(state, id)?;
     match built {
         None => change::hold(&work, &tables, &mut Default::default()),
+        Some(built) if built.held.save != save => Err(Error::new(
+            ErrorKind::Conflict,
+            "the checkpoint that its primary has loaded was saved again before this copy had read it",
+        )),
         Some(built) if built.tables != tables => Err(astray("the tables of a change")),
-        Some(built) if built.held.save != save => Err(astray("the checkpoint that it has read")),
         Some(built) => lock::hold(&work, &mut Some(built)).map(drop),
     }
 }

@@ -42,6 +42,15 @@ fn the_second_half_of_the_replicated_seeds_pass() {
     run(REPLICATED_SEEDS / 2..REPLICATED_SEEDS, Servers::Replicated);
 }
 
+/// A dropped copy replays a load whose checkpoint is gone, and a save loses its first shard's primary.
+#[test]
+fn replicated_seeds_with_rare_races_pass() {
+    for seed in [3_992, 42_682, 43_257, 72_792, 92_682, 53_916, 85_021] {
+        let outcome = scenarios::run(seed, Servers::Replicated, false);
+        assert!(outcome.failure.is_none(), "seed {seed}: {outcome:#?}");
+    }
+}
+
 #[test]
 fn a_seed_repeats_exactly() {
     for (servers, count) in [(Servers::Listed, 200), (Servers::Replicated, 40)] {

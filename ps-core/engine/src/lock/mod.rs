@@ -38,6 +38,8 @@ struct Inner {
     /// The last change that was committed here.
     last: Option<(ChangeId, Decision)>,
     activity: u64,
+    /// Another copy may still be reading the checkpoint of the last load.
+    is_load_unconfirmed: bool,
     /// The tasks that wait for the open change to end.
     waiters: Vec<Waker>,
 }
@@ -293,7 +295,9 @@ pub(crate) fn begin(
     if open.kind != Kind::Plain {
         state.checkpoints.note_start(open.client);
     }
-    Ok(open.work(state, progress))
+    let work = open.work(state, progress);
+    inner.is_load_unconfirmed |= matches!(change, Change::Load { .. });
+    Ok(work)
 }
 
 /// A follower's hold on the open change.

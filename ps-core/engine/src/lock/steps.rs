@@ -20,23 +20,37 @@ pub(crate) async fn prepare(
     change: Change,
     progress: Arc<Progress>,
 ) -> Result<Held> {
+    // Each copy reads a checkpoint for itself, which must not be saved again meanwhile. A load that was given
+    // up has not waited for that.
     let is_load = matches!(change, Change::Load { .. });
+    if matches!(change, Change::Save { .. }) && state.changes.0.lock().is_load_unconfirmed {
+        await_copies(&state, id, &progress).await;
+    }
     let held = build_and_hold(state.clone(), id, change, progress.clone()).await?;
     if is_load {
-        // Each copy reads the checkpoint for itself, and the client may replace that once it is loaded.
-        let (entry, mut seen) = (state.host.last_entry(), 0);
-        poll_fn(
-            |context| match state.host.poll_replayed(entry, context.waker()) {
-                Ok(()) => Poll::Ready(()),
-                Err(work) => {
-                    progress.advance(u64::from(std::mem::replace(&mut seen, work) != work));
-                    Poll::Pending
-                }
-            },
-        )
-        .await;
+        await_copies(&state, id, &progress).await;
     }
     Ok(held)
+}
+
+/// Waits until the other copies have replayed all entries so far.
+async fn await_copies(state: &State, id: ChangeId, progress: &Progress) {
+    let (entry, mut seen) = (state.host.last_entry(), 0);
+    poll_fn(
+        |context| match state.host.poll_replayed(entry, context.waker()) {
+            Ok(()) => Poll::Ready(()),
+            Err(work) => {
+                progress.advance(u64::from(std::mem::replace(&mut seen, work) != work));
+                Poll::Pending
+            }
+        },
+    )
+    .await;
+    let inner = &mut *state.changes.0.lock();
+    // Another load may have begun, if this change was given up.
+    if inner.open(id).is_some() {
+        inner.is_load_unconfirmed = false;
+    }
 }
 
 async fn build_and_hold(
