@@ -2,7 +2,7 @@
 //!
 //! A stored row is a whole number of 32-bit words, which the store moves as `f32`s whatever they hold. The
 //! conversions are branch-free integer arithmetic, which the compiler turns into the widest vectors that the
-//! processor has, and which gives the same bits on all.
+//! processor has. Its own instructions for `float16` are used where it has them, and give the same bits.
 
 use std::fmt;
 use std::hint::select_unpredictable as select;
@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::sharding::mix;
-use crate::simd::tuned;
+use crate::simd::{Float16Unit, tuned};
 
 /// The type that a table's weights are stored in. Reads give `f32`, and optimizers compute in it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -131,6 +131,56 @@ fn unpack<T: Copy>(packed: &[T], values: &mut [f32], convert: impl Fn(T) -> f32)
     }
 }
 
+/// What a [`Float16Unit`] is to cut short, so that it gives the stochastic result of [`to_float16`].
+#[inline(always)]
+fn with_noise(value: f32, noise: u32) -> f32 {
+    let (sign, size) = (
+        value.to_bits() & SIGN,
+        (value.to_bits() & !SIGN).min(FLOAT16_MAX),
+    );
+    let offset = f32::from_bits(select(size < FLOAT16_NORMAL, FLOAT16_NORMAL, 0));
+    let cut = ((f32::from_bits(size) + offset).to_bits() + (noise >> 3)) & !0x1fff;
+    f32::from_bits(sign | (f32::from_bits(cut) - offset).to_bits())
+}
+
+#[inline(always)]
+fn pack_float16(values: &[f32], words: &mut [f32], rounding: Rounding) {
+    // The widest vector.
+    const LANES: usize = 16;
+    let (Some(unit), Some(seed), (groups, [])) =
+        (Float16Unit::find(), rounding.0, values.as_chunks::<LANES>())
+    else {
+        return pack(values, words, rounding, to_float16);
+    };
+    let (start, stride) = (seed as u32, (seed >> 32) as u32);
+    let mut noise: [u32; LANES] =
+        std::array::from_fn(|i| start.wrapping_add(stride.wrapping_mul(i as u32)));
+    let (packed, _) = view_mut::<u16>(words).as_chunks_mut::<LANES>();
+    for (packed, group) in packed.iter_mut().zip(groups) {
+        let mut noisy = [0.0; LANES];
+        for i in 0..LANES {
+            noisy[i] = with_noise(group[i], noise[i] >> 16);
+            noise[i] = noise[i].wrapping_add(stride.wrapping_mul(LANES as u32));
+        }
+        for (halves, &noisy) in packed.as_chunks_mut().0.iter_mut().zip(noisy.as_chunks().0) {
+            *halves = unit.narrow(noisy);
+        }
+    }
+}
+
+#[inline(always)]
+fn unpack_float16(halves: &[u16], values: &mut [f32]) {
+    let Some(unit) = Float16Unit::find() else {
+        return unpack(halves, values, from_float16);
+    };
+    let ((packed, last), (groups, rest)) =
+        (halves[..values.len()].as_chunks(), values.as_chunks_mut());
+    for (&packed, group) in packed.iter().zip(groups) {
+        *group = unit.widen(packed);
+    }
+    unpack(last, rest, from_float16);
+}
+
 fn scale_of(values: &[f32]) -> f32 {
     let largest = values.iter().map(|it| it.to_bits() & !SIGN).max();
     // One place less, so that no multiple of it overflows.
@@ -204,7 +254,7 @@ impl Dtype {
     #[inline(always)]
     pub(crate) fn encode_halves(self, values: &[f32], words: &mut [f32], rounding: Rounding) {
         match self {
-            Self::Float16 => pack(values, words, rounding, to_float16),
+            Self::Float16 => pack_float16(values, words, rounding),
             _ => pack(values, words, rounding, to_bfloat16),
         }
     }
@@ -213,7 +263,7 @@ impl Dtype {
     pub(crate) fn decode_halves(self, words: &[f32], values: &mut [f32]) {
         let widen = |half: u16| f32::from_bits(u32::from(half) << 16);
         match self {
-            Self::Float16 => unpack(view(words), values, from_float16),
+            Self::Float16 => unpack_float16(view(words), values),
             _ => unpack(view(words), values, widen),
         }
     }
@@ -366,6 +416,28 @@ mod tests {
                 let share = ups.count() as f64 / (2000.0 * 37.0);
                 assert!((share - 0.125).abs() < 0.006, "{dtype} {low}: {share}");
             }
+        }
+    }
+
+    /// On a processor that has none, this compares the arithmetic with itself.
+    #[test]
+    fn the_instructions_for_float16_give_the_bits_of_the_arithmetic() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for (count, exact) in all_values(Dtype::Float16).into_iter().enumerate() {
+            let mut near =
+                || f32::from_bits(exact.to_bits().saturating_add_signed(rng.i32(-9000..9000)));
+            let mut row = [(); 16].map(|()| near());
+            (row[0], row[1], row[2]) = (-row[0], -exact, f32::from_bits(rng.u32(..0x7f80_0000)));
+            let (mut words, mut plain, rounding) =
+                ([0.0; 8], [0.0; 8], Rounding::stochastic(3, count as u64));
+            Dtype::Float16.encode(&row, &mut words, rounding);
+            pack(&row, &mut plain, rounding, to_float16);
+            assert_eq!(words.as_bytes(), plain.as_bytes(), "{row:?}");
+            Dtype::Float16.decode(16, &words, None, &mut row);
+            let widened = view::<u16>(&words)
+                .iter()
+                .map(|&half| from_float16(half).to_bits());
+            assert!(widened.eq(row.map(f32::to_bits)));
         }
     }
 

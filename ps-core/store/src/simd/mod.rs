@@ -79,6 +79,8 @@ macro_rules! lanes {
 #[cfg_attr(target_arch = "aarch64", path = "neon.rs")]
 mod arch;
 
+pub(crate) use self::arch::Float16Unit;
+
 /// The most lanes that any vector has.
 pub(crate) const MAX_WIDTH: usize = 16;
 

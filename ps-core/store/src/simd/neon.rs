@@ -18,6 +18,25 @@ impl Level {
     }
 }
 
+/// Stable Rust has no conversions of `float16` for NEON.
+#[derive(Clone, Copy)]
+pub(crate) enum Float16Unit {}
+
+impl Float16Unit {
+    #[inline(always)]
+    pub(crate) fn find() -> Option<Self> {
+        None
+    }
+
+    pub(crate) fn widen(self, _: [u16; 8]) -> [f32; 8] {
+        match self {}
+    }
+
+    pub(crate) fn narrow(self, _: [f32; 8]) -> [u16; 8] {
+        match self {}
+    }
+}
+
 /// # Safety
 /// The CPU must have `level`.
 #[inline(always)]

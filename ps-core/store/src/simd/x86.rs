@@ -1,8 +1,9 @@
 //! SSE2, AVX2 and AVX-512 lanes.
 
 use std::arch::x86_64::*;
+use std::mem::transmute;
 
-use super::{Kernel, Lanes};
+use super::{Isa, Kernel, Lanes};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Level {
@@ -22,6 +23,7 @@ impl Level {
                 is_x86_feature_detected!("avx2")
                     && is_x86_feature_detected!("bmi1")
                     && is_x86_feature_detected!("bmi2")
+                    && is_x86_feature_detected!("f16c")
             }
             Self::Avx512 => {
                 Self::Avx2.is_present()
@@ -29,6 +31,35 @@ impl Level {
                     && is_x86_feature_detected!("avx512dq")
                     && is_x86_feature_detected!("avx512vl")
             }
+        }
+    }
+}
+
+/// The processor's own conversions of `float16`, for use in [`tuned`](super::tuned) code.
+#[derive(Clone, Copy)]
+pub(crate) struct Float16Unit(());
+
+impl Float16Unit {
+    #[inline(always)]
+    pub(crate) fn find() -> Option<Self> {
+        matches!(Isa::best().0, Level::Avx2 | Level::Avx512).then_some(Self(()))
+    }
+
+    #[inline(always)]
+    pub(crate) fn widen(self, halves: [u16; 8]) -> [f32; 8] {
+        // SAFETY: `find` has seen F16C, and any bits are valid in these types.
+        unsafe { transmute(_mm256_cvtph_ps(transmute::<[u16; 8], __m128i>(halves))) }
+    }
+
+    /// Rounds towards zero.
+    #[inline(always)]
+    pub(crate) fn narrow(self, values: [f32; 8]) -> [u16; 8] {
+        // SAFETY: as above.
+        unsafe {
+            transmute(_mm256_cvtps_ph::<_MM_FROUND_TO_ZERO>(transmute::<
+                [f32; 8],
+                __m256,
+            >(values)))
         }
     }
 }
@@ -59,12 +90,12 @@ fn sse2<K: Kernel<A, B, C>, A, B, C>(kernel: K, a: A, b: B, c: C) -> K::Output {
     kernel.run::<F32x4>(a, b, c)
 }
 
-#[target_feature(enable = "avx2,bmi1,bmi2")]
+#[target_feature(enable = "avx2,bmi1,bmi2,f16c")]
 fn avx2<K: Kernel<A, B, C>, A, B, C>(kernel: K, a: A, b: B, c: C) -> K::Output {
     kernel.run::<F32x8>(a, b, c)
 }
 
-#[target_feature(enable = "avx512f,avx512dq,avx512vl,bmi1,bmi2")]
+#[target_feature(enable = "avx512f,avx512dq,avx512vl,bmi1,bmi2,f16c")]
 fn avx512<K: Kernel<A, B, C>, A, B, C>(kernel: K, a: A, b: B, c: C) -> K::Output {
     kernel.run::<F32x16>(a, b, c)
 }
