@@ -294,13 +294,25 @@ impl Growth {
         self.pages[index].used < used
     }
 
+    /// The next page in the queue, after those that have been swept since they got there.
+    fn next_littered(&mut self) -> Option<usize> {
+        loop {
+            let index = self.page_of(*self.queue.front()?);
+            if self.pages[index].garbage > 0 {
+                return Some(index);
+            }
+            self.pages[index].is_queued = false;
+            self.queue.pop_front();
+        }
+    }
+
     /// Sweeps pages in turn until one gives a row.
     fn sweep_queue(&mut self, table: Context<'_>, max_pages: usize) -> bool {
         (0..self.queue.len().min(max_pages)).any(|_| {
-            let Some(hash) = self.queue.pop_front() else {
+            let Some(index) = self.next_littered() else {
                 return false;
             };
-            let index = self.page_of(hash);
+            self.queue.pop_front();
             self.pages[index].is_queued = false;
             let freed = self.sweep(table, index);
             self.set_garbage(index, self.pages[index].garbage);

@@ -51,7 +51,10 @@ impl Growth {
             if let Some(row) = self.rows.free.pop().or_else(|| self.rows.fresh.next()) {
                 return Ok(row);
             }
-            let is_littered = (self.garbage * GARBAGE_SHARE) as u64 >= self.rows.capacity;
+            // Eviction leaves all its garbage in a few pages.
+            let next = self.next_littered().map(|index| self.pages[index]);
+            let is_littered = next.is_some_and(|page| page.garbage * GARBAGE_SHARE >= page.used)
+                || (self.garbage * GARBAGE_SHARE) as u64 >= self.rows.capacity;
             if !(is_littered && self.sweep_queue(table, SWEEPS_BEFORE_GROWING))
                 && let Err(error) = self.add_rows(table)
                 && !self.sweep_queue(table, usize::MAX)
