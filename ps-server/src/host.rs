@@ -3,8 +3,7 @@
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::task::{Wake, Waker};
-use std::thread::{self, Thread};
+use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
 use sparsewire::ServerStats;
@@ -15,9 +14,11 @@ use sparsewire_transport::Config;
 use crate::cluster::Alarm;
 use crate::metrics::Monitor;
 use crate::serving::ThreadHandle;
+use crate::tasks::Tasks;
 
 pub(crate) struct Threads {
     pub serving: Vec<Arc<ThreadHandle>>,
+    pub tasks: Tasks,
     pub monitor: Monitor,
     /// For connections to other servers, and how many there have been.
     pub transport: Config,
@@ -25,26 +26,9 @@ pub(crate) struct Threads {
     pub keeper: Arc<Alarm>,
 }
 
-struct Unpark(Thread);
-
-impl Wake for Unpark {
-    fn wake(self: Arc<Self>) {
-        self.0.unpark();
-    }
-}
-
 impl Host for Threads {
-    fn spawn(&self, mut task: Task) -> io::Result<()> {
-        let run = move || {
-            let waker = Waker::from(Arc::new(Unpark(thread::current())));
-            while task.step(&waker).is_pending() {
-                thread::park();
-            }
-        };
-        thread::Builder::new()
-            .name("sw-task".into())
-            .spawn(run)
-            .map(drop)
+    fn spawn(&self, task: Task) -> io::Result<()> {
+        self.tasks.spawn(task)
     }
 
     fn ask_for_help(&self) {

@@ -27,6 +27,7 @@ mod metrics;
 mod server;
 mod serving;
 mod spill;
+mod tasks;
 
 pub use crate::cluster::ClusterConfig;
 pub use crate::config::ServerConfig;

@@ -22,6 +22,7 @@ use crate::host::Threads;
 use crate::metrics::{Endpoint, Monitor};
 use crate::serving::{self, ThreadHandle};
 use crate::spill::Spiller;
+use crate::tasks::Tasks;
 
 const MAX_THREADS: usize = 1024;
 /// How often a wait looks at what it has no signal for.
@@ -41,7 +42,7 @@ pub struct Server {
     threads: Vec<(Arc<ThreadHandle>, JoinHandle<()>)>,
     origin: Origin,
     pub(crate) metrics: Option<Endpoint>,
-    spiller: Option<Spiller>,
+    pub(crate) spiller: Option<Spiller>,
     following: Option<Following>,
 }
 
@@ -107,6 +108,7 @@ impl Server {
         );
         let host = Arc::new(Threads {
             serving: handles.clone(),
+            tasks: Tasks::new(),
             monitor: monitor.clone(),
             transport: config.transport.clone().timeout(SILENCE),
             dials: 0.into(),

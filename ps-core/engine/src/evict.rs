@@ -24,6 +24,8 @@ use crate::task::{Progress, Task};
 pub(crate) const CLOCK_START_US: u64 = 1 << 56;
 /// About the most rows in a range.
 const RANGE_ROWS: u64 = 2048;
+/// The most ranges that are read from disk before they are needed.
+const RANGES_AHEAD: u64 = 4;
 /// A range loses at most a quarter of its rows, and the table a 64th at once, unless more have to go.
 const RANGE_SHARE: f64 = 0.25;
 const TABLE_SHARE: f64 = 1.0 / 64.0;
@@ -141,6 +143,11 @@ fn keep_within(state: &State, table: &Table, eviction: &Eviction, limit: u64, wr
                 } else {
                     0
                 };
+            }
+            // The next write will most likely need as many ranges, and would wait for them with its shards.
+            let most = (u64::MAX / ranges(rows)).saturating_mul(RANGES_AHEAD);
+            if let Some(len) = hand.wrapping_sub(shared.get()).min(most).checked_sub(1) {
+                rows.read_ahead(hand, hand.saturating_add(len));
             }
             table.note_evicted(set, keys.len());
             keys.extend((shared.replace(hand) != hand || !keys.is_empty()).then_some(hand));

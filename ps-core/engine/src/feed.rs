@@ -154,10 +154,10 @@ impl Feed {
             self.written.pop_if(|log| log.is_empty());
         }
         if self.written.is_empty() {
-            for key in self
-                .removed
-                .drain(self.removed.len().saturating_sub(REMOVED_A_REPLY)..)
-            {
+            let keys = (self.removed).split_off(self.removed.len().saturating_sub(REMOVED_A_REPLY));
+            // One read of the disk, and not one for each.
+            rows.warm(&rows.cold_keys(&keys))?;
+            for key in keys {
                 if rows.contains(key)? {
                     &mut written
                 } else {

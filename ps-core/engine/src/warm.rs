@@ -16,15 +16,21 @@ use crate::task::{Task, pause};
 
 type Job = Box<dyn FnOnce() + Send>;
 
-/// One connection's reads, which are numbered from 1 and done in order.
+/// A request has a read for each of its tables, and a long pull comes as several requests.
+const READS_AT_ONCE: usize = 4;
+
+/// One connection's reads, which are numbered from 1 and started in order.
 #[derive(Default)]
 pub(crate) struct Warmer(Arc<Mutex<Queue>>);
 
 #[derive(Default)]
 struct Queue {
     jobs: VecDeque<Job>,
-    begun: u64,
-    done: u64,
+    /// The number of the last one that has left the queue.
+    started: u64,
+    /// The numbers of those that are under way, in order.
+    running: Vec<u64>,
+    tasks: usize,
 }
 
 fn jobs_for(state: &State, header: &Header, body: &[u8]) -> Option<Vec<Job>> {
@@ -49,7 +55,7 @@ fn jobs_for(state: &State, header: &Header, body: &[u8]) -> Option<Vec<Job>> {
                 && let table = catalog.get(table).ok()?
                 && table.contents.rows.tier_stats().rows > 0
             {
-                // The system's cache then has them.
+                // The disk keeps what was scanned last.
                 let (rows, most) = (table.contents.rows.clone(), read::rows_a_scan(table, state));
                 jobs.push(Box::new(move || {
                     _ = rows.scan_words(cursor, most, |_, _| {})
@@ -62,10 +68,16 @@ fn jobs_for(state: &State, header: &Header, body: &[u8]) -> Option<Vec<Job>> {
 }
 
 impl Warmer {
-    /// The number of the latest read, and that of the latest that is done.
+    /// The number of the latest read, and that up to which all are done.
     pub fn progress(&self) -> (u64, u64) {
         let queue = self.0.lock();
-        (queue.begun, queue.done)
+        (
+            queue.started + queue.jobs.len() as u64,
+            queue
+                .running
+                .first()
+                .map_or(queue.started, |first| first - 1),
+        )
     }
 
     /// Starts the reads that a request needs, and says whether there are any. `waker` is woken after each.
@@ -74,18 +86,14 @@ impl Warmer {
             return false;
         };
         let mut queue = self.0.lock();
-        let is_running = queue.begun > queue.done;
-        if !is_running
-            && state
-                .host
-                .spawn(Task::new(run(self.0.clone(), waker.clone())))
-                .is_err()
-        {
-            return false;
+        for _ in 0..jobs.len().min(READS_AT_ONCE - queue.tasks) {
+            let task = Task::new(run(self.0.clone(), waker.clone()));
+            queue.tasks += usize::from(state.host.spawn(task).is_ok());
         }
-        queue.begun += jobs.len() as u64;
-        queue.jobs.extend(jobs);
-        true
+        if queue.tasks > 0 {
+            queue.jobs.extend(jobs);
+        }
+        queue.tasks > 0
     }
 }
 
@@ -97,19 +105,19 @@ impl Drop for Warmer {
 
 async fn run(shared: Arc<Mutex<Queue>>, waker: Waker) {
     loop {
-        let Some(job) = shared.lock().jobs.pop_front() else {
-            return;
+        let (number, job) = {
+            let queue = &mut *shared.lock();
+            let Some(job) = queue.jobs.pop_front() else {
+                queue.tasks -= 1;
+                return;
+            };
+            queue.started += 1;
+            queue.running.push(queue.started);
+            (queue.started, job)
         };
         job();
-        let is_last = {
-            let mut queue = shared.lock();
-            queue.done += 1;
-            queue.done == queue.begun
-        };
+        shared.lock().running.retain(|&it| it != number);
         waker.wake_by_ref();
-        if is_last {
-            return;
-        }
         pause().await;
     }
 }

@@ -25,6 +25,8 @@ pub(crate) struct Tenants {
     /// How often a table has sent its own rows to disk.
     turn: AtomicU64,
     is_balancing: AtomicBool,
+    /// The rows that reads are bringing back to memory, which cannot make way for a write meanwhile.
+    pub(crate) restoring_bytes: AtomicU64,
 }
 
 impl Tenants {
@@ -38,7 +40,7 @@ impl Tenants {
 
     /// A table has sent rows of this heat to disk. Now and then another is looked at, and if its rows have been
     /// idle for twice as long, it gives memory up.
-    pub(crate) fn balance(&self, heat: u64) {
+    pub(crate) fn balance(&self, table: &Sparse, heat: u64) {
         let turn = self.turn.fetch_add(1, Relaxed) as usize;
         if !turn.is_multiple_of(4) || self.is_balancing.load(SeqCst) {
             return;
@@ -46,6 +48,7 @@ impl Tenants {
         let tables = self.tables.lock();
         let other = tables[turn / 4 % tables.len()].upgrade();
         drop(tables);
+        let other = other.filter(|other| !std::ptr::eq(&**other, table));
         let (Some(other), Some(spill)) = (other, self.spill.get()) else {
             return;
         };

@@ -8,8 +8,8 @@ pub type ShelfKey = (u64, u64);
 
 /// A disk that sparse tables' cold rows move to.
 pub trait Spill: Send + Sync {
-    /// A new place for one table's records. Dropping it gives its space back.
-    fn shelf(&self) -> io::Result<Arc<dyn Shelf>>;
+    /// A new place for one table's records, which have one length. Dropping it gives its space back.
+    fn shelf(&self, record_bytes: usize) -> io::Result<Arc<dyn Shelf>>;
 
     /// Runs `work` soon, where it holds up no request.
     fn in_background(&self, work: Box<dyn FnOnce() + Send>);
@@ -34,10 +34,11 @@ pub trait Shelf: Send + Sync {
     /// Sets a record, or with `None` deletes it. It does not wait for the disk.
     fn write(&self, key: ShelfKey, record: Option<&[u8]>);
 
-    /// The record of each key, if it has one.
-    fn read(&self, keys: &[ShelfKey]) -> io::Result<Vec<Option<Vec<u8>>>>;
+    /// Shows `found` the records of those keys that have one, in any order. It must not use the shelf.
+    fn read(&self, keys: &[ShelfKey], found: &mut dyn FnMut(ShelfKey, &[u8])) -> io::Result<()>;
 
-    /// Shows `visit` the records from a position on, in order, for as long as it returns true.
+    /// Shows `visit` the records from a position on, in order, for as long as it returns true. The last few
+    /// megabytes are quick to read again.
     fn scan(&self, position: u64, visit: &mut dyn FnMut(ShelfKey, &[u8]) -> bool)
     -> io::Result<()>;
 

@@ -1,12 +1,22 @@
-//! The disk that cold rows move to: a log-structured tree for each table, with no journal, since spilled rows need
-//! not outlast the process.
+//! The disk that cold rows move to: for each table a file of fixed-size records, cut into
+//! [partitions](partition) by the keys' positions.
 //!
-//! Writes go to memory. One thread flushes the largest buffer, another compacts, and writers wait only when those
-//! are behind.
+//! A read takes one direct transfer, and a request's reads are in flight together. Writes go to memory, and one thread
+//! [flushes](flush) them. Nothing is synced, since spilled rows need not outlast the process.
 
+mod channel;
+mod flush;
 mod folder;
+mod partition;
+mod queue;
+mod recent;
+mod record;
 mod shelf;
+mod space;
+#[cfg(test)]
+mod tests;
 
+use std::cmp::Reverse;
 use std::io;
 use std::path::Path;
 use std::sync::atomic::AtomicU64;
@@ -15,43 +25,67 @@ use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use crossbeam::channel::{self, Sender};
-use lsm_tree::{Cache, DescriptorTable};
+use crossbeam::channel::{Sender, unbounded};
 use parking_lot::{Condvar, Mutex};
 use sparsewire::{Error, ErrorKind, Result};
 use sparsewire_store::{Charge, Pool, Shelf, Spill};
 
+use self::channel::Channel;
+use self::flush::Workspace;
 use self::folder::Folder;
-use self::shelf::Tree;
+use self::recent::{Absences, Scans};
+use self::shelf::{BATCH_BYTES, Records};
 
-/// The part of the memory limit that goes to the disk. Buffers and cache get three eighths of it each, and the
-/// rest is for filters, merges and what the allocator wastes.
-const MEMORY_SHARE: u64 = 6;
+/// The part of the memory limit that goes to the disk.
+const MEMORY_SHARE: u64 = 8;
 const MOST_MEMORY_BYTES: u64 = 16 << 30;
-/// Reads in flight, which a disk needs many of to be fast.
-const READERS: usize = 32;
-const OPEN_FILES: usize = 512;
-/// How often the threads look for work, and try again after a failure.
+/// How long changes may stay in a buffer that has room, and how soon a failed flush is tried again.
 const PERIOD: Duration = Duration::from_millis(250);
-/// How long a write waits for a disk that makes no progress.
+/// How long a write waits for a disk that hangs.
 const PATIENCE: Duration = Duration::from_secs(20);
 
 type Work = Box<dyn FnOnce() + Send>;
+
+/// How its memory is divided. The rest is for merges, and what the allocator wastes.
+struct Budget {
+    index_bytes: u64,
+    buffer_bytes: u64,
+    scan_bytes: u64,
+    absence_bytes: u64,
+    channels: usize,
+    partition_bytes: usize,
+}
+
+impl Budget {
+    fn of(bytes: u64) -> Self {
+        Self {
+            index_bytes: bytes / 2,
+            buffer_bytes: (bytes / 8).min(64 << 20),
+            scan_bytes: (bytes / 8).min(16 << 20),
+            absence_bytes: (bytes / 32).min(16 << 20),
+            channels: (bytes as usize / 8 / BATCH_BYTES).clamp(2, 16),
+            partition_bytes: (bytes as usize / 32).clamp(256 << 10, 1 << 20),
+        }
+    }
+}
 
 struct Disk {
     this: Weak<Self>,
     folder: Folder,
     limit_bytes: u64,
-    /// The most that all trees may have in memory, and what they have.
-    buffer_bytes: u64,
+    budget: Budget,
+    /// The sums over all tables.
+    index_bytes: AtomicU64,
     buffered_bytes: AtomicU64,
-    cache: Arc<Cache>,
-    files: Arc<DescriptorTable>,
-    readers: Sender<Work>,
-    trees: Mutex<Vec<Weak<Tree>>>,
-    trees_made: AtomicU64,
-    /// The space on disk, as of the last flush or compaction.
-    bytes: AtomicU64,
+    claimed_bytes: AtomicU64,
+    absences: Mutex<Absences>,
+    scans: Mutex<Scans>,
+    /// Those that no reader has. Each is made when it is first needed.
+    channels: Mutex<Vec<Option<Channel>>>,
+    has_channel: Condvar,
+    background: Sender<Work>,
+    tables: Mutex<Vec<Weak<Records>>>,
+    last_id: AtomicU64,
     status: Mutex<Status>,
     has_changed: Condvar,
 }
@@ -60,13 +94,18 @@ struct Disk {
 struct Status {
     /// Why the last flush has failed, if it has.
     failure: Option<String>,
+    /// The writes that wait, and those of them that wait for space within the limit.
+    waiting: usize,
+    waiting_for_space: usize,
+    /// How often the writing thread has looked for space, and found nothing that it could do.
+    stalls: u64,
     is_closed: bool,
 }
 
 /// Keeps a pool's disk going, until it is dropped.
 pub(crate) struct Spiller {
     disk: Arc<Disk>,
-    threads: Vec<JoinHandle<()>>,
+    writer: Option<JoinHandle<()>>,
     _memory: Charge,
 }
 
@@ -79,44 +118,38 @@ impl Spiller {
             )
         };
         let memory = pool.set_aside((pool.limit_bytes() / MEMORY_SHARE).min(MOST_MEMORY_BYTES))?;
-        let (folder, (readers, reads)) = (
-            Folder::create(directory).map_err(failed)?,
-            channel::unbounded::<Work>(),
-        );
+        let folder = Folder::create(directory).map_err(failed)?;
+        let (budget, (background, works)) = (Budget::of(memory.bytes()), unbounded::<Work>());
         let disk = Arc::new_cyclic(|this| Disk {
             this: this.clone(),
             folder,
             limit_bytes: limit_bytes.unwrap_or(u64::MAX),
-            buffer_bytes: memory.bytes() / 8 * 3,
+            index_bytes: 0.into(),
             buffered_bytes: 0.into(),
-            cache: Cache::with_capacity_bytes(memory.bytes() / 8 * 3).into(),
-            files: DescriptorTable::new(OPEN_FILES).into(),
-            readers,
-            trees: Mutex::default(),
-            trees_made: 0.into(),
-            bytes: 0.into(),
+            claimed_bytes: 0.into(),
+            absences: Absences::new(budget.absence_bytes).into(),
+            scans: Scans::new(budget.scan_bytes).into(),
+            channels: Vec::from_iter((0..budget.channels).map(|_| None)).into(),
+            has_channel: Condvar::new(),
+            budget,
+            background,
+            tables: Mutex::default(),
+            last_id: 0.into(),
             status: Mutex::default(),
             has_changed: Condvar::new(),
         });
-        for reads in std::iter::repeat_n(reads, READERS) {
-            spawn("sw-disk-read", move || reads.iter().for_each(|read| read())).map_err(failed)?;
-        }
-        let mut spiller = Self {
-            disk: disk.clone(),
-            threads: Vec::new(),
+        spawn("sw-disk-chores", move || {
+            works.iter().for_each(|work| work())
+        })
+        .map_err(failed)?;
+        let theirs = disk.clone();
+        let writer = spawn("sw-disk-write", move || theirs.keep_writing()).map_err(failed)?;
+        pool.spill_to(disk.clone());
+        Ok(Self {
+            disk,
+            writer: Some(writer),
             _memory: memory,
-        };
-        for (name, chore) in [
-            ("sw-disk-flush", Disk::flush as fn(&Disk) -> bool),
-            ("sw-disk-merge", Disk::compact),
-        ] {
-            let disk = disk.clone();
-            spiller
-                .threads
-                .push(spawn(name, move || disk.repeat(chore)).map_err(failed)?);
-        }
-        pool.spill_to(disk);
-        Ok(spiller)
+        })
     }
 }
 
@@ -124,7 +157,7 @@ impl Drop for Spiller {
     fn drop(&mut self) {
         self.disk.status.lock().is_closed = true;
         self.disk.has_changed.notify_all();
-        self.threads.drain(..).for_each(|thread| _ = thread.join());
+        _ = self.writer.take().map(JoinHandle::join);
         // A task that is still running may keep the disk until the process ends.
         _ = std::fs::remove_dir_all(self.disk.folder.path());
     }
@@ -135,98 +168,135 @@ fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<JoinHan
 }
 
 impl Disk {
-    fn trees(&self) -> Vec<Arc<Tree>> {
-        self.trees.lock().iter().filter_map(Weak::upgrade).collect()
+    /// For a table or a partition. It is never 0.
+    fn next_id(&self) -> u64 {
+        self.last_id.fetch_add(1, Relaxed) + 1
     }
 
-    fn measure(&self) {
-        self.bytes.store(
-            self.trees().iter().map(|tree| tree.disk_bytes()).sum(),
-            Relaxed,
-        );
+    fn tables(&self) -> Vec<Arc<Records>> {
+        self.tables
+            .lock()
+            .iter()
+            .filter_map(Weak::upgrade)
+            .collect()
     }
 
-    /// `chore` says whether it has done anything.
-    fn repeat(&self, chore: fn(&Self) -> bool) {
-        loop {
-            let has_worked = chore(self);
-            self.measure();
-            let mut status = self.status.lock();
-            if status.is_closed {
-                return;
-            } else if has_worked {
-                self.has_changed.notify_all();
-            } else {
-                self.has_changed.wait_for(&mut status, PERIOD);
+    fn with_channel<T>(&self, work: impl FnOnce(&mut Channel) -> T) -> T {
+        /// Gives it back in a panic too.
+        struct Loan<'a>(&'a Disk, Option<Channel>);
+
+        impl Drop for Loan<'_> {
+            fn drop(&mut self) {
+                self.0.channels.lock().push(self.1.take());
+                self.0.has_channel.notify_one();
             }
         }
+
+        let mut channels = self.channels.lock();
+        self.has_channel
+            .wait_while(&mut channels, |it| it.is_empty());
+        let mut loan = Loan(self, channels.pop().flatten());
+        drop(channels);
+        work(loan.1.get_or_insert_with(Channel::new))
     }
 
-    fn flush(&self) -> bool {
-        let is_due = self.buffered_bytes.load(Relaxed) >= self.buffer_bytes / 2;
-        let Some(largest) = self
-            .trees()
-            .into_iter()
-            .max_by_key(|tree| tree.buffered_bytes())
-            .filter(|_| is_due)
-        else {
-            self.status.lock().failure = None;
-            return false;
-        };
-        let failure = largest.flush().err().map(|cause| cause.to_string());
-        // A table that is dropped must not wait for the next try to free its space.
-        drop(largest);
-        let earlier = std::mem::replace(&mut self.status.lock().failure, failure.clone());
-        if let Some(cause) = &failure {
-            if earlier.is_none() {
+    fn is_due(&self) -> bool {
+        self.buffered_bytes.load(Relaxed) >= self.budget.buffer_bytes / 2
+    }
+
+    fn keep_writing(&self) {
+        let (mut workspace, mut is_quiet) = (None, false);
+        let mut status = self.status.lock();
+        while !status.is_closed {
+            let is_tight = status.waiting_for_space > 0 || status.failure.is_some();
+            drop(status);
+            let (mut tables, mut failure) = (self.tables(), None);
+            tables.sort_by_cached_key(|table| Reverse(table.buffered_bytes.load(Relaxed)));
+            let is_due = is_quiet || is_tight || self.is_due();
+            let mut buffered = tables
+                .iter()
+                .filter(|it| is_due && it.buffered_bytes.load(Relaxed) > 0);
+            let has_flushed = buffered.any(|table| {
+                let flushed = table.flush(workspace.get_or_insert_with(Workspace::new));
+                flushed
+                    .map_err(|cause| failure = Some(cause.to_string()))
+                    .is_ok()
+            });
+            // A buffer that is behind comes first.
+            let has_tidied = !(has_flushed && self.is_due())
+                && (tables.iter()).any(|table| {
+                    table.tidy(workspace.get_or_insert_with(Workspace::new), is_tight)
+                });
+            // A table that is dropped must not wait for the next turn to free its space.
+            drop(tables);
+
+            status = self.status.lock();
+            let is_news = failure.is_some() && status.failure.is_none();
+            if let Some(cause) = failure.as_ref().filter(|_| is_news) {
                 tracing::warn!("cannot move rows to disk: {cause}");
             }
+            status.failure = failure;
+            is_quiet &= has_flushed && !self.is_due();
+            let has_worked = has_flushed || has_tidied || is_news;
+            status.stalls += u64::from(is_tight && !has_worked);
             self.has_changed.notify_all();
-            thread::sleep(PERIOD);
+            if !has_worked && !status.is_closed && (status.failure.is_some() || !self.is_due()) {
+                let period = if status.waiting == 0 {
+                    PERIOD
+                } else {
+                    PERIOD / 50
+                };
+                is_quiet = self.has_changed.wait_for(&mut status, period).timed_out();
+            }
         }
-        failure.is_none()
     }
 
-    fn compact(&self) -> bool {
-        let is_full = self.bytes.load(Relaxed) >= self.limit_bytes;
-        self.trees()
-            .iter()
-            .filter(|tree| tree.compact(is_full))
-            .count()
-            > 0
-    }
-
-    /// With `adds_rows` it keeps to the limit, and does not wait for ever.
-    fn make_room(&self, tree: &Tree, adds_rows: bool) -> io::Result<()> {
+    /// Waits for room in the buffer. For a `table` that gets more rows, it keeps to the limit too, and does not wait for
+    /// ever.
+    fn make_room(&self, table: Option<&Records>) -> io::Result<()> {
         let (start, mut status) = (Instant::now(), self.status.lock());
+        let first_stalls = status.stalls;
+        if self.is_due() {
+            self.has_changed.notify_all();
+        }
         loop {
             let buffered_bytes = self.buffered_bytes.load(Relaxed);
-            let is_full = adds_rows && self.bytes.load(Relaxed) >= self.limit_bytes;
-            if buffered_bytes >= self.buffer_bytes / 2 || is_full {
-                self.has_changed.notify_all();
+            let is_full = table.is_some_and(|table| {
+                let spare = table
+                    .claimed_bytes()
+                    .saturating_sub(table.needed_bytes.load(Relaxed));
+                (self.claimed_bytes.load(Relaxed) + buffered_bytes).saturating_sub(spare)
+                    >= self.limit_bytes
+            });
+            if !is_full && buffered_bytes < self.budget.buffer_bytes {
+                return Ok(());
             }
-            // No other merge runs beside that of a whole tree, which can take minutes.
-            let is_behind = tree.is_behind() && !self.trees().iter().any(|it| it.is_shrinking());
-            let cause = match status.failure.clone().or_else(|| tree.failure()) {
-                _ if !is_full && buffered_bytes < self.buffer_bytes && !is_behind => {
-                    return Ok(());
-                }
-                Some(failure) => failure,
-                None if is_full && !self.trees().iter().any(|tree| tree.may_shrink()) => {
+            // The first of the two may have begun before this call.
+            let is_stuck = status.stalls >= first_stalls + 2;
+            let cause = match &status.failure {
+                Some(failure) if is_stuck => failure.clone(),
+                _ if is_stuck && is_full => {
                     format!(
                         "it holds the {} bytes that --spill-limit allows",
                         self.limit_bytes
                     )
                 }
-                None if status.is_closed || (adds_rows && start.elapsed() >= PATIENCE) => {
+                _ if status.is_closed || (table.is_some() && start.elapsed() >= PATIENCE) => {
                     format!(
                         "{:?} has taken no more for {:.0?}",
                         self.folder.path(),
                         start.elapsed()
                     )
                 }
-                None => {
-                    self.has_changed.wait_for(&mut status, PERIOD / 25);
+                _ => {
+                    if status.waiting == 0 && status.stalls == first_stalls {
+                        self.has_changed.notify_all();
+                    }
+                    status.waiting += 1;
+                    status.waiting_for_space += usize::from(is_full);
+                    self.has_changed.wait_for(&mut status, PERIOD);
+                    status.waiting -= 1;
+                    status.waiting_for_space -= usize::from(is_full);
                     continue;
                 }
             };
@@ -236,23 +306,22 @@ impl Disk {
 }
 
 impl Spill for Disk {
-    fn shelf(&self) -> io::Result<Arc<dyn Shelf>> {
-        let path = self
-            .folder
-            .path()
-            .join(self.trees_made.fetch_add(1, Relaxed).to_string());
-        let tree = Tree::create(self.this.upgrade().expect("it is in use"), path)?;
-        let mut trees = self.trees.lock();
-        trees.retain(|tree| tree.strong_count() > 0);
-        trees.push(Arc::downgrade(&tree));
-        Ok(tree)
+    fn shelf(&self, record_bytes: usize) -> io::Result<Arc<dyn Shelf>> {
+        let disk = self.this.upgrade().expect("it is in use");
+        let (table, mut tables) = (
+            Arc::new(Records::create(disk, record_bytes)?),
+            self.tables.lock(),
+        );
+        tables.retain(|table| table.strong_count() > 0);
+        tables.push(Arc::downgrade(&table));
+        Ok(table)
     }
 
     fn in_background(&self, work: Work) {
-        _ = self.readers.send(work);
+        _ = self.background.send(work);
     }
 
     fn bytes(&self) -> u64 {
-        self.bytes.load(Relaxed)
+        self.tables().iter().map(|table| table.bytes()).sum()
     }
 }

@@ -1,274 +1,304 @@
-//! One table's records on disk.
+//! One table's file of records: its index, the changes that have yet to reach it, and reads.
 
-use std::collections::HashSet;
-use std::path::{Path, PathBuf};
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io;
+use std::ops::{Bound, Range};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
-use std::{fs, io};
 
-use crossbeam::channel;
-use lsm_tree::compaction::Leveled;
-use lsm_tree::config::PinningPolicy;
-use lsm_tree::{AbstractTree, AnyTree, Config, Guard, SeqNo, SequenceNumberCounter};
 use parking_lot::{Mutex, RwLock};
+use rustix::fs::OFlags;
 use sparsewire_store::{Shelf, ShelfKey};
 
-use super::{Disk, READERS};
+use super::Disk;
+use super::channel::{BLOCK_BYTES, Buffer, Channel};
+use super::flush::Writer;
+use super::partition::{MOST_RECORDS, Partition};
+use super::queue::{DEPTH, Direction, Queue};
+use super::recent::Scanned;
+use super::record::{Change, Extent, HEADER_BYTES, overlay};
+use super::space::Epoch;
 
-/// No reader needs an earlier version of any record.
-const LATEST: SeqNo = SeqNo::MAX;
-/// What a record costs in a buffer, beside its own bytes.
-const ENTRY_BYTES: u64 = 160;
-/// Writers wait while a read may have to look in so many files of the first level.
-const MOST_RUNS: usize = 16;
-/// A read that takes longer has gone to the disk, so the others are made side by side.
-const CACHED_READ: Duration = Duration::from_micros(40);
-const RETRY_PERIOD: Duration = Duration::from_secs(1);
+/// What a change costs in memory, beside its row.
+const CHANGE_BYTES: u64 = 96;
+/// Records are read in batches of about this size. Some of them lie in two blocks.
+pub(super) const BATCH_BYTES: usize = DEPTH * BLOCK_BYTES * 9 / 8;
 
-pub(super) struct Tree {
-    this: Weak<Self>,
-    disk: Arc<Disk>,
-    tree: AnyTree,
+pub(super) struct Records {
+    pub disk: Arc<Disk>,
+    number: u64,
     path: PathBuf,
-    numbers: SequenceNumberCounter,
-    buffered_bytes: AtomicU64,
-    /// Since it was last compacted whole.
-    writes: AtomicU64,
-    deletions: AtomicU64,
-    is_shrinking: AtomicBool,
-    /// Why and when its last merge has failed, if it has.
-    failure: Mutex<Option<(String, Instant)>>,
-    /// Shared by whatever writes files, and held alone to remove those of a failure.
-    files: RwLock<()>,
+    pub file: File,
+    pub record_bytes: usize,
+    /// The most that a merge puts in a partition.
+    pub most_records: usize,
+    pub index: RwLock<Index>,
+    /// Taken before the index.
+    pub writer: Mutex<Writer>,
+    pub buffered_bytes: AtomicU64,
+    /// The file's length, and how much of that it needs.
+    pub file_bytes: AtomicU64,
+    pub needed_bytes: AtomicU64,
 }
 
-fn encode((position, key): ShelfKey) -> [u8; 16] {
-    (u128::from(position) << 64 | u128::from(key)).to_be_bytes()
+pub(super) struct Index {
+    /// A change stays until a partition has it.
+    pub changes: BTreeMap<ShelfKey, Option<Arc<[u8]>>>,
+    /// By their first positions, which include 0. Only the writer changes them.
+    pub partitions: BTreeMap<u64, Partition>,
+    pub epoch: Epoch,
 }
 
-fn describe(path: &Path, error: lsm_tree::Error) -> io::Error {
-    io::Error::other(match error {
-        lsm_tree::Error::Io(cause) => format!("{path:?}: {cause}"),
-        damage => format!("a file in {path:?} is damaged: {damage:?}"),
-    })
+impl Index {
+    /// The partition of a position, and where it starts.
+    pub fn partition(&self, position: u64) -> (u64, &Partition) {
+        let found = self.partitions.range(..=position).next_back();
+        found
+            .map(|(&start, it)| (start, it))
+            .expect("one starts at 0")
+    }
+
+    /// Where the partition after that of `position` starts.
+    pub fn next_start(&self, position: u64) -> Option<u64> {
+        let later = (Bound::Excluded(position), Bound::Unbounded);
+        self.partitions.range(later).next().map(|it| *it.0)
+    }
+
+    /// The changes from `position` to the end of its partition.
+    pub fn changes_from(&self, position: u64) -> impl Iterator<Item = Change> {
+        let end =
+            (self.next_start(position)).map_or(Bound::Unbounded, |it| Bound::Excluded((it, 0)));
+        let changes = self.changes.range((Bound::Included((position, 0)), end));
+        changes.map(|(&key, row)| (key, row.clone()))
+    }
 }
 
-impl Tree {
-    pub fn create(disk: Arc<Disk>, path: PathBuf) -> io::Result<Arc<Self>> {
-        // The first two levels have fixed sizes, and every read consults their filters, which stay in memory. Other
-        // filters and all indexes are read in small pieces through the cache, so a larger table needs no more.
-        let numbers = SequenceNumberCounter::default();
-        let tree = Config::new(&path, numbers.clone(), SequenceNumberCounter::default())
-            .use_cache(disk.cache.clone())
-            .use_descriptor_table(Some(disk.files.clone()))
-            .filter_block_partitioning_policy(PinningPolicy::new([false, false, true]))
-            .index_block_partitioning_policy(PinningPolicy::all(true))
-            .filter_block_pinning_policy(PinningPolicy::new([true, true, false]))
-            .index_block_pinning_policy(PinningPolicy::all(false))
-            .open();
-        let tree = tree.map_err(|error| {
-            _ = fs::remove_dir_all(&path);
-            describe(&path, error)
-        })?;
-        Ok(Arc::new_cyclic(|this| Self {
-            this: this.clone(),
+pub(super) fn cost(row: &Option<Arc<[u8]>>) -> u64 {
+    CHANGE_BYTES + row.as_ref().map_or(0, |row| row.len() as u64)
+}
+
+/// A key that has to be read.
+struct Search {
+    key: ShelfKey,
+    version: (u64, usize),
+    /// Its extents that are left, among those of all keys.
+    extents: Range<usize>,
+}
+
+impl Records {
+    pub fn create(disk: Arc<Disk>, row_bytes: usize) -> io::Result<Self> {
+        let (number, record_bytes) = (disk.next_id(), HEADER_BYTES + row_bytes);
+        let path = disk.folder.path().join(format!("{number}.rows"));
+        let mut options = File::options();
+        let file = options
+            .read(true)
+            .write(true)
+            .create_new(true)
+            .mode(0o600)
+            .open(&path);
+        let file = file.map_err(|cause| io::Error::other(format!("{path:?}: {cause}")))?;
+        // A file system that has no direct I/O uses the page cache.
+        _ = rustix::fs::fcntl_setfl(&file, OFlags::DIRECT);
+        let most_records = (disk.budget.partition_bytes / record_bytes).clamp(2, MOST_RECORDS);
+        let first = Partition::default();
+        disk.index_bytes.fetch_add(first.memory_bytes(), Relaxed);
+        Ok(Self {
             disk,
-            tree,
+            number,
             path,
-            numbers,
+            file,
+            record_bytes,
+            most_records,
+            index: RwLock::new(Index {
+                changes: BTreeMap::new(),
+                partitions: [(0, first)].into(),
+                epoch: Epoch::default(),
+            }),
+            writer: Mutex::new(Writer::new(most_records * record_bytes)),
             buffered_bytes: 0.into(),
-            writes: 0.into(),
-            deletions: 0.into(),
-            is_shrinking: false.into(),
-            failure: Mutex::default(),
-            files: RwLock::default(),
-        }))
+            file_bytes: 0.into(),
+            needed_bytes: 0.into(),
+        })
     }
 
-    pub fn buffered_bytes(&self) -> u64 {
-        self.buffered_bytes.load(Relaxed)
+    pub fn blame(&self, cause: io::Error) -> io::Error {
+        let path = &self.path;
+        io::Error::other(match cause.kind() {
+            io::ErrorKind::InvalidData => format!("{path:?} is damaged: {cause}"),
+            io::ErrorKind::UnexpectedEof => format!("{path:?} is damaged: it is cut short"),
+            _ => format!("{path:?}: {cause}"),
+        })
     }
 
-    pub fn disk_bytes(&self) -> u64 {
-        self.tree.disk_space()
+    pub fn note_buffered(&self, added: u64, removed: u64) {
+        for bytes in [&self.buffered_bytes, &self.disk.buffered_bytes] {
+            bytes.fetch_add(added.wrapping_sub(removed), Relaxed);
+        }
     }
 
-    pub fn is_behind(&self) -> bool {
-        self.tree.l0_run_count() >= MOST_RUNS
+    /// Reads extents into `buffer`, one after the other.
+    pub fn read_extents<'a, 'b>(
+        &self,
+        queue: &mut Queue,
+        buffer: &'b mut Buffer,
+        extents: impl Iterator<Item = &'a Extent>,
+    ) -> io::Result<&'b [u8]> {
+        let (mut spans, mut len) = (Vec::new(), 0);
+        for extent in extents {
+            spans.extend(extent.spans(len));
+            len += extent.bytes();
+        }
+        let blocks = buffer.room(len)?;
+        queue.transfer(Direction::Read, &self.file, blocks, &spans)?;
+        Ok(blocks)
     }
 
-    pub fn is_shrinking(&self) -> bool {
-        self.is_shrinking.load(Relaxed)
-    }
-
-    /// Whether compacting it whole is under way, or might free a good part of its space.
-    pub fn may_shrink(&self) -> bool {
-        let len = self.tree.approximate_len() as u64;
-        self.is_shrinking()
-            || self.writes.load(Relaxed) * 8 > len
-            || self.deletions.load(Relaxed) * 32 > len
-    }
-
-    fn table_files(&self) -> impl Iterator<Item = fs::DirEntry> {
-        fs::read_dir(self.path.join("tables"))
-            .into_iter()
-            .flatten()
-            .flatten()
-    }
-
-    /// Runs what writes files. If that fails, the half-written ones must not keep the disk full.
-    fn writing<T>(&self, work: impl FnOnce() -> lsm_tree::Result<T>) -> io::Result<T> {
-        let shared = self.files.read();
-        let result = work();
-        drop(shared);
-        result.map_err(|error| {
-            let (_alone, version) = (self.files.write(), self.tree.current_version());
-            let live = HashSet::<_>::from_iter(version.iter_tables().map(|it| it.id().to_string()));
-            for file in self.table_files() {
-                if !live.contains(&*file.file_name().to_string_lossy()) {
-                    _ = fs::remove_file(file.path());
+    /// Reads each search's extents until one has its key. Returns the searches that have found no row.
+    fn search(
+        &self,
+        Channel { queue, buffer }: &mut Channel,
+        mut searches: Vec<Search>,
+        extents: &[Extent],
+        found: &mut dyn FnMut(ShelfKey, &[u8]),
+    ) -> io::Result<Vec<Search>> {
+        let (mut absent, next) = (Vec::new(), |it: &Search| &extents[it.extents.start]);
+        while !searches.is_empty() {
+            let mut bytes = 0;
+            let fits = |search: &&Search| {
+                let is_first = bytes == 0;
+                bytes += next(search).bytes();
+                is_first || bytes <= BATCH_BYTES
+            };
+            let count = searches.iter().rev().take_while(fits).count();
+            let batch = searches.split_off(searches.len() - count);
+            let mut blocks = self.read_extents(queue, buffer, batch.iter().map(next))?;
+            for mut search in batch {
+                let extent = next(&search);
+                search.extents.start += 1;
+                match extent.find(blocks, search.key)? {
+                    Some(Some(row)) => found(search.key, row),
+                    None if !search.extents.is_empty() => searches.push(search),
+                    _ => absent.push(search),
                 }
+                blocks = &blocks[extent.bytes()..];
             }
-            describe(&self.path, error)
-        })
-    }
-
-    pub fn flush(&self) -> io::Result<()> {
-        self.writing(|| {
-            let (lock, bytes) = (self.tree.get_flush_lock(), self.buffered_bytes());
-            self.tree.rotate_memtable();
-            self.tree.flush(&lock, LATEST)?;
-            self.buffered_bytes.fetch_sub(bytes, Relaxed);
-            self.disk.buffered_bytes.fetch_sub(bytes, Relaxed);
-            Ok(())
-        })
-    }
-
-    /// Why it will stay behind.
-    pub fn failure(&self) -> Option<String> {
-        let (cause, _) = self.failure.lock().clone()?;
-        self.is_behind().then_some(cause)
-    }
-
-    /// Merges some files, or all if many records are deleted or the disk `is_full`. Says whether it has.
-    pub fn compact(&self, is_full: bool) -> bool {
-        if (self.failure.lock().as_ref()).is_some_and(|(_, at)| at.elapsed() < RETRY_PERIOD) {
-            return false;
         }
-        let result = self.try_compact(is_full);
-        let failure = result
-            .as_ref()
-            .err()
-            .map(|cause| (cause.to_string(), Instant::now()));
-        let earlier = std::mem::replace(&mut *self.failure.lock(), failure);
-        if let (Err(cause), None) = (&result, earlier) {
-            tracing::warn!("cannot merge the files of rows on disk: {cause}");
-        }
-        result.unwrap_or(false)
+        Ok(absent)
     }
 
-    fn try_compact(&self, is_full: bool) -> io::Result<bool> {
-        let file_bytes = self.disk.buffer_bytes.clamp(1 << 20, 64 << 20);
-        let deletions = self.deletions.load(Relaxed);
-        if deletions * 4 > self.tree.approximate_len() as u64 || (is_full && self.may_shrink()) {
-            self.is_shrinking.store(true, Relaxed);
-            let writes = self.writes.load(Relaxed);
-            let result = self
-                .flush()
-                .and_then(|()| self.writing(|| self.tree.major_compact(file_bytes, LATEST)));
-            if result.is_ok() {
-                self.writes.fetch_sub(writes, Relaxed);
-                self.deletions.fetch_sub(deletions, Relaxed);
-            }
-            self.disk.measure();
-            self.is_shrinking.store(false, Relaxed);
-            return result.map(|()| true);
+    /// The caller holds the epoch in which the partition had this extent.
+    fn read_partition(&self, extent: Extent) -> io::Result<Arc<Scanned>> {
+        if let Some(known) = self
+            .disk
+            .scans
+            .lock()
+            .get((extent.partition, extent.slots.end))
+        {
+            return Ok(known.clone());
         }
-        let shape = || Vec::from_iter((0..).map_while(|level| self.tree.level_table_count(level)));
-        let (before, strategy) = (
-            shape(),
-            Leveled::default().with_table_target_size(file_bytes),
-        );
-        self.writing(|| self.tree.compact(Arc::new(strategy), LATEST))?;
-        Ok(shape() != before)
-    }
-
-    fn get(&self, key: ShelfKey) -> io::Result<Option<Vec<u8>>> {
-        let record = self
-            .tree
-            .get(encode(key), LATEST)
-            .map_err(|error| describe(&self.path, error))?;
-        Ok(record.map(|it| it.to_vec()))
+        let mut blocks = Buffer::default();
+        self.disk.with_channel(|channel| {
+            (self.read_extents(&mut channel.queue, &mut blocks, [&extent].into_iter())).map(drop)
+        })?;
+        let live = extent.live(blocks.bytes())?;
+        let scanned = Arc::new(Scanned {
+            extent,
+            blocks,
+            live,
+        });
+        self.disk.scans.lock().insert(scanned.clone());
+        Ok(scanned)
     }
 }
 
-impl Shelf for Tree {
+impl Shelf for Records {
     fn make_room(&self) -> io::Result<()> {
-        self.disk.make_room(self, true)
+        self.disk.make_room(Some(self))
     }
 
     fn keep_pace(&self) -> io::Result<()> {
-        self.disk.make_room(self, false)
+        self.disk.make_room(None)
     }
 
     fn check_rewrite(&self) -> io::Result<()> {
         self.make_room()?;
-        let (system, needed) = (rustix::fs::statvfs(&self.path)?, 2 * self.disk_bytes());
+        // No tail is longer than half of the rest.
+        let (system, needed) = (rustix::fs::fstatvfs(&self.file)?, self.bytes() / 2);
         if system.f_bavail.saturating_mul(system.f_frsize) < needed {
-            let message = format!(
-                "{:?} lacks the {needed} free bytes that a step of every row needs",
-                self.path
-            );
-            return Err(io::Error::other(message));
+            let message =
+                format!("its disk lacks the {needed} free bytes that a step of every row needs");
+            return Err(self.blame(io::Error::other(message)));
         }
         Ok(())
     }
 
-    fn write(&self, key: ShelfKey, record: Option<&[u8]>) {
-        let (key, number) = (encode(key), self.numbers.next());
-        match record {
-            Some(record) => self.tree.insert(key, record, number),
-            None => self.tree.remove(key, number),
-        };
-        self.writes.fetch_add(1, Relaxed);
-        self.deletions.fetch_add(record.is_none().into(), Relaxed);
-        let bytes = ENTRY_BYTES + record.map_or(0, |it| it.len() as u64);
-        self.disk.buffered_bytes.fetch_add(bytes, Relaxed);
-        self.buffered_bytes.fetch_add(bytes, Relaxed);
-    }
-
-    fn read(&self, keys: &[ShelfKey]) -> io::Result<Vec<Option<Vec<u8>>>> {
-        let (mut records, mut since) = (Vec::with_capacity(keys.len()), Instant::now());
-        for &key in keys {
-            records.push(self.get(key)?);
-            if std::mem::replace(&mut since, Instant::now()).elapsed() > CACHED_READ {
-                break;
+    fn write(&self, key: ShelfKey, row: Option<&[u8]>) {
+        let (row, mut index) = (row.map(Arc::from), self.index.write());
+        if row.is_some() {
+            self.disk.absences.lock().remove(self.number, key);
+        } else if !index.changes.contains_key(&key) {
+            let mut may_be_there = false;
+            index
+                .partition(key.0)
+                .1
+                .candidates(key, |_| may_be_there = true);
+            if !may_be_there {
+                return;
             }
         }
-        let rest = &keys[records.len()..];
-        let start = |keys: &[ShelfKey]| {
-            let (tree, keys, (sender, receiver)) = (
-                self.this.upgrade().expect("it is in use"),
-                keys.to_vec(),
-                channel::bounded(1),
-            );
-            let read = move || {
-                _ = sender.send(
-                    keys.iter()
-                        .map(|&key| tree.get(key))
-                        .collect::<io::Result<Vec<_>>>(),
-                )
-            };
-            _ = self.disk.readers.send(Box::new(read));
-            receiver
-        };
-        for receiver in Vec::from_iter(rest.chunks(rest.len().div_ceil(READERS).max(1)).map(start))
-        {
-            records.extend(receiver.recv().map_err(io::Error::other)??);
+        let added = cost(&row);
+        let replaced = index.changes.insert(key, row);
+        self.note_buffered(added, replaced.as_ref().map_or(0, cost));
+    }
+
+    fn read(&self, keys: &[ShelfKey], found: &mut dyn FnMut(ShelfKey, &[u8])) -> io::Result<()> {
+        let (mut searches, mut extents, index) = (Vec::new(), Vec::new(), self.index.read());
+        let scans = self.disk.scans.lock().clone();
+        for &key in keys {
+            if let Some(row) = index.changes.get(&key) {
+                row.iter().for_each(|row| found(key, row));
+                continue;
+            }
+            let ((_, partition), start) = (index.partition(key.0), extents.len());
+            let version = partition.version();
+            if let Some(scanned) = scans.get(version) {
+                let next = scanned.rows(key).next();
+                next.filter(|it| it.0 == key).inspect(|it| found(key, it.1));
+                continue;
+            }
+            partition.candidates(key, |slots| {
+                extents.push(partition.extent(self.record_bytes, slots))
+            });
+            if extents.len() > start && !self.disk.absences.lock().contains(self.number, key) {
+                let extents = start..extents.len();
+                searches.push(Search {
+                    key,
+                    version,
+                    extents,
+                });
+            }
         }
-        Ok(records)
+        let epoch = index.epoch.clone();
+        drop((index, scans));
+        if searches.is_empty() {
+            return Ok(());
+        }
+        let absent =
+            (self.disk).with_channel(|channel| self.search(channel, searches, &extents, found));
+        drop(epoch);
+        let absent = absent.map_err(|cause| self.blame(cause))?;
+        let index = self.index.read();
+        for Search { key, version, .. } in absent {
+            // It may have been written meanwhile.
+            if !index.changes.contains_key(&key) && index.partition(key.0).1.version() == version {
+                self.disk.absences.lock().insert(self.number, key);
+            }
+        }
+        Ok(())
     }
 
     fn scan(
@@ -276,12 +306,24 @@ impl Shelf for Tree {
         position: u64,
         visit: &mut dyn FnMut(ShelfKey, &[u8]) -> bool,
     ) -> io::Result<()> {
-        for entry in self.tree.range(encode((position, 0)).., LATEST, None) {
-            let (key, record) = entry
-                .into_inner()
-                .map_err(|error| describe(&self.path, error))?;
-            let key = u128::from_be_bytes((*key).try_into().map_err(io::Error::other)?);
-            if !visit(((key >> 64) as u64, key as u64), &record) {
+        let mut next = Some(position);
+        while let Some(position) = next {
+            let index = self.index.read();
+            let ((_, partition), epoch) = (index.partition(position), index.epoch.clone());
+            if partition.is_damaged {
+                let cause =
+                    io::Error::new(io::ErrorKind::InvalidData, "some records cannot be read");
+                return Err(self.blame(cause));
+            }
+            let extent = partition.extent(self.record_bytes, 0..partition.len());
+            let changes = Vec::from_iter(index.changes_from(position));
+            next = index.next_start(position);
+            drop(index);
+            let scanned = self
+                .read_partition(extent)
+                .map_err(|cause| self.blame(cause))?;
+            drop(epoch);
+            if !overlay(scanned.rows((position, 0)), &changes).all(|(key, row)| visit(key, row)) {
                 break;
             }
         }
@@ -289,22 +331,20 @@ impl Shelf for Tree {
     }
 
     fn bytes(&self) -> u64 {
-        self.disk_bytes()
+        self.file_bytes.load(Relaxed)
     }
 }
 
-impl Drop for Tree {
+impl Drop for Records {
     fn drop(&mut self) {
+        self.note_buffered(0, self.buffered_bytes.load(Relaxed));
+        let partitions = self.index.get_mut().partitions.values();
+        (self.disk.index_bytes).fetch_sub(partitions.map(Partition::memory_bytes).sum(), Relaxed);
         self.disk
-            .buffered_bytes
-            .fetch_sub(self.buffered_bytes(), Relaxed);
-        // The shared table of descriptors may keep a file open, and with it its space.
-        for file in self.table_files() {
-            _ = fs::File::options()
-                .write(true)
-                .truncate(true)
-                .open(file.path());
-        }
-        _ = fs::remove_dir_all(&self.path);
+            .claimed_bytes
+            .fetch_sub(self.claimed_bytes(), Relaxed);
+        // A forked child may have it open, which would keep its space.
+        _ = self.file.set_len(0);
+        _ = fs::remove_file(&self.path);
     }
 }

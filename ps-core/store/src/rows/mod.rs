@@ -164,12 +164,12 @@ impl Rows {
     /// What it has on disk.
     pub fn tier_stats(&self) -> TierStats {
         self.tiered()
-            .map_or_else(TierStats::default, Sparse::tier_stats)
+            .map_or_else(TierStats::default, |it| it.tier_stats())
     }
 
     /// The table, if its rows may go to disk.
     #[inline]
-    fn tiered(&self) -> Option<&Sparse> {
+    fn tiered(&self) -> Option<&Arc<Sparse>> {
         match &self.kind {
             Kind::Sparse(sparse) if sparse.has_tier() => Some(sparse),
             _ => None,
@@ -179,7 +179,7 @@ impl Rows {
     /// Fails if a disk's error has left a write half done.
     #[inline]
     pub fn check(&self) -> Result<(), RowsError> {
-        self.tiered().map_or(Ok(()), Sparse::check)
+        self.tiered().map_or(Ok(()), |it| it.check())
     }
 
     /// Makes [`check`](Self::check) and all reads fail from now on.
@@ -189,7 +189,7 @@ impl Rows {
 
     /// Refuses a [`for_each_mut`](Self::for_each_mut) that the disk has no room for.
     pub fn check_disk_room(&self) -> Result<(), RowsError> {
-        self.tiered().map_or(Ok(()), Sparse::check_disk_room)
+        self.tiered().map_or(Ok(()), |it| it.check_disk_room())
     }
 
     /// What a mapped reader needs to find it.

@@ -34,6 +34,13 @@ impl Rows {
         self.sparse().list_page(cursor, last, &mut f)
     }
 
+    /// Starts to read from disk what a [`list`](Self::list) of these positions will need.
+    pub fn read_ahead(&self, cursor: u64, last: u64) {
+        if let Kind::Sparse(sparse) = self.kind() {
+            sparse.read_ahead(cursor, last);
+        }
+    }
+
     /// Removes those of a sparse table's next few thousand rows for which `keep` is false, as they were a moment
     /// before. Cursors are those of a [`scan`](Self::scan).
     pub fn retain(

@@ -6,7 +6,7 @@
 
 use std::io;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicI64, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::{MutexGuard, RwLock};
@@ -34,6 +34,15 @@ pub(super) struct Tier {
     reads: AtomicU64,
     /// A write that could not be refused was left half done.
     failure: OnceLock<RowsError>,
+    /// By chore.
+    is_offered: [AtomicBool; 2],
+}
+
+/// What is done ahead of need, and only saves time.
+#[derive(Clone, Copy)]
+pub(super) enum Chore {
+    Read,
+    Shed,
 }
 
 /// Is given a key and the words of its weights.
@@ -50,6 +59,7 @@ impl Tier {
             lookups: 0.into(),
             reads: 0.into(),
             failure: OnceLock::new(),
+            is_offered: Default::default(),
         }
     }
 }
@@ -64,7 +74,7 @@ impl Sparse {
         self.tier.is_some()
     }
 
-    fn shelf(&self) -> Option<Arc<dyn Shelf>> {
+    pub(super) fn shelf(&self) -> Option<Arc<dyn Shelf>> {
         self.tier.as_ref()?.shelf.read().clone()
     }
 
@@ -112,12 +122,8 @@ impl Sparse {
         (self.position_of(key), key)
     }
 
-    fn check_length(&self, record: &[u8]) -> io::Result<()> {
-        let shape = self.geometry.shape;
-        if record.len() == 4 * (COUNTER_WORDS + shape.dim + shape.state_len) {
-            return Ok(());
-        }
-        Err(io::Error::other("a record has the wrong length"))
+    pub(super) fn record_bytes(&self) -> usize {
+        4 * (COUNTER_WORDS + self.geometry.shape.dim + self.geometry.shape.state_len)
     }
 
     /// The records of those keys that have one.
@@ -125,11 +131,8 @@ impl Sparse {
         let mut copies = Copies::default();
         if let Some(shelf) = self.shelf().filter(|_| !keys.is_empty()) {
             let places = Vec::from_iter(keys.iter().map(|&key| self.shelf_key(key)));
-            for (&key, record) in keys.iter().zip(shelf.read(&places).map_err(unreadable)?) {
-                let Some(record) = record else { continue };
-                self.check_length(&record).map_err(unreadable)?;
-                copies.push_bytes(key, &record);
-            }
+            let found = &mut |(_, key), record: &[u8]| copies.push_bytes(key, record);
+            shelf.read(&places, found).map_err(unreadable)?;
         }
         Ok(copies)
     }
@@ -139,14 +142,38 @@ impl Sparse {
         cursor: u64,
         visit: &mut dyn FnMut(ShelfKey, &[u8]) -> bool,
     ) -> Result<(), RowsError> {
-        let (Some(shelf), mut checked) = (self.shelf(), Ok(())) else {
-            return Ok(());
+        let scan = |shelf: Arc<dyn Shelf>| shelf.scan(cursor, visit).map_err(unreadable);
+        self.shelf().map_or(Ok(()), scan)
+    }
+
+    /// Runs `work` in the background if it has records on disk, unless the last such `chore` has yet to start.
+    pub(super) fn offer(
+        self: &Arc<Self>,
+        chore: Chore,
+        work: impl FnOnce(&Self, &Tier) + Send + 'static,
+    ) {
+        let Some(tier) = self.tier.as_ref().filter(|_| self.shelf().is_some()) else {
+            return;
         };
-        let scanned = shelf.scan(cursor, &mut |key, record| {
-            checked = self.check_length(record);
-            checked.is_ok() && visit(key, record)
+        if tier.is_offered[chore as usize].swap(true, Relaxed) {
+            return;
+        }
+        let table = Arc::downgrade(self);
+        tier.spill.in_background(Box::new(move || {
+            if let Some(table) = table.upgrade()
+                && let Some(tier) = &table.tier
+            {
+                tier.is_offered[chore as usize].store(false, Relaxed);
+                work(&table, tier);
+            }
+        }));
+    }
+
+    pub(crate) fn read_ahead(self: &Arc<Self>, cursor: u64, last: u64) {
+        // Whoever needs the rows is told of an error.
+        self.offer(Chore::Read, move |table, _| {
+            _ = table.scan_disk(cursor, &mut |key, _| key.0 <= last)
         });
-        scanned.and(checked).map_err(unreadable)
     }
 
     /// Makes the keys' rows hot, and returns the keys that are not in memory, sorted and distinct.
@@ -197,7 +224,7 @@ impl Sparse {
     }
 
     /// Shows `found` the rows on disk of keys that were not in memory, and brings back those that there is room for.
-    pub(crate) fn fetch(&self, keys: &[u64], found: Found<'_>) -> Result<(), RowsError> {
+    pub(crate) fn fetch(self: &Arc<Self>, keys: &[u64], found: Found<'_>) -> Result<(), RowsError> {
         let Some(tier) = &self.tier else {
             return Ok(());
         };
@@ -209,18 +236,26 @@ impl Sparse {
                         .filter(|&key| self.shard_of(key) == shard),
                 ))
             };
-            let (pins, copies) = (
-                Vec::from_iter(tier.pins.iter().enumerate().map(pin)),
-                self.read_disk(keys)?,
-            );
+            let pins = Vec::from_iter(tier.pins.iter().enumerate().map(pin));
+            self.shed_ahead(keys.len());
+            let copies = self.read_disk(keys)?;
             let mut shards = Vec::from_iter(pins.iter().map(|_| Copies::default()));
             for (key, record) in copies.records() {
                 found(key, &record[COUNTER_WORDS..][..self.geometry.shape.dim]);
                 shards[self.shard_of(key)].push_bytes(key, record.as_bytes());
             }
-            for (shard, copies) in shards.into_iter().enumerate() {
-                _ = self.restore(shard, copies, pins[shard].1);
+            let (pool, bytes) = (
+                &self.arena.pool,
+                copies.keys.len() as u64 * self.geometry.row_bytes(),
+            );
+            let others = pool.tenants.restoring_bytes.fetch_add(bytes, Relaxed);
+            if others <= pool.limit_bytes() / 8 {
+                for (shard, copies) in shards.into_iter().enumerate() {
+                    _ = self.restore(shard, copies, pins[shard].1);
+                }
             }
+            drop(pins);
+            pool.tenants.restoring_bytes.fetch_sub(bytes, Relaxed);
         }
         Ok(())
     }

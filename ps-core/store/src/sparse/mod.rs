@@ -284,8 +284,11 @@ impl Sparse {
             drop(growth);
             if let Err(error) = claimed
                 && !(lacks_rows && self.borrow_rows(shard, absent.len()))
+                && let Err(refusal) = self.find_room(error, shard, (!lacks_rows).then(|| keys[absent[0]]))
+                // Another thread may have sent the last cold rows to disk.
+                && !(lacks_rows && self.shards[shard].growth.lock().has_row())
             {
-                self.find_room(error, shard, (!lacks_rows).then(|| keys[absent[0]]))?;
+                return Err(refusal);
             }
         }
         Ok(())

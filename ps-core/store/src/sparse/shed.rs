@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use zerocopy::IntoBytes;
 
 use super::Sparse;
-use super::disk::Tier;
+use super::disk::{Chore, Tier};
 use super::scan::Copies;
 use crate::header::Form;
 use crate::index::{Hint, hash};
@@ -72,7 +72,7 @@ impl Sparse {
         let shelf = match known {
             Some(shelf) => shelf,
             None => {
-                let (made, _alone) = (tier.spill.shelf()?, self.freeing.write());
+                let (made, _alone) = (tier.spill.shelf(self.record_bytes())?, self.freeing.write());
                 self.arena.header().change_form(Form::spilling);
                 self.arena.pool.tenants.clock.fetch_add(1, Relaxed);
                 tier.shelf.write().get_or_insert(made).clone()
@@ -137,6 +137,31 @@ impl Sparse {
         Ok(shed)
     }
 
+    /// Makes room for about so many rows while the disk reads them.
+    pub(super) fn shed_ahead(self: &Arc<Self>, rows: usize) {
+        // Any more would include rows that are in use.
+        let rows = (rows as u64).min(self.len().saturating_sub(self.tier_rows()) / 16);
+        let is_short = move |table: &Self, shard: usize| {
+            let wanted = rows as usize / table.shards.len();
+            table.shards[shard].growth.lock().spare_rows() < wanted
+                && !table.arena.pool.has_room(rows * table.geometry.row_bytes())
+                && table.shelf().is_some()
+        };
+        if (0..self.shards.len()).any(|shard| is_short(self, shard)) {
+            self.offer(Chore::Shed, move |table, tier| {
+                for shard in 0..table.shards.len() {
+                    // Whoever needs the room is told of a full disk.
+                    while is_short(table, shard)
+                        && let Ok(shed @ Shed { rows: 1.., .. }) =
+                            table.shed_page(tier, shard, None, SHARE)
+                    {
+                        table.arena.pool.tenants.balance(table, shed.heat);
+                    }
+                }
+            });
+        }
+    }
+
     /// Sends a `share` of every page to disk, and returns the number of rows.
     pub(crate) fn shed(&self, share: f64) -> io::Result<usize> {
         let Some(tier) = self.tier.as_ref().filter(|_| self.len() > self.tier_rows()) else {
@@ -169,7 +194,7 @@ impl Sparse {
         while let Some(tier) = self.tier.as_ref().filter(|_| laps < 2) {
             match self.shed_page(tier, shard, at, SHARE) {
                 Ok(shed) if shed.rows > 0 => {
-                    pool.tenants.balance(shed.heat);
+                    pool.tenants.balance(self, shed.heat);
                     return Ok(());
                 }
                 Ok(shed) => laps += u32::from(at.is_some() || shed.last_hash == u64::MAX),

@@ -27,7 +27,7 @@ fn unless(flag: &AtomicBool) -> io::Result<()> {
 }
 
 impl Spill for Disk {
-    fn shelf(&self) -> io::Result<Arc<dyn Shelf>> {
+    fn shelf(&self, _: usize) -> io::Result<Arc<dyn Shelf>> {
         Ok(Arc::new(Map(self.clone(), Mutex::default())))
     }
 
@@ -56,14 +56,17 @@ impl Shelf for Map {
         };
     }
 
-    fn read(&self, keys: &[ShelfKey]) -> io::Result<Vec<Option<Vec<u8>>>> {
-        let records = keys
-            .iter()
-            .map(|key| self.1.lock().unwrap().get(key).cloned())
-            .collect();
+    fn read(&self, keys: &[ShelfKey], found: &mut dyn FnMut(ShelfKey, &[u8])) -> io::Result<()> {
+        for &key in keys {
+            self.1
+                .lock()
+                .unwrap()
+                .get(&key)
+                .inspect(|record| found(key, record));
+        }
         // What was read may be out of date by the time that it is used.
         std::thread::yield_now();
-        unless(&self.0.is_broken).map(|()| records)
+        unless(&self.0.is_broken)
     }
 
     fn scan(

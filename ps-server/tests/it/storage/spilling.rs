@@ -220,16 +220,14 @@ fn the_files_are_private_and_go_with_the_server_or_at_the_next_start() {
 fn a_damaged_file_is_an_error_and_never_a_wrong_row() {
     let (_cluster, table, directory) = filled(60_000);
     let (mut errors, keys) = (Vec::new(), Vec::from_iter(0..60_000));
-    // A merge may be replacing the files.
+    // A merge may be moving the records.
     eventually(|| {
-        for path in files_in(directory.path())
-            .iter()
-            .filter(|it| it.parent().unwrap().ends_with("tables"))
-        {
-            _ = fs::File::options()
-                .write(true)
-                .open(path)
-                .and_then(|it| it.write_all_at(&[7; 100], 10_000));
+        for path in files_in(directory.path()) {
+            let file = fs::File::options().write(true).open(path).unwrap();
+            let middle = file.metadata().unwrap().len() / 2;
+            for offset in (0..10).map(|i| middle + i * 100_000) {
+                file.write_all_at(&[7; 100], offset).unwrap();
+            }
         }
         for keys in keys.chunks(500) {
             let mut rows = vec![0.0; keys.len() * DIM];
@@ -263,6 +261,21 @@ fn assert_full_until_cleared(cluster: &Cluster, words: &str) {
     let rows = table.len().unwrap();
     assert!(rows > 25_000 && rows.is_multiple_of(1000), "{rows}");
     assert_filled(&table, rows);
+
+    // Removing a few rows makes room for some, though there is none to record the removals.
+    let (removed, new) = (
+        Vec::from_iter((0..rows).step_by(12)),
+        Vec::from_iter(rows..rows + rows / 40),
+    );
+    table.remove(&removed).unwrap();
+    for keys in new.chunks(100) {
+        eventually(|| table.push(keys, &vec![1.0; keys.len() * DIM]).is_ok());
+    }
+    assert_eq!(
+        table.len().unwrap(),
+        rows + new.len() as u64 - removed.len() as u64
+    );
+
     table.clear().unwrap();
     eventually(|| fill(&table, 20_000).is_ok());
 }
